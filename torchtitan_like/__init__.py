@@ -1,0 +1,1 @@
+"""A small PyTorch-native Llama trainer. Start reading at `train.py`."""

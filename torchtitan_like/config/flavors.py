@@ -1,0 +1,56 @@
+"""The named model shapes."""
+
+from typing import Any
+
+from torchtitan_like.errors import UserError
+
+_LLAMA2 = {
+    "vocab_size": 32000,
+    "tie_embeddings": False,
+    "norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "rope_scaling_factor": 1.0,
+    "rope_low_freq_factor": 1.0,
+    "rope_high_freq_factor": 4.0,
+    "rope_original_seq_len": 8192,
+}
+_LLAMA3_1 = _LLAMA2 | {"vocab_size": 128256, "rope_theta": 500000.0, "rope_scaling_factor": 8.0}
+_LLAMA3_2 = _LLAMA3_1 | {"tie_embeddings": True, "rope_scaling_factor": 32.0}
+
+FLAVORS: dict[str, dict[str, dict[str, Any]]] = {
+    "llama2": {
+        "7B": dict(_LLAMA2, dim=4096, n_layers=32, n_heads=32, ffn_dim=11008),
+        "13B": dict(_LLAMA2, dim=5120, n_layers=40, n_heads=40, ffn_dim=13824),
+        "70B": dict(_LLAMA2, dim=8192, n_layers=80, n_heads=64, n_kv_heads=8, ffn_dim=28672),
+    },
+    "llama3": {
+        "debugmodel": dict(
+            _LLAMA3_1, dim=256, n_layers=6, n_heads=16, ffn_dim=768, vocab_size=2048
+        ),
+        "1B": dict(_LLAMA3_2, dim=2048, n_layers=16, n_heads=32, n_kv_heads=8, ffn_dim=8192),
+        "3B": dict(_LLAMA3_2, dim=3072, n_layers=28, n_heads=24, n_kv_heads=8, ffn_dim=8192),
+        "8B": dict(_LLAMA3_1, dim=4096, n_layers=32, n_heads=32, n_kv_heads=8, ffn_dim=14336),
+        "70B": dict(_LLAMA3_1, dim=8192, n_layers=80, n_heads=64, n_kv_heads=8, ffn_dim=28672),
+        "405B": dict(_LLAMA3_1, dim=16384, n_layers=126, n_heads=128, n_kv_heads=8, ffn_dim=53248),
+    },
+}
+
+
+def with_shape(values: dict[str, Any]) -> dict[str, Any]:
+    """`values`, under dotted names, with the shape keys that it lacks taken from its flavor."""
+    family, asked = values["model.name"], values["model.flavor"]
+    flavor = next((name for name in FLAVORS[family] if name.lower() == asked.lower()), None)
+    if flavor is None:
+        raise UserError(
+            f"model.flavor is {asked!r}, which model.name = {family!r} does not have. "
+            f"Choose from {', '.join(FLAVORS[family])}."
+        )
+    shape = {f"model.{name}": value for name, value in FLAVORS[family][flavor].items()}
+    values = shape | values | {"model.flavor": flavor}
+    dim, n_heads = values["model.dim"], values["model.n_heads"]
+    if "model.head_dim" not in values and dim % n_heads:
+        raise UserError(
+            f"model.dim ({dim}) does not divide by model.n_heads ({n_heads}). "
+            "Change one of them, or set model.head_dim."
+        )
+    return {"model.n_kv_heads": n_heads, "model.head_dim": dim // n_heads} | values

@@ -1,0 +1,66 @@
+"""The list of keys, written from the schema for `--help` and for the docs."""
+
+import textwrap
+import typing
+from collections.abc import Iterator
+
+import tomli_w
+
+from torchtitan_like.config.keys import FROM_FLAVOR, Key, keys_of
+from torchtitan_like.config.schema import Config
+from torchtitan_like.config.values import describe
+
+_USAGE = """\
+usage: torchrun [--nproc_per_node N] train.py --job.config_file FILE [--section.key VALUE ...]
+
+Every key can be set in the file or as a flag, and the flag wins. A switch is turned on by
+--a.b or --a.b true, and off by --a.no-b or --a.b false.
+"""
+
+
+def help_text() -> str:
+    lines = [_USAGE]
+    for name, summary, keys in _sections():
+        lines.append(f"[{name}] {summary}")
+        for key in keys:
+            lines.append(f"  --{key.name}  ({_takes(key)}; default: {_default(key)})")
+            lines.append(textwrap.indent(textwrap.fill(key.help, 92), " " * 6))
+        lines.append("")
+    return "\n".join(lines)
+
+
+def markdown() -> str:
+    lines = [
+        "# Config keys\n",
+        "Written from the schema by `python -m torchtitan_like.config.help > docs/keys.md`.",
+    ]
+    for name, summary, keys in _sections():
+        lines += [f"\n## [{name}]\n\n{summary}\n", "| Key | Takes | Default | Meaning |"]
+        lines.append("|---|---|---|---|")
+        for key in keys:
+            short = key.name.removeprefix(f"{name}.")
+            lines.append(f"| `{short}` | {_takes(key)} | {_default(key)} | {key.help} |")
+    return "\n".join(lines)
+
+
+def _sections() -> Iterator[tuple[str, str, list[Key]]]:
+    for name, section in typing.get_type_hints(Config).items():
+        yield name, section.__doc__, list(keys_of(section, f"{name}."))
+
+
+def _takes(key: Key) -> str:
+    return ", ".join([describe(key.type), *(f"{word} {n}" for word, n in key.bounds.items())])
+
+
+def _default(key: Key) -> str:
+    if key.default is FROM_FLAVOR:
+        return "the flavor's"
+    if key.default is None:
+        return "unset"
+    if isinstance(key.default, tuple):
+        return "[" + ", ".join(f'"{item}"' for item in key.default) + "]"
+    return tomli_w.dumps({"v": key.default}).removeprefix("v = ").strip()
+
+
+if __name__ == "__main__":
+    print(markdown())

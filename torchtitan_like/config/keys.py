@@ -1,0 +1,55 @@
+"""Declaring a config key, and listing the declared ones."""
+
+import dataclasses
+import typing
+from collections.abc import Iterator
+from dataclasses import MISSING, dataclass
+from typing import Any
+
+
+def key(
+    default: Any,
+    help: str,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+) -> Any:
+    """A field of a section. Its annotation is its type; a `Literal` lists its choices."""
+    bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+    bounds = {word: bound for word, bound in bounds.items() if bound is not None}
+    return dataclasses.field(default=default, metadata={"help": help, "bounds": bounds})
+
+
+FROM_FLAVOR: Any = MISSING  # as a default: the model's flavor supplies the value
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str  # dotted: "training.steps"
+    type: Any
+    default: Any
+    help: str
+    bounds: dict[str, float]
+
+
+def keys_of(section: Any, prefix: str = "") -> Iterator[Key]:
+    """Every key of a section class, with those of its subsections."""
+    types = typing.get_type_hints(section)
+    for field in dataclasses.fields(section):
+        if dataclasses.is_dataclass(types[field.name]):
+            yield from keys_of(types[field.name], f"{prefix}{field.name}.")
+        else:
+            yield Key(prefix + field.name, types[field.name], field.default, **field.metadata)
+
+
+def fill(section: Any, values: dict[str, Any], prefix: str = "") -> Any:
+    """An instance of a section class, from values under dotted names."""
+    fields = {}
+    for name, kind in typing.get_type_hints(section).items():
+        if dataclasses.is_dataclass(kind):
+            fields[name] = fill(kind, values, f"{prefix}{name}.")
+        elif prefix + name in values:
+            fields[name] = values[prefix + name]
+    return section(**fields)

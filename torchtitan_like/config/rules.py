@@ -1,0 +1,185 @@
+"""Every combination of settings that cannot work, with its reason and its fix.
+
+All of it is checked before a model is built. A rule yields one message for each thing wrong.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchtitan_like.config.schema import Config
+from torchtitan_like.config.stages import plan_stages
+from torchtitan_like.errors import UserError
+
+
+def resolve(config: Config, world_size: int) -> Config:
+    """Fill in the two settings whose -1 depends on the number of ranks."""
+    layout, training = config.parallelism, config.training
+    degrees = {
+        "data_parallel_replicate_degree": layout.data_parallel_replicate_degree,
+        "context_parallel_degree": layout.context_parallel_degree,
+        "tensor_parallel_degree": layout.tensor_parallel_degree,
+        "pipeline_parallel_degree": layout.pipeline_parallel_degree,
+    }
+    others = math.prod(degrees.values())
+    shard = layout.data_parallel_shard_degree
+    if shard == -1:
+        shard = max(world_size // others, 1)
+    if shard * others != world_size:
+        degrees["data_parallel_shard_degree"] = shard
+        product = " x ".join(f"parallelism.{name} ({n})" for name, n in degrees.items() if n != 1)
+        raise UserError(
+            f"The world size is {world_size}, but the degrees multiply to {shard * others}: "
+            f"{product or 'parallelism.data_parallel_shard_degree (1)'}. Change the degrees or the "
+            "number of ranks; parallelism.data_parallel_shard_degree = -1 takes what is left."
+        )
+    config = replace(config, parallelism=replace(layout, data_parallel_shard_degree=shard))
+    if training.global_batch_size == -1:
+        samples = training.local_batch_size * config.data_parallel_degree
+        config = replace(config, training=replace(training, global_batch_size=samples))
+    return config
+
+
+def check(config: Config) -> None:
+    for rule in (_shape, _batch, _tokens, _tensor, _async_tensor, _pipeline, _options):
+        for problem in rule(config):
+            raise UserError(problem)
+
+
+def _shape(config: Config) -> Iterator[str]:
+    model = config.model
+    if model.n_heads % model.n_kv_heads:
+        yield (
+            f"model.n_heads ({model.n_heads}) does not divide by model.n_kv_heads "
+            f"({model.n_kv_heads}), so query heads cannot share them equally. Change one of them."
+        )
+    if model.head_dim % 2:
+        yield (
+            f"model.head_dim is {model.head_dim}, but RoPE turns pairs of values. Make it even, "
+            "directly or through model.dim and model.n_heads."
+        )
+    if model.rope_low_freq_factor >= model.rope_high_freq_factor:
+        yield "model.rope_low_freq_factor must be below model.rope_high_freq_factor. Lower it."
+
+
+def _batch(config: Config) -> Iterator[str]:
+    training, ranks = config.training, config.data_parallel_degree
+    at_once = training.local_batch_size * ranks
+    if training.global_batch_size < at_once or training.global_batch_size % at_once:
+        yield (
+            f"training.global_batch_size ({training.global_batch_size}) is not a multiple of "
+            f"training.local_batch_size ({training.local_batch_size}) x {ranks} data-parallel "
+            f"rank(s). Make it a multiple of {at_once}, or change the local batch."
+        )
+    if config.validation.steps == 0:
+        yield "validation.steps is 0. Give a number of batches, or -1 for all of the data."
+
+
+def _tokens(config: Config) -> Iterator[str]:
+    layout = config.parallelism
+    cp, tp = layout.context_parallel_degree, layout.tensor_parallel_degree
+    batches = [("training.seq_len", config.training.seq_len, config.microbatch_size)]
+    if config.validation.enable:
+        size = config.validation_local_batch_size
+        batches.append(("validation.seq_len", config.validation_seq_len, size))
+    for name, seq_len, samples in batches:
+        if cp > 1 and seq_len % (2 * cp):
+            yield (
+                f"{name} ({seq_len}) does not divide by 2 x parallelism.context_parallel_degree "
+                f"({cp}): each rank takes an early and a late piece. Use a multiple of {2 * cp}."
+            )
+        tokens = seq_len // cp * (samples if layout.fold_batch_sequence else 1)
+        if layout.sequence_parallel and tokens % tp:
+            yield (
+                f"{name} ({seq_len}) leaves {tokens} tokens for sequence parallelism to split, "
+                f"which do not divide by parallelism.tensor_parallel_degree ({tp}). Use a multiple "
+                f"of {tp * cp}, or set parallelism.sequence_parallel = false."
+            )
+
+
+def _tensor(config: Config) -> Iterator[str]:
+    model, tp = config.model, config.parallelism.tensor_parallel_degree
+    for name in ("n_heads", "n_kv_heads", "ffn_dim"):
+        if getattr(model, name) % tp:
+            yield (
+                f"model.{name} ({getattr(model, name)}) does not divide by "
+                f"parallelism.tensor_parallel_degree ({tp}). Choose a degree that divides it."
+            )
+    if -(-model.vocab_size // tp) * (tp - 1) >= model.vocab_size:
+        yield (
+            f"model.vocab_size ({model.vocab_size}) leaves no rows for the last rank of "
+            f"parallelism.tensor_parallel_degree ({tp}). Lower the degree."
+        )
+
+
+def _async_tensor(config: Config) -> Iterator[str]:
+    layout = config.parallelism
+    if not layout.enable_async_tensor_parallel:
+        return
+    needs = {
+        "parallelism.tensor_parallel_degree above 1": layout.tensor_parallel_degree > 1,
+        "parallelism.sequence_parallel, whose collectives it fuses": layout.sequence_parallel,
+        "compile.enable, with model in compile.components": config.compile.covers("model"),
+        'compile.backend = "inductor", which does the fusing': config.compile.backend == "inductor",
+    }
+    for need, met in needs.items():
+        if not met:
+            yield f"parallelism.enable_async_tensor_parallel needs {need}. Set that, or turn it off."
+
+
+def _pipeline(config: Config) -> Iterator[str]:
+    layout, local_batch = config.parallelism, config.training.local_batch_size
+    degree, schedule = layout.pipeline_parallel_degree, layout.pipeline_parallel_schedule
+    if degree == 1:
+        return
+    by_cost = [
+        f"pipeline_parallel_{name}"
+        for name in ("layers_per_stage", "first_stage_less_layers", "last_stage_less_layers")
+    ]
+    by_hand = ["module_fqns_per_model_part", "pipeline_parallel_split_points"]
+    given = [name for name in by_hand + by_cost if getattr(layout, name) not in (None, ())]
+    if len(given) > 1 and given[0] in by_hand:
+        yield f"parallelism.{given[0]} and parallelism.{given[1]} both set the stages. Keep one."
+    plan_stages(config.model, layout, config.training.seq_len)
+
+    size = layout.pipeline_parallel_microbatch_size
+    batch = (
+        f"training.local_batch_size ({local_batch}) / "
+        f"parallelism.pipeline_parallel_microbatch_size ({size})"
+    )
+    count = local_batch // size
+    if local_batch % size:
+        yield f"{batch} is not a whole number of microbatches. Change one of them."
+    if schedule == "1F1B" and count < degree:
+        yield (
+            f"{batch} is {count} microbatch(es), but 1F1B needs one for each of its {degree} "
+            "stages. Raise the local batch, or use GPipe."
+        )
+    if schedule.startswith("Interleaved") and count % max(1, count // degree):
+        yield (
+            f"{batch} is {count} microbatches, which {schedule} cannot deal into equal rounds. "
+            f"Make it a multiple of parallelism.pipeline_parallel_degree ({degree})."
+        )
+
+
+def _options(config: Config) -> Iterator[str]:
+    option = config.activation_checkpoint.selective_ac_option
+    if option.lower() != "op" and not (option.isdecimal() and len(option) < 9 and int(option)):
+        yield (
+            f"activation_checkpoint.selective_ac_option is {option!r}. "
+            'Give "op", or a number of blocks such as "2".'
+        )
+    if config.compile.covers("optimizer") and config.optimizer.implementation != "fused":
+        yield (
+            f"optimizer.implementation is {config.optimizer.implementation!r}, but a compiled "
+            'update is fused. Set it to "fused", or take optimizer out of compile.components.'
+        )
+    profiling = config.profiling
+    cycle = profiling.profiler_warmup + profiling.profiler_active
+    if profiling.enable_profiling and profiling.profile_freq < cycle:
+        yield (
+            f"profiling.profile_freq ({profiling.profile_freq}) is less than profiler_warmup + "
+            f"profiler_active ({cycle}). Raise it, or lower those."
+        )
+    if not config.job.dump_folder:
+        yield "job.dump_folder is empty. Name a folder for the run."

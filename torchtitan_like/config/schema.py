@@ -1,0 +1,338 @@
+"""Every setting, with its type, default and help.
+
+A setting that torchtitan v0.2.2 has keeps its name and meaning here; the defaults are ours.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torchtitan_like.config.data import Data
+from torchtitan_like.config.keys import FROM_FLAVOR, key
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """The run as a whole."""
+
+    config_file: str | None = key(
+        None, "TOML file to read. A bare name is also looked up among the shipped configs."
+    )
+    extends: str | None = key(None, "Another TOML file, which this one overrides.")
+    dump_folder: str = key("./outputs", "The run's folder: config, metrics and checkpoints.")
+    description: str = key("", "A label for the run, shown in the log.")
+    print_config: bool = key(False, "Log the resolved config before training.")
+    dry_run: bool = key(
+        False, "Check the settings for WORLD_SIZE ranks, print them as TOML, and exit."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """The model and its tokenizer. The flavor gives a shape, and each shape key overrides it."""
+
+    name: Literal["llama2", "llama3"] = key("llama3", "The family that the flavor belongs to.")
+    flavor: str = key(
+        "debugmodel", "llama3: debugmodel, 1B, 3B, 8B, 70B, 405B. llama2: 7B, 13B, 70B."
+    )
+    hf_assets_path: str | None = key(None, "Folder that holds the tokenizer.")
+    tokenizer_path: str | None = key(
+        None, "Tokenizer file. With no tokenizer, text is read as bytes."
+    )
+    dim: int = key(FROM_FLAVOR, "Width of the residual stream.", at_least=1)
+    n_layers: int = key(FROM_FLAVOR, "Number of transformer blocks.", at_least=1)
+    n_heads: int = key(FROM_FLAVOR, "Query heads.", at_least=1)
+    n_kv_heads: int = key(
+        FROM_FLAVOR, "Key and value heads; n_heads where the flavor has none.", at_least=1
+    )
+    head_dim: int = key(FROM_FLAVOR, "Size of a head; dim / n_heads unless given.", at_least=2)
+    ffn_dim: int = key(FROM_FLAVOR, "Hidden width of the feed-forward layer.", at_least=1)
+    vocab_size: int = key(FROM_FLAVOR, "Rows of the embedding and output layers.", at_least=2)
+    tie_embeddings: bool = key(FROM_FLAVOR, "The output layer shares the embedding's weight.")
+    norm_eps: float = key(FROM_FLAVOR, "RMSNorm's epsilon.", above=0)
+    rope_theta: float = key(FROM_FLAVOR, "Base of the rotary frequencies.", above=0)
+    rope_scaling_factor: float = key(
+        FROM_FLAVOR, "Llama 3.1 scaling slows the low frequencies by this; 1 is off.", at_least=1
+    )
+    rope_low_freq_factor: float = key(
+        FROM_FLAVOR, "Frequencies with fewer turns in the original context are slowed.", above=0
+    )
+    rope_high_freq_factor: float = key(
+        FROM_FLAVOR, "Frequencies with more turns in the original context are kept.", above=0
+    )
+    rope_original_seq_len: int = key(
+        FROM_FLAVOR, "The context length before RoPE scaling.", at_least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """Data, batch and precision."""
+
+    dataset: str = key("builtin", "builtin is the source of Python's standard library.")
+    dataset_path: str | None = key(
+        None, "File, folder or glob of text or tokens. Wins over training.dataset."
+    )
+    steps: int = key(10000, "Optimizer steps to train for.", at_least=1)
+    seq_len: int = key(2048, "Tokens in a sample.", at_least=1)
+    local_batch_size: int = key(
+        8, "Samples that a data-parallel rank takes in one forward and backward.", at_least=1
+    )
+    global_batch_size: int = key(
+        -1,
+        "Samples in a step, reached by accumulating gradients. -1 is one local batch on each "
+        "data-parallel rank, which changes with the layout.",
+        at_least=-1,
+    )
+    max_norm: float = key(1.0, "Clip the global gradient norm to this.", above=0)
+    mixed_precision_param: Literal["auto", "bfloat16", "float32"] = key(
+        "auto", "Compute precision; auto is bfloat16 on a GPU. Master weights are always float32."
+    )
+    mixed_precision_reduce: Literal["float32", "bfloat16"] = key(
+        "float32", "Precision in which gradients are summed across data-parallel ranks."
+    )
+    loss_chunk_tokens: int = key(
+        4096, "Tokens whose logits exist at one time. Fewer take less memory.", at_least=1
+    )
+    max_skipped_steps: int = key(
+        3, "Stop after this many steps in a row with a non-finite loss or gradient.", at_least=1
+    )
+    gc_freq: int = key(
+        50, "Steps between garbage collections, which all ranks then run together.", at_least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimizer:
+    """The update."""
+
+    name: Literal["AdamW", "Adam"] = key("AdamW", "Adam adds the decay to the gradient instead.")
+    lr: float = key(8e-4, "Peak learning rate.", at_least=0)
+    beta1: float = key(0.9, "Decay of the first moment.", at_least=0, below=1)
+    beta2: float = key(0.95, "Decay of the second moment.", at_least=0, below=1)
+    eps: float = key(1e-8, "Added to the update's denominator.", above=0)
+    weight_decay: float = key(0.1, "Weight decay, on all parameters.", at_least=0)
+    implementation: Literal["fused", "foreach", "for-loop"] = key(
+        "fused", "torch's kernels for the update. Only fused can be compiled."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LRScheduler:
+    """The learning rate: a linear warm-up, then a stable stretch, then a decay."""
+
+    warmup_steps: int = key(200, "Steps of warm-up.", at_least=0)
+    total_steps: int | None = key(
+        None, "Length of the schedule, if not training.steps. Its last rate then holds.", at_least=1
+    )
+    decay_ratio: float | None = key(
+        None,
+        "Share of the schedule that decays; the rest is stable. Default: all after warm-up.",
+        at_least=0,
+        at_most=1,
+    )
+    decay_type: Literal["linear", "sqrt", "cosine"] = key("linear", "Shape of the decay.")
+    min_lr_factor: float = key(
+        0.0, "The rate that the decay heads for, as a share of the peak.", at_least=0, at_most=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallelism:
+    """The layout. It changes speed and memory, and never the model that is trained."""
+
+    data_parallel_replicate_degree: int = key(
+        1, "Copies of the weights: plain replication, or HSDP when also sharding.", at_least=1
+    )
+    data_parallel_shard_degree: int = key(
+        -1, "FSDP degree; -1 takes the ranks that the other degrees leave.", at_least=-1
+    )
+    fsdp_reshard_after_forward: Literal["default", "always", "never"] = key(
+        "default", "Free gathered weights after the forward. default does, except in a pipeline."
+    )
+    tensor_parallel_degree: int = key(1, "Ranks that split each matmul.", at_least=1)
+    sequence_parallel: bool = key(
+        True, "Under tensor parallelism, also split the tokens between the matmuls."
+    )
+    fold_batch_sequence: bool = key(
+        True, "Keep activations as [batch*seq, dim], so that collectives run on dim 0."
+    )
+    disable_loss_parallel: bool = key(
+        False, "Gather the logits on each tensor-parallel rank instead of splitting the loss."
+    )
+    enable_async_tensor_parallel: bool = key(
+        False, "Overlap tensor-parallel collectives with their matmuls. Needs compile.enable."
+    )
+    context_parallel_degree: int = key(1, "Ranks that split each sample's tokens.", at_least=1)
+    pipeline_parallel_degree: int = key(1, "Ranks that split the layers.", at_least=1)
+    pipeline_parallel_schedule: Literal[
+        "GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble"
+    ] = key("1F1B", "GPipe and 1F1B give a rank one stage; the others give it two by default.")
+    pipeline_parallel_microbatch_size: int = key(
+        1, "Samples in a microbatch. A local batch is one run of the schedule.", at_least=1
+    )
+    pipeline_parallel_layers_per_stage: int | None = key(
+        None, "Sets the number of stages: about this many layers each.", at_least=1
+    )
+    pipeline_parallel_first_stage_less_layers: int | None = key(
+        None, "How many layers the embedding counts as. Default: its share of compute.", at_least=0
+    )
+    pipeline_parallel_last_stage_less_layers: int | None = key(
+        None, "How many layers the output counts as. Default: its share of compute.", at_least=0
+    )
+    pipeline_parallel_split_points: tuple[str, ...] = key(
+        (), "The first module of each stage after the first, such as layers.8."
+    )
+    module_fqns_per_model_part: tuple[tuple[str, ...], ...] = key(
+        (), "Each stage's modules in full, from tok_embeddings, layers.N, norm and output."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActivationCheckpoint:
+    """Recomputing activations in the backward instead of keeping them."""
+
+    mode: Literal["none", "selective", "full"] = key("none", "full recomputes every block.")
+    selective_ac_option: str = key(
+        "2", 'For selective: "N" recomputes every N-th block, "op" the cheap ops of all blocks.'
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compile:
+    """torch.compile."""
+
+    enable: bool = key(False, "Compile the components.")
+    components: tuple[Literal["model", "loss", "optimizer"], ...] = key(
+        ("model", "loss", "optimizer"), "What to compile. The model is compiled block by block."
+    )
+    backend: str = key("inductor", "torch.compile's backend.")
+
+    def covers(self, component: str) -> bool:
+        return self.enable and component in self.components
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validation:
+    """The loss on data that is not trained on."""
+
+    enable: bool = key(False, "Validate every validation.freq steps, and after the last.")
+    dataset_path: str | None = key(
+        None, "File, folder or glob to validate on. Default: the training data's held-out part."
+    )
+    freq: int = key(100, "Steps between validations.", at_least=1)
+    steps: int = key(-1, "Batches to validate on; -1 is all of the data.", at_least=-1)
+    seq_len: int | None = key(None, "Tokens in a sample. Default: training.seq_len.", at_least=1)
+    local_batch_size: int | None = key(
+        None,
+        "Samples of a batch on each data-parallel rank. By default a batch is as large as a "
+        "training step's, so validation.steps covers the same samples on any layout.",
+        at_least=1,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics:
+    """The console line, metrics.jsonl and TensorBoard."""
+
+    log_freq: int = key(10, "Steps between logged steps.", at_least=1)
+    enable_tensorboard: bool = key(False, "Also write TensorBoard events.")
+    save_tb_folder: str = key("tb", "Their folder, inside job.dump_folder.")
+    enable_wandb: bool = key(False, "Also log to Weights & Biases. Needs the wandb package.")
+    save_for_all_ranks: bool = key(False, "Every rank writes TensorBoard events, not only rank 0.")
+    disable_color_printing: bool = key(False, "No colour, even on a terminal.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profiling:
+    """Traces and memory snapshots, one file for each rank."""
+
+    enable_profiling: bool = key(False, "Write torch.profiler traces.")
+    save_traces_folder: str = key("profile_traces", "Their folder, inside job.dump_folder.")
+    profile_freq: int = key(10, "Steps between traces, and between snapshots.", at_least=1)
+    profiler_active: int = key(1, "Steps in a trace.", at_least=1)
+    profiler_warmup: int = key(3, "Steps that the profiler runs for before a trace.", at_least=0)
+    enable_memory_snapshot: bool = key(
+        False, "Write snapshots of the GPU allocator, also when memory runs out."
+    )
+    save_memory_snapshot_folder: str = key(
+        "memory_snapshot", "Their folder, inside job.dump_folder."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comm:
+    """The process group."""
+
+    init_timeout_seconds: int = key(
+        600, "How long a rank waits for the others, until the first step is done.", at_least=1
+    )
+    train_timeout_seconds: int = key(300, "How long it waits afterwards.", at_least=1)
+    mode: Literal["default", "fake_backend"] = key(
+        "default",
+        "fake_backend runs one rank of WORLD_SIZE with no communication, to measure its time and "
+        "memory. Its losses mean nothing.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Debug:
+    """Reproducibility."""
+
+    seed: int = key(
+        0, "Decides the initial weights and the order of the data.", at_least=0, below=2**63
+    )
+    deterministic: bool = key(False, "Use only deterministic kernels, which are slower on a GPU.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A resolved and checked config. Get one from `load_config`."""
+
+    job: Job
+    model: Model
+    training: Training
+    data: Data
+    optimizer: Optimizer
+    lr_scheduler: LRScheduler
+    parallelism: Parallelism
+    activation_checkpoint: ActivationCheckpoint
+    compile: Compile
+    validation: Validation
+    metrics: Metrics
+    profiling: Profiling
+    comm: Comm
+    debug: Debug
+
+    @property
+    def data_parallel_degree(self) -> int:
+        layout = self.parallelism
+        return layout.data_parallel_replicate_degree * layout.data_parallel_shard_degree
+
+    @property
+    def accumulation_steps(self) -> int:
+        local_batches = self.training.global_batch_size // self.training.local_batch_size
+        return local_batches // self.data_parallel_degree
+
+    @property
+    def microbatch_size(self) -> int:
+        """Samples that go through the model together."""
+        if self.parallelism.pipeline_parallel_degree > 1:
+            return self.parallelism.pipeline_parallel_microbatch_size
+        return self.training.local_batch_size
+
+    @property
+    def validation_seq_len(self) -> int:
+        return self.validation.seq_len or self.training.seq_len
+
+    @property
+    def validation_local_batch_size(self) -> int:
+        return self.validation.local_batch_size or self.microbatch_size
+
+    @property
+    def validation_samples(self) -> int | None:
+        """The most samples that a validation reads, or None for all of them."""
+        if self.validation.steps == -1:
+            return None
+        if self.validation.local_batch_size is None:
+            return self.validation.steps * self.training.global_batch_size
+        return self.validation.steps * self.validation.local_batch_size * self.data_parallel_degree

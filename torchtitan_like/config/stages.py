@@ -1,0 +1,106 @@
+"""Which modules each pipeline stage holds, and which rank runs it."""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from torchtitan_like.config.schema import Model, Parallelism
+from torchtitan_like.errors import UserError
+
+ONE_STAGE_SCHEDULES = ("GPipe", "1F1B")
+
+
+@dataclass(frozen=True)
+class Stage:
+    index: int
+    rank: int  # along the pipeline axis
+    layers: range
+    first: bool  # holds the embedding
+    last: bool  # holds the final norm and the output layer
+
+
+def plan_stages(model: Model, layout: Parallelism, seq_len: int) -> list[Stage]:
+    """All stages in order. Without a pipeline that is one, which holds everything."""
+    degree, schedule = layout.pipeline_parallel_degree, layout.pipeline_parallel_schedule
+    if degree == 1:
+        return [Stage(0, 0, range(model.n_layers), first=True, last=True)]
+    if layout.module_fqns_per_model_part:
+        key, cuts = "module_fqns_per_model_part", _listed_cuts(model, layout)
+    elif layout.pipeline_parallel_split_points:
+        key = "pipeline_parallel_split_points"
+        cuts = _cuts_at(layout.pipeline_parallel_split_points, model, key)
+    else:
+        key, cuts = "pipeline_parallel_layers_per_stage", _balanced_cuts(model, layout, seq_len)
+
+    count = len(cuts) + 1
+    if schedule in ONE_STAGE_SCHEDULES:
+        fits, needed = count == degree, f"{degree}"
+    elif schedule == "ZBVZeroBubble":
+        fits, needed = count == 2 * degree, f"{2 * degree}"
+    else:
+        fits, needed = count % degree == 0 and count > degree, f"{2 * degree}, {3 * degree}, ..."
+    if not fits:
+        raise UserError(
+            f"parallelism.{key} gives {count} stages, but {schedule} with "
+            f"parallelism.pipeline_parallel_degree = {degree} needs {needed}. Change one of them."
+        )
+
+    def rank(index: int) -> int:
+        return min(index, count - 1 - index) if schedule == "ZBVZeroBubble" else index % degree
+
+    return [
+        Stage(index, rank(index), range(start, end), index == 0, index == count - 1)
+        for index, (start, end) in enumerate(pairwise([0, *cuts, model.n_layers]))
+    ]
+
+
+def _cuts_at(points: tuple[str, ...], model: Model, key: str) -> list[int]:
+    known = {f"layers.{i}": i for i in range(model.n_layers)} | {"norm": model.n_layers}
+    cuts = [known.get(point, -1) for point in points]
+    if -1 in cuts or cuts != sorted(set(cuts)):
+        raise UserError(
+            f"parallelism.{key} starts stages at {', '.join(points)}. Start them in rising order, "
+            f"at layers.0 to layers.{model.n_layers - 1} or at norm."
+        )
+    return cuts
+
+
+def _listed_cuts(model: Model, layout: Parallelism) -> list[int]:
+    parts = layout.module_fqns_per_model_part
+    whole = ["tok_embeddings", *(f"layers.{i}" for i in range(model.n_layers)), "norm", "output"]
+    if [name for part in parts for name in part] != whole or not all(parts):
+        raise UserError(
+            "parallelism.module_fqns_per_model_part must list tok_embeddings, layers.0 to "
+            f"layers.{model.n_layers - 1}, norm and output, each once and in that order, "
+            "with no empty stage."
+        )
+    return _cuts_at(tuple(part[0] for part in parts[1:]), model, "module_fqns_per_model_part")
+
+
+def _balanced_cuts(model: Model, layout: Parallelism, seq_len: int) -> list[int]:
+    """Deal out the layers so that the costliest stage costs as little as it can."""
+    degree, schedule = layout.pipeline_parallel_degree, layout.pipeline_parallel_schedule
+    first = layout.pipeline_parallel_first_stage_less_layers
+    last = layout.pipeline_parallel_last_stage_less_layers
+    count = degree if schedule in ONE_STAGE_SCHEDULES else 2 * degree
+    if layout.pipeline_parallel_layers_per_stage:
+        # torchtitan's count, in which the two ends weigh one layer each unless set.
+        ends = sum(1 if weight is None else weight for weight in (first, last))
+        count = math.ceil((model.n_layers + ends) / layout.pipeline_parallel_layers_per_stage)
+    if count > model.n_layers + 2:
+        raise UserError(
+            f"model.n_layers ({model.n_layers}) is too few for the {count} stages of {schedule} "
+            f"with parallelism.pipeline_parallel_degree = {degree}. Lower the degree."
+        )
+
+    # Costs are multiply-adds for a token, in units of one block. The embedding is only a lookup.
+    attention = model.head_dim * (2 * model.dim * (model.n_heads + model.n_kv_heads))
+    block = attention + 3 * model.dim * model.ffn_dim + model.n_heads * model.head_dim * seq_len
+    extra = [0.0] * count
+    extra[0] += first or 0
+    extra[-1] += model.dim * model.vocab_size / block if last is None else last
+    layers = [int(0 < index < count - 1) for index in range(count)]  # no stage may be empty
+    for _ in range(model.n_layers - sum(layers)):
+        # Among equals the later stage gets the layer: it keeps fewer microbatches in flight.
+        layers[min(range(count), key=lambda i: (layers[i] + extra[i], -i))] += 1
+    return list(accumulate(layers))[:-1]

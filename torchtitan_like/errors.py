@@ -1,0 +1,34 @@
+"""How a mistake of the user's ends a program: one message, a non-zero status, no traceback."""
+
+import difflib
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+_WAIT_FOR_FIRST_RANK_SECONDS = 15
+
+
+class UserError(Exception):
+    """Something the user can fix. The message names the key or file, the cause and the fix."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing when no known word is close."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
+
+
+@contextmanager
+def exit_on_user_error() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
+            # Nearly always the node's first rank has the same error, and torchrun ends this
+            # process when that one exits. If we outlive the wait, the error is ours alone.
+            time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        raise SystemExit(1) from None

@@ -1,0 +1,33 @@
+"""The console. Messages go to stderr, from the ranks listed in LOG_RANK (default: rank 0)."""
+
+import logging
+import os
+import time
+
+from torchtitan_like.errors import UserError
+
+log = logging.getLogger("torchtitan_like")
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, prefix: str) -> None:
+        super().__init__()
+        self.prefix = prefix
+
+    def format(self, record: logging.LogRecord) -> str:
+        level = "warning: " if record.levelno >= logging.WARNING else ""
+        return f"{self.prefix}{time.strftime('%H:%M:%S')} {level}{record.getMessage()}"
+
+
+def start_logging() -> None:
+    """Called by commands. A program that imports the package configures `logging` itself."""
+    rank, listed = int(os.environ.get("RANK", "0")), os.environ.get("LOG_RANK") or "0"
+    try:
+        ranks = {int(word) for word in listed.split(",")}
+    except ValueError:
+        raise UserError(f"LOG_RANK is {listed!r}. Give ranks with commas, such as 0,3.") from None
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("" if ranks == {0} else f"[rank {rank}] "))
+    log.handlers = [handler]
+    log.propagate = False
+    log.setLevel(logging.INFO if rank in ranks else logging.ERROR)

@@ -1,0 +1,30 @@
+"""`torchtitan-like COMMAND ...`, which the files in `scripts/` also go through."""
+
+import importlib
+import sys
+
+from torchtitan_like.errors import UserError, did_you_mean, exit_on_user_error
+from torchtitan_like.log import start_logging
+
+COMMANDS = {
+    "benchmark": "time the trainer on a named workload",
+    "export_hf": "write a checkpoint as a Hugging Face folder",
+    "generate": "sample text from a checkpoint",
+    "prepare_data": "tokenize text into a token store",
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help"):
+        print("usage: torchtitan-like COMMAND [--help]\n")
+        print("\n".join(f"  {name:<14}{summary}" for name, summary in COMMANDS.items()))
+        print("\nTo train: torchrun -m torchtitan_like.train --job.config_file FILE")
+        return
+    with exit_on_user_error():
+        start_logging()
+        name = command.replace("-", "_")
+        if name not in COMMANDS:
+            hint = did_you_mean(name, COMMANDS) or " --help lists them."
+            raise UserError(f"There is no command {command}.{hint}")
+        importlib.import_module(f"torchtitan_like.tools.{name}").main(rest)
