@@ -9,6 +9,12 @@ from torchtitan_like.config.keys import key
 class Data:
     """How data is read."""
 
+    text_field: str | None = key(
+        None, "Field or column with the text, in JSON, CSV and Parquet. Default: text."
+    )
+    mixture_weights: tuple[float, ...] = key(
+        (), "Each dataset's share of the samples, in any unit. Default: equal shares."
+    )
     holdout_fraction: float = key(
         0.01,
         "Share of the data, from its end, that is kept for validation and never trained on.",

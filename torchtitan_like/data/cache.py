@@ -1,0 +1,73 @@
+"""Text that is given to the trainer is tokenized once, into a store named after its content."""
+
+import hashlib
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from torchtitan_like.config.data import Data
+from torchtitan_like.data.prepare import Job, digest, locked, prepare
+from torchtitan_like.data.readers.documents import file_input, format_of
+from torchtitan_like.data.store import MANIFEST, Store, open_store
+from torchtitan_like.data.tokenizer import Tokenizer
+from torchtitan_like.errors import UserError
+from torchtitan_like.log import log
+
+_ALWAYS_HASH_BYTES = 2**26
+_SETTLED_SECONDS = 2  # a file's times are coarse, so a fresh one can change and keep them
+
+
+def cached_store(name: str, files: Sequence[Path], tokenizer: Tokenizer, data: Data) -> Store:
+    """Every rank calls this. One tokenizes, and the others wait on a file, not in a collective."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torchtitan_like")
+    cache = Path(data.cache_folder or usual).expanduser()
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        formats = [format_of(path) for path in files]
+        identity = digest(_content(files, cache), formats, data.text_field)
+        job = Job([file_input(path, data.text_field) for path in files], identity, tokenizer)
+        folder = cache / job.recipe[:32]
+        if not (folder / MANIFEST).exists():
+            log.info(f"Tokenizing {name} ({tokenizer.kind}) into {folder}. Later runs reuse it.")
+        prepare(job, folder)
+    except OSError as error:
+        raise UserError(
+            f"{name} cannot be tokenized into {cache}: {error}. Set data.cache_folder to a "
+            "writable folder with room."
+        ) from None
+    return open_store(folder)
+
+
+def file_states(files: Sequence[Path]) -> str:
+    """Changes when a file does, without reading any."""
+    stats = [(str(path.resolve()), path.stat()) for path in files]
+    return digest([(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats])
+
+
+def _content(files: Sequence[Path], cache: Path) -> str:
+    """A hash of the files' bytes. For a large corpus, it is remembered until a file changes."""
+    stats = [path.stat() for path in files]
+    fresh = any(abs(time.time() - stat.st_ctime) < _SETTLED_SECONDS for stat in stats)
+    if fresh or sum(stat.st_size for stat in stats) <= _ALWAYS_HASH_BYTES:
+        return _hash(files)
+    memo = cache / ".hashes" / file_states(files)
+    if not memo.exists():
+        memo.parent.mkdir(exist_ok=True)
+        with locked(memo.with_suffix(".lock"), "hashing the data"):
+            if not memo.exists():
+                log.info("Hashing the data, to see whether it is in the cache.")
+                memo.with_suffix(".new").write_text(_hash(files))
+                memo.with_suffix(".new").replace(memo)
+    return memo.read_text() or _hash(files)
+
+
+def _hash(files: Sequence[Path]) -> str:
+    hashes = []
+    for path in files:
+        try:
+            with path.open("rb") as file:
+                hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+        except OSError as error:
+            raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    return digest(hashes)

@@ -1,0 +1,131 @@
+"""Tokenizing a stream of documents on all cores, in order and in constant memory.
+
+The workers are threads. The tokenizers release the interpreter's lock while they work, and threads
+are safe to start inside a trainer and never outlive a killed one.
+"""
+
+import os
+import re
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from torchtitan_like.data.readers.documents import Part
+from torchtitan_like.data.tokenizer import Tokenizer
+
+PIECE_CHARS = 2**14  # tokenizers slow down, and swell, on longer texts
+TASK_CHARS = 2**18
+_CONTEXT_CHARS = 64
+_WORD_END = re.compile(r"(?<=\w) (?=\S)")
+
+
+class Piece(NamedTuple):
+    """A stretch of a document that is tokenized by itself."""
+
+    context: str  # the text just before it; empty at the document's start
+    text: str
+    last: bool
+    place: tuple[int, int, int]  # the input's number, its pieces so far, and its bytes so far
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: np.ndarray
+    ends: list[int]  # where documents end in `ids`
+    empty: list[int]  # where documents with no text were left out
+    place: tuple[int, int, int]  # of the last piece
+
+
+def pieces(parts: Iterable[Part], tokenizer: Tokenizer, input_number: int) -> Iterator[Piece]:
+    """Documents, with the long ones cut where that does not change their ids."""
+    context, held, count = "", "", 0
+    for text, last, bytes_read in parts:
+        held, start = held + text, 0
+        while len(held) - start > PIECE_CHARS + _CONTEXT_CHARS:
+            cut, count = _cut(held, start + PIECE_CHARS, tokenizer), count + 1
+            yield Piece(context, held[start:cut], False, (input_number, count, bytes_read))
+            context, start = held[cut - _CONTEXT_CHARS : cut], cut
+        held = held[start:]
+        if last:
+            count += 1
+            yield Piece(context, held, True, (input_number, count, bytes_read))
+            context, held = "", ""
+
+
+def _cut(text: str, limit: int, tokenizer: Tokenizer) -> int:
+    """A place shortly before `limit` that no token spans: a word's end, if the text has words."""
+    word_end = _WORD_END.search(text, limit - PIECE_CHARS // 8, limit)
+    first = [word_end.start()] if word_end else []
+    for cut in [*first, *range(limit, limit - _CONTEXT_CHARS, -1)]:
+        before = tokenizer.encode(text[cut - _CONTEXT_CHARS : cut])
+        across = tokenizer.encode(text[cut - _CONTEXT_CHARS : cut + _CONTEXT_CHARS])
+        if before == across[: len(before)]:
+            return cut
+    return limit
+
+
+def encode_all(
+    stream: Iterable[Piece], tokenizer: Tokenizer, dtype: np.dtype
+) -> Generator[Encoded, None, None]:
+    workers = cores()
+    running: deque[Future[Encoded]] = deque()
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for task in _tasks(stream):
+            running.append(pool.submit(_encode, task, tokenizer, dtype))
+            if len(running) > 2 * workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def cores() -> int:
+    """Those that this process may use, which under Slurm is fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _tasks(stream: Iterable[Piece]) -> Iterator[list[Piece]]:
+    task, size = [], 0
+    for piece in stream:
+        task.append(piece)
+        size += len(piece.text) + 32  # so that a run of empty documents fills a task too
+        if size >= TASK_CHARS:
+            yield task
+            task, size = [], 0
+    if task:
+        yield task
+
+
+def _encode(task: list[Piece], tokenizer: Tokenizer, dtype: np.dtype) -> Encoded:
+    eos = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], dtype)
+    one_separator = tokenizer.bos_id in (None, tokenizer.eos_id)
+    bos = np.array([] if one_separator else [tokenizer.bos_id], dtype)
+    # Many tokenizers treat the start of a text specially, for one by adding a space. So a later
+    # piece is tokenized behind its context, whose ids are then dropped.
+    rows = tokenizer.encode_batch([piece.context + piece.text for piece in task])
+    arrays, ends, empty, size = [eos[:0]], [], [], 0
+    for piece, row in zip(task, rows, strict=True):
+        ids = np.asarray(row, dtype)
+        if piece.context:
+            known = tokenizer.encode(piece.context)
+            clean = ids[: len(known)].tolist() == known
+            ids = ids[len(known) :] if clean else np.array(tokenizer.encode(piece.text), dtype)
+        elif piece.last and (not len(ids) or piece.text.isspace() or not piece.text):
+            empty.append(size)
+            continue
+        else:
+            arrays.append(bos)
+            size += len(bos)
+        arrays.append(ids)
+        size += len(ids)
+        if piece.last:
+            arrays.append(eos)
+            size += len(eos)
+            ends.append(size)
+    return Encoded(np.concatenate(arrays), ends, empty, task[-1].place)

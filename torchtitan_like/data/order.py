@@ -1,0 +1,87 @@
+"""Which sample comes at each position of the training stream, by arithmetic alone.
+
+There is no state and no index, so any position costs the same to reach. Checkpoints rely on this
+order: a change to it needs a new ORDER_VERSION.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+ORDER_VERSION = 1
+
+
+def shuffled(start: int, stop: int, size: int, seed: int, stream: int = 0) -> list[int]:
+    """Items `start` to `stop` of an endless run of epochs, each a permutation of range(size)."""
+    samples: list[int] = []
+    while start < stop:
+        epoch, first = divmod(start, size)
+        count = min(stop - start, size - first)
+        places = np.arange(first, first + count, dtype=np.uint64)
+        samples += _permute(places, size, f"{seed} {stream} {epoch}").tolist()
+        start += count
+    return samples
+
+
+def _permute(places: np.ndarray, size: int, key: str) -> np.ndarray:
+    """A Feistel network permutes a power of four; it is repeated on what lands beyond `size`."""
+    round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest(), "<u8")  # eight rounds
+    half = max(2, ((size - 1).bit_length() + 1) // 2)
+    bits, mask = np.uint64(half), np.uint64(2**half - 1)
+    pending = np.arange(len(places))
+    while len(pending):
+        left, right = places[pending] >> bits, places[pending] & mask
+        for round_key in round_keys:
+            left, right = right, (left + _scramble(right ^ round_key)) & mask
+        places[pending] = (left << bits) | right
+        pending = pending[places[pending] >= size]
+    return places
+
+
+def _scramble(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser. numpy's own generators may change between its releases."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def whole_shares(weights: Sequence[float]) -> tuple[int, ...]:
+    """The smallest whole numbers in the ratio of `weights`: 0.7, 0.3 mix just as 70, 30 do."""
+    exact = [Fraction(str(weight)) for weight in weights]
+    parts = [weight / sum(exact) for weight in exact]
+    common = math.lcm(*(part.denominator for part in parts))
+    return tuple(int(part * common) for part in parts)
+
+
+def drawn(position: int, shares: Sequence[int]) -> list[int]:
+    """How many of the first `position` samples each dataset gives.
+
+    The first takes its share, rounded down, and the others divide the rest in the same way. So
+    one more position raises exactly one count.
+    """
+    counts, rest = [], sum(shares)
+    for share in shares:
+        counts.append(position * share // rest)
+        position, rest = position - counts[-1], rest - share
+    return counts
+
+
+def samples_at(
+    start: int, stop: int, sizes: Sequence[int], shares: Sequence[int], seed: int
+) -> list[tuple[int, int]]:
+    """The dataset, and the sample within it, for each position from `start` to `stop`."""
+    before = drawn(start, shares)
+    queues = [
+        iter(shuffled(first, last, sizes[dataset], seed, dataset))
+        for dataset, (first, last) in enumerate(zip(before, drawn(stop, shares), strict=True))
+    ]
+    picks = []
+    for position in range(start, stop):
+        after = drawn(position + 1, shares)
+        dataset = next(i for i, count in enumerate(after) if count > before[i])
+        picks.append((dataset, next(queues[dataset])))
+        before = after
+    return picks

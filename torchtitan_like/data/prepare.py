@@ -1,0 +1,217 @@
+"""Writing a token store, so that a kill at any moment loses only the last seconds."""
+
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import filelock
+import numpy as np
+from tqdm import tqdm
+
+from torchtitan_like.data import store
+from torchtitan_like.data.encode import Encoded, Piece, encode_all, pieces
+from torchtitan_like.data.readers.documents import Input
+from torchtitan_like.data.tokenizer import Tokenizer
+from torchtitan_like.errors import UserError
+from torchtitan_like.log import log
+
+READER_VERSION = 1  # raise it when the same files would give other tokens, to retire cached stores
+_SAVE_SECONDS, _LOG_SECONDS = 2.0, 30.0
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: Sequence[Input]
+    identity: str  # changes when the inputs, or the way to read them, do
+    tokenizer: Tokenizer
+    holdout_fraction: float = 0.0
+    max_tokens: int | None = None
+    notes: Sequence[str] = ()
+
+    @property
+    def recipe(self) -> str:
+        options = (self.tokenizer.fingerprint, self.holdout_fraction, self.max_tokens)
+        return digest(store.STORE_VERSION, READER_VERSION, self.identity, options)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.min_scalar_type(self.tokenizer.vocab_size - 1).newbyteorder("<")
+
+
+@dataclass
+class _Progress:
+    """What is safely on disk."""
+
+    recipe: str
+    input: int = 0
+    pieces: int = 0  # of that input
+    tokens: int = 0
+    documents: int = 0
+    empty: int = 0
+    unknown: int = 0
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
+
+
+@contextmanager
+def locked(path: Path, activity: str) -> Iterator[None]:
+    """One process at a time. The system frees the lock of one that dies."""
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(timeout=1)
+    except filelock.Timeout:
+        log.info(f"Waiting for another process, which is {activity}.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def prepare(job: Job, folder: Path) -> store.Manifest:
+    """Make `folder` the job's store: start it, go on with it, or find it finished."""
+    if not (folder / store.MANIFEST).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        if not store.is_store(folder) and any(not n.startswith(".") for n in os.listdir(folder)):
+            raise UserError(f"{folder} has other files in it. Give a new or empty folder.")
+        with locked(folder / ".lock", f"tokenizing into {folder}"):
+            if not (folder / store.MANIFEST).exists():
+                _write(job, folder)
+    manifest = store.read_manifest(folder)
+    if manifest.recipe != job.recipe:
+        raise UserError(
+            f"{folder} holds a store made from other inputs or options. Delete it, or give "
+            "another folder."
+        )
+    return manifest
+
+
+def _write(job: Job, folder: Path) -> None:
+    done = _resume(job, folder)
+    store.write_json(folder / store.UNFINISHED, asdict(done))
+    try:
+        with (
+            (folder / store.TOKENS).open("ab") as ids,
+            (folder / store.DOCUMENTS).open("ab") as ends,
+        ):
+            ids.truncate(done.tokens * job.dtype.itemsize)
+            ends.truncate(done.documents * 8)
+            _tokenize(job, folder, done, ids, ends)
+        if not done.documents:
+            more = f" and {len(job.inputs) - 1:,} more" if len(job.inputs) > 1 else ""
+            raise UserError(
+                f"There is no text in {job.inputs[0].name}{more} ({done.empty:,} empty "
+                "documents). Check the path and the text field."
+            )
+    except UserError:
+        # Mending the input changes the recipe, so none of this could be used again.
+        for name in (store.TOKENS, store.DOCUMENTS, store.UNFINISHED):
+            (folder / name).unlink()
+        raise
+    shutil.rmtree(folder / store.TOKENIZER, ignore_errors=True)
+    job.tokenizer.save(folder / store.TOKENIZER)
+    with (folder / store.TOKENS).open("rb") as file:
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    manifest = store.Manifest(
+        dtype=job.dtype.name,
+        tokens=done.tokens,
+        documents=done.documents,
+        holdout_tokens=store.holdout_size(done.tokens, job.holdout_fraction),
+        sha256=sha256,
+        tokenizer=job.tokenizer.fingerprint,
+        recipe=job.recipe,
+        notes=[*job.notes, *_notes(job, done)],
+    )
+    store.write_json(folder / store.MANIFEST, asdict(manifest))
+    (folder / store.UNFINISHED).unlink()
+
+
+def _resume(job: Job, folder: Path) -> _Progress:
+    if not (folder / store.UNFINISHED).exists():
+        return _Progress(job.recipe)
+    try:
+        done = _Progress(**json.loads((folder / store.UNFINISHED).read_bytes()))
+        if (
+            done.recipe == job.recipe
+            and (folder / store.TOKENS).stat().st_size >= done.tokens * job.dtype.itemsize
+            and (folder / store.DOCUMENTS).stat().st_size >= done.documents * 8
+        ):
+            log.info(f"Resuming {folder} after {done.tokens:,} tokens.")
+            return done
+    except (FileNotFoundError, ValueError, TypeError):
+        pass
+    log.warning(f"The unfinished store in {folder} is damaged or of other inputs: starting over.")
+    return _Progress(job.recipe)
+
+
+def _remaining(job: Job, first_input: int, pieces_done: int) -> Iterator[Piece]:
+    for number in range(first_input, len(job.inputs)):
+        stream = pieces(job.inputs[number].read(), job.tokenizer, number)
+        # An archive cannot seek, and reading up to the place is far quicker than tokenizing was.
+        yield from itertools.islice(stream, pieces_done if number == first_input else 0, None)
+
+
+def _tokenize(job: Job, folder: Path, done: _Progress, ids: BinaryIO, ends: BinaryIO) -> None:
+    def save() -> None:
+        for file in (ids, ends):
+            file.flush()
+            os.fsync(file.fileno())
+        store.write_json(folder / store.UNFINISHED, asdict(done))
+
+    starts = [0, *itertools.accumulate(source.size for source in job.inputs)]
+    total, unit = (starts[-1], "B") if job.max_tokens is None else (job.max_tokens, " tokens")
+    saved = logged = time.monotonic()
+    results = encode_all(_remaining(job, done.input, done.pieces), job.tokenizer, job.dtype)
+    bar = tqdm(desc="Tokenizing", total=total, unit=unit, unit_scale=True, disable=None, delay=0.5)
+    with bar, closing(results):
+        for result in results if done.tokens != job.max_tokens else ():
+            _append(job, result, done, ids, ends)
+            if done.tokens == job.max_tokens:
+                break
+            position = starts[done.input] + result.place[2] if unit == "B" else done.tokens
+            bar.update(position - bar.n)
+            now = time.monotonic()
+            if now - saved >= _SAVE_SECONDS:
+                save()
+                saved = now
+            if bar.disable and now - logged >= _LOG_SECONDS:  # no terminal: a batch job's log
+                share = f" ({position / total:.0%})" if total else ""
+                log.info(f"Tokenizing: {done.tokens:,} tokens so far{share}.")
+                logged = now
+    save()
+
+
+def _append(job: Job, result: Encoded, done: _Progress, ids: BinaryIO, ends: BinaryIO) -> None:
+    kept, boundaries = result.ids, result.ends
+    if job.max_tokens is not None and done.tokens + len(kept) >= job.max_tokens:
+        kept = kept[: job.max_tokens - done.tokens]
+        boundaries = [end for end in boundaries if end < len(kept)] + [len(kept)]
+    ids.write(kept.tobytes())
+    ends.write((np.array(boundaries, "<u8") + np.uint64(done.tokens)).tobytes())
+    done.input, done.pieces = result.place[:2]
+    done.tokens += len(kept)
+    done.documents += len(boundaries)
+    done.empty += sum(place <= len(kept) for place in result.empty)
+    if job.tokenizer.unk_id not in (None, job.tokenizer.bos_id, job.tokenizer.eos_id):
+        done.unknown += int(np.count_nonzero(kept == job.tokenizer.unk_id))
+
+
+def _notes(job: Job, done: _Progress) -> Iterator[str]:
+    if done.empty:
+        yield f"Skipped {done.empty:,} of {done.empty + done.documents:,} documents as empty."
+    if done.unknown:
+        yield f"{done.unknown:,} tokens are "unknown": the tokenizer cannot spell that text."
+    if done.tokens == job.max_tokens:
+        yield f"Stopped at the limit of {job.max_tokens:,} tokens."
+    if job.tokenizer.eos_id is None and job.tokenizer.bos_id is None and done.documents > 1:
+        yield "The tokenizer has no start or end token, so nothing separates the documents."

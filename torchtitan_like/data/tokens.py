@@ -1,0 +1,92 @@
+"""A long run of token ids that stays on disk, in one file or many."""
+
+import bisect
+import functools
+import hashlib
+import itertools
+import mmap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from torchtitan_like.errors import UserError
+
+_MAPPED_AT_ONCE = 128  # each map holds a file descriptor, and a corpus may have thousands of files
+_SURVEY_BLOCKS, _SURVEY_BLOCK_TOKENS = 64, 4096
+_SURVEY_ALL_UP_TO = 2**24
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    path: Path
+    dtype: np.dtype
+    length: int
+    offset: int = 0  # bytes of header
+
+
+class Tokens:
+    """The files' ids, end to end."""
+
+    def __init__(self, files: Sequence[TokenFile]) -> None:
+        self.files = [file for file in files if file.length]
+        self.starts = [0, *itertools.accumulate(file.length for file in self.files)]
+        self._mapped = functools.lru_cache(_MAPPED_AT_ONCE)(_map)
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
+        """Ids `start` to `stop` as int64, each checked against the vocabulary."""
+        parts = []
+        while start < stop:
+            index = bisect.bisect_right(self.starts, start) - 1
+            file, first = self.files[index], start - self.starts[index]
+            ids = self._mapped(file)[first : first + stop - start].astype(np.int64)
+            outside = ids.view(np.uint64) >= vocab_size  # a negative id becomes a huge one
+            if outside.any():
+                raise _outside_vocabulary(file, first, ids, vocab_size)
+            parts.append(ids)
+            start += len(ids)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def survey(self, vocab_size: int) -> str:
+        """Check and hash the ids: all of a small corpus, evenly spread blocks of a large one."""
+        digest = hashlib.sha256(str(len(self)).encode())
+        for start, stop in self._survey_blocks():
+            digest.update(self.read(start, stop, vocab_size).astype("<u4").tobytes())
+        return digest.hexdigest()
+
+    def _survey_blocks(self) -> Iterator[tuple[int, int]]:
+        if len(self) <= _SURVEY_ALL_UP_TO:
+            for start in range(0, len(self), 2**20):
+                yield start, min(start + 2**20, len(self))
+        else:
+            for block in range(_SURVEY_BLOCKS):
+                start = (len(self) - _SURVEY_BLOCK_TOKENS) * block // (_SURVEY_BLOCKS - 1)
+                yield start, start + _SURVEY_BLOCK_TOKENS
+
+
+def _map(file: TokenFile) -> np.ndarray:
+    try:
+        with file.path.open("rb") as handle:
+            mapped = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(mapped, file.dtype, file.length, file.offset)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{file.path} cannot be read ({error}). Token files must stay as they are during a run."
+        ) from None
+
+
+def _outside_vocabulary(file: TokenFile, first: int, ids: np.ndarray, size: int) -> UserError:
+    place = int(ids.argmin() if ids.min() < 0 else ids.argmax())
+    fix = (
+        "Ids cannot be negative: write the file without padding or masked labels."
+        if ids[place] < 0
+        else "Raise model.vocab_size, or give the tokenizer, to match the one that wrote the file."
+    )
+    return UserError(
+        f"{file.path} has the id {ids[place]} at position {first + place}, but the vocabulary has "
+        f"{size} ids (0 to {size - 1}). {fix}"
+    )
