@@ -210,7 +210,7 @@ def _notes(job: Job, done: _Progress) -> Iterator[str]:
     if done.empty:
         yield f"Skipped {done.empty:,} of {done.empty + done.documents:,} documents as empty."
     if done.unknown:
-        yield f"{done.unknown:,} tokens are "unknown": the tokenizer cannot spell that text."
+        yield f"{done.unknown:,} tokens are unknown: the tokenizer cannot spell that text."
     if done.tokens == job.max_tokens:
         yield f"Stopped at the limit of {job.max_tokens:,} tokens."
     if job.tokenizer.eos_id is None and job.tokenizer.bos_id is None and done.documents > 1:
