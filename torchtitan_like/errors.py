@@ -22,6 +22,18 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 @contextmanager
+def writing(path: os.PathLike) -> Iterator[None]:
+    """A full disk or a folder that cannot be written is the user's to fix."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"{path} cannot be written: {error.strerror or error}. Make room or allow writing "
+            "there, or choose another folder."
+        ) from None
+
+
+@contextmanager
 def exit_on_user_error() -> Iterator[None]:
     try:
         yield

@@ -124,7 +124,7 @@ def _async_tensor(config: Config) -> Iterator[str]:
     }
     for need, met in needs.items():
         if not met:
-            yield f"parallelism.enable_async_tensor_parallel needs {need}. Set that, or turn it off."
+            yield f"parallelism.enable_async_tensor_parallel needs {need}. Set that, or drop it."
 
 
 def _pipeline(config: Config) -> Iterator[str]:
@@ -141,6 +141,12 @@ def _pipeline(config: Config) -> Iterator[str]:
     if len(given) > 1 and given[0] in by_hand:
         yield f"parallelism.{given[0]} and parallelism.{given[1]} both set the stages. Keep one."
     plan_stages(config.model, layout, config.training.seq_len)
+
+    if layout.zero_bubble and config.activation_checkpoint.by_op:
+        yield (
+            f"{schedule} runs each backward twice, and activation_checkpoint.selective_ac_option = "
+            '"op" keeps its results for one. Recompute by layer, or use Interleaved1F1B.'
+        )
 
     size = layout.pipeline_parallel_microbatch_size
     batch = (

@@ -186,6 +186,11 @@ class Parallelism:
         (), "Each stage's modules in full, from tok_embeddings, layers.N, norm and output."
     )
 
+    @property
+    def zero_bubble(self) -> bool:
+        """The schedule runs each backward twice: for the inputs, and later for the weights."""
+        return self.pipeline_parallel_degree > 1 and "ZeroBubble" in self.pipeline_parallel_schedule
+
 
 @dataclass(frozen=True, kw_only=True)
 class ActivationCheckpoint:
@@ -195,6 +200,15 @@ class ActivationCheckpoint:
     selective_ac_option: str = key(
         "2", 'For selective: "N" recomputes every N-th block, "op" the cheap ops of all blocks.'
     )
+
+    @property
+    def by_op(self) -> bool:
+        return self.mode == "selective" and self.selective_ac_option.lower() == "op"
+
+    def covers(self, layer: int) -> bool:
+        if self.mode != "selective" or self.by_op:
+            return self.mode != "none"
+        return (layer + 1) % int(self.selective_ac_option) == 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -309,9 +323,9 @@ class Config:
         return layout.data_parallel_replicate_degree * layout.data_parallel_shard_degree
 
     @property
-    def accumulation_steps(self) -> int:
-        local_batches = self.training.global_batch_size // self.training.local_batch_size
-        return local_batches // self.data_parallel_degree
+    def accumulates(self) -> bool:
+        """Whether a rank adds up the gradients of several microbatches in a step."""
+        return self.training.global_batch_size > self.microbatch_size * self.data_parallel_degree
 
     @property
     def microbatch_size(self) -> int:

@@ -1,0 +1,147 @@
+"""Every layout trains the same model as one process. All of these go through `train.train`."""
+
+from functools import cache
+
+import pytest
+
+from tests.support import Case, assert_same_training, keys, launch, small_job
+
+pytestmark = pytest.mark.slow
+
+VALIDATE = keys(
+    validation__enable=True,
+    validation__freq=2,
+    validation__seq_len=24,  # not the training length, and 37 samples: no layout divides them
+    data__holdout_fraction=0.15,
+)
+COMPILE = keys(compile__enable=True, compile__backend="aot_eager")
+BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="op")
+WHOLE_LOGITS = keys(parallelism__disable_loss_parallel=True)
+
+# What is trained. One process runs each of these, and every layout is compared with that.
+JOBS = {
+    "base": VALIDATE,
+    "clipped": keys(training__max_norm=0.01),
+    "tied": keys(model__tie_embeddings=True, training__max_norm=0.01) | VALIDATE,
+    "vocab257": keys(model__vocab_size=257),
+    "tied257": keys(model__vocab_size=257, model__tie_embeddings=True),
+    "seq33": keys(training__seq_len=33),
+    "masked": {},
+    "thirds": keys(
+        model__dim=48,
+        model__n_layers=7,
+        model__n_heads=6,
+        model__n_kv_heads=3,
+        training__seq_len=36,
+        training__global_batch_size=12,
+        batch=12,
+    )
+    | VALIDATE,
+}
+AROUND = {"masked": "tests.faults:masked_labels"}
+
+INTERLEAVED, ZERO_BUBBLE, V_SHAPE = "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble"
+
+# ranks -> name -> (job, layout). FSDP takes the ranks that the other degrees leave.
+LAYOUTS = {
+    1: {
+        "accumulate": ("base", keys(batch=2)),
+        "unfolded": ("base", keys(fold=False)),
+        "one-chunk": ("base", keys(training__loss_chunk_tokens=4096)),
+        "recompute-full": ("base", keys(recompute="full")),
+        "recompute-layers": ("base", keys(recompute="selective")),
+        "recompute-op": ("base", BY_OP),
+        "foreach": ("clipped", keys(optimizer__implementation="foreach")),
+        "for-loop": ("clipped", keys(optimizer__implementation="for-loop")),
+        "compile": ("tied", COMPILE | keys(batch=4)),
+    },
+    2: {
+        "fsdp": ("base", keys(batch=4)),
+        "fsdp-accumulate": ("tied", keys(batch=1)),
+        "fsdp-kept": ("base", keys(batch=2, parallelism__fsdp_reshard_after_forward="never")),
+        "replicas": ("base", keys(replicate=2, batch=4)),
+        "replicas-accumulate": ("clipped", keys(replicate=2, batch=2)),
+        "tp": ("base", keys(tp=2)),
+        "tp-unfolded": ("clipped", keys(tp=2, fold=False)),
+        "tp-plain": ("tied", keys(tp=2, sp=False)),
+        "tp-plain-unfolded": ("seq33", keys(tp=2, sp=False, fold=False)),
+        "tp-seq33": ("seq33", keys(tp=2)),
+        "tp-whole-logits": ("vocab257", keys(tp=2) | WHOLE_LOGITS),
+        "tp-vocab257": ("vocab257", keys(tp=2, batch=4)),
+        "tp-recompute-op": ("clipped", keys(tp=2) | BY_OP),
+        "tp-compile-recompute": ("vocab257", keys(tp=2, recompute="full") | COMPILE),
+        "cp": ("base", keys(cp=2)),
+        "cp-unfolded": ("masked", keys(cp=2, fold=False, batch=4)),
+        "pp-4x1": ("clipped", keys(pp=2, microbatch=2)),
+        "pp-2x2": ("clipped", keys(pp=2, microbatch=2, batch=4)),
+        "pp-gpipe": ("tied", keys(pp=2, schedule="GPipe", fold=False)),
+        "pp-interleaved": ("tied", keys(pp=2, schedule=INTERLEAVED, batch=4)),
+        "pp-zero-bubble": ("base", keys(pp=2, schedule=ZERO_BUBBLE, recompute="full")),
+        "pp-v-shape": ("tied", keys(pp=2, schedule=V_SHAPE, batch=4)),
+        "pp-v-shape-compile": ("clipped", keys(pp=2, schedule=V_SHAPE) | COMPILE),
+        "pp-bare-output": ("base", keys(pp=2, parallelism__pipeline_parallel_split_points="norm")),
+    },
+    3: {
+        "fsdp3": ("thirds", keys(batch=2)),
+        "tp3": ("thirds", keys(tp=3, batch=6)),
+        "cp3": ("thirds", keys(cp=3, batch=12)),
+        "pp3": ("thirds", keys(pp=3, schedule=INTERLEAVED, batch=6)),
+    },
+    4: {
+        "hsdp": ("base", keys(replicate=2, batch=2)),
+        "hsdp-accumulate": ("masked", keys(replicate=2, batch=1)),
+        "fsdp-tp": ("tied257", keys(tp=2, batch=2)),
+        "fsdp-tp-compile-op": ("clipped", keys(tp=2, batch=4, fold=False) | COMPILE | BY_OP),
+        "replicas-tp": ("vocab257", keys(replicate=2, tp=2, batch=4, sp=False)),
+        "tp-cp": ("base", keys(tp=2, cp=2, recompute="full")),
+        "tp-pp": ("clipped", keys(tp=2, pp=2)),
+        "tp-pp-zero-bubble": ("tied257", keys(tp=2, pp=2, schedule=ZERO_BUBBLE, fold=False)),
+        "fsdp-pp": ("masked", keys(pp=2, batch=2)),
+        "fsdp-pp-v-shape": ("tied", keys(pp=2, schedule=V_SHAPE, batch=4)),
+        "cp-pp-compile": ("clipped", keys(cp=2, pp=2, microbatch=4) | COMPILE),
+        "pp4": ("tied", keys(pp=4)),
+    },
+    6: {"fsdp2-tp3": ("thirds", keys(tp=3, batch=3, fold=False) | WHOLE_LOGITS)},
+    8: {
+        "fsdp-tp-pp": ("tied", keys(tp=2, pp=2, batch=4)),
+        "fsdp-tp-pp-unfolded": (
+            "vocab257",
+            keys(tp=2, pp=2, batch=2, fold=False, schedule=INTERLEAVED),
+        ),
+        "hsdp-pp": ("clipped", keys(replicate=2, pp=2, batch=2, schedule=ZERO_BUBBLE)),
+        "fsdp-cp-tp": ("masked", keys(cp=2, tp=2, batch=2)),
+        "cp-tp-pp": ("base", keys(cp=2, tp=2, pp=2, microbatch=2, recompute="selective")),
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    @cache
+    def on(ranks):
+        folder = tmp_path_factory.mktemp(f"ranks{ranks}")
+        layouts = LAYOUTS[ranks] | ({job: (job, {}) for job in JOBS} if ranks == 1 else {})
+        cases = {
+            name: Case(small_job(folder / name, JOBS[job] | layout), AROUND.get(job))
+            for name, (job, layout) in layouts.items()
+        }
+        return launch(ranks, cases, folder)
+
+    return on
+
+
+@pytest.mark.parametrize(
+    ("ranks", "name"), [(ranks, name) for ranks, layouts in LAYOUTS.items() for name in layouts]
+)
+def test_matches_one_process(outcomes, ranks, name):
+    job, _ = LAYOUTS[ranks][name]
+    assert_same_training(outcomes(ranks)[name], outcomes(1)[job])
+
+
+def test_the_jobs_exercise_what_they_are_named_for(outcomes):
+    one = outcomes(1)
+    assert all(line["grad_norm"] > 0.1 for line in one["clipped"].metrics)
+    assert [line["step"] for line in one["base"].metrics if "val_loss" in line] == [2, 3]
+    assert "output.weight" not in one["tied"].tensors["master"]
+    assert one["vocab257"].tensors["exp_avg"]["tok_embeddings.weight"][256].abs().sum() > 0
+    assert one["masked"].metrics[0]["loss"] != one["clipped"].metrics[0]["loss"]

@@ -1,0 +1,139 @@
+"""Context managers for `Case.around`: faults to inject, and probes whose notes come back."""
+
+import logging
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch.distributed import _symmetric_memory
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchtitan_like import collectives, model
+from torchtitan_like.data import IGNORE
+from torchtitan_like.log import log
+from torchtitan_like.parallel import compile as compiling
+from torchtitan_like.step import Step
+
+
+@contextmanager
+def removed_reduction():
+    """Norm weights keep only their own rank's part of the gradient."""
+    with patch.object(collectives.ShareForParts, "apply", lambda x, group: x):
+        yield
+
+
+@contextmanager
+def masked_labels():
+    """Samples count unequally, so a mean of means would not be the mean."""
+    split = Step._split
+
+    def masked(self, batch, size):
+        hidden = batch.tokens < batch.tokens[:, :1]
+        return split(self, replace(batch, labels=batch.labels.masked_fill(hidden, IGNORE)), size)
+
+    with patch.object(Step, "_split", masked):
+        yield
+
+
+@contextmanager
+def _poisoned(steps):
+    forward_backward, calls = Step.forward_backward, []
+
+    def poisoned(self, batch):
+        loss = forward_backward(self, batch)
+        calls.append(None)
+        if len(calls) in steps and dist.get_rank() == dist.get_world_size() - 1:
+            grad = next(list(self.parts.values())[-1].layers.parameters()).grad
+            getattr(grad, "_local_tensor", grad)[0] = torch.nan
+        return loss
+
+    with patch.object(Step, "forward_backward", poisoned):
+        yield
+
+
+def nan_at_step_3():
+    return _poisoned({3})
+
+
+def nan_from_step_3():
+    return _poisoned(range(3, 100))
+
+
+@contextmanager
+def messages():
+    notes = []
+    handler = logging.Handler()
+    handler.emit = lambda record: notes.append(record.getMessage())
+    log.addHandler(handler)
+    try:
+        yield notes
+    finally:
+        log.removeHandler(handler)
+
+
+@contextmanager
+def attention_dtypes():
+    notes, rotate = [], model.rotate
+
+    def watched(x, cos, sin):
+        notes.append((str(x.dtype), str(cos.dtype)))
+        return rotate(x, cos, sin)
+
+    with patch.object(model, "rotate", watched):
+        yield notes
+
+
+@contextmanager
+def collectives_and_cats():
+    """Counts the collectives, and the concatenations that feed on one or feed one."""
+    notes = {"collectives": 0, "cats": 0}
+    gathered, concatenated = [], []  # holding the tensors keeps their addresses unique
+
+    def among(tensor, others):
+        address = tensor.untyped_storage().data_ptr()
+        return any(address == other.untyped_storage().data_ptr() for other in others)
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            if "all_gather" in str(op):
+                notes["collectives"] += 1
+                gathered.append(result)
+            elif "reduce_scatter" in str(op):
+                notes["collectives"] += 1
+                notes["cats"] += among(args[0], concatenated)
+            elif op is torch.ops.aten.cat.default:
+                notes["cats"] += among(args[0][0], gathered)
+                concatenated.append(result)
+            return result
+
+    forward_backward = Step.forward_backward
+
+    def counted(self, batch):
+        with Counter():
+            return forward_backward(self, batch)
+
+    with patch.object(Step, "forward_backward", counted):
+        yield notes
+
+
+@contextmanager
+def async_tp_on_cpu():
+    """Inductor's real rewrite, with torch's reference kernels for the fused ops. Notes their calls."""
+    library = torch.library.Library("symm_mem", "IMPL")
+    with ExitStack() as stack:
+        notes = stack.enter_context(messages())
+        for op in ("fused_all_gather_matmul", "fused_matmul_reduce_scatter"):
+
+            def kernel(*args, op=op, **kwargs):
+                notes.append(op)
+                return getattr(_symmetric_memory, f"_{op}_fallback")(*args, **kwargs)
+
+            library.impl(op, kernel, "CPU")
+        stack.callback(library._destroy)
+        stack.enter_context(_symmetric_memory._test_mode())
+        stack.enter_context(patch.object(dist, "is_nccl_available", lambda: True))
+        stack.enter_context(patch.object(compiling, "has_peer_memory", lambda world: True))
+        yield notes

@@ -1,0 +1,101 @@
+"""The other side of `support.launch`: python -m tests.ranks RANKS FOLDER TIMEOUT.
+
+Importing torch takes longer than a small job does, so it is imported once, the ranks are forked,
+and each runs all of the cases.
+"""
+
+import json
+import multiprocessing
+import os
+import pkgutil
+import sys
+import time
+from contextlib import nullcontext
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for a GPU must not spoil the fork
+
+import torch
+import torch.distributed as dist
+
+from tests.support import flags, read_metrics
+from torchtitan_like.config import load_config
+from torchtitan_like.errors import UserError
+from torchtitan_like.log import start_logging
+from train import train
+
+
+def use_gpu(rank, ranks):
+    gpus = torch.cuda.device_count()
+    if gpus < ranks:
+        # NCCL refuses two ranks on one GPU unless it takes them for two hosts.
+        os.environ.update(
+            NCCL_HOSTID=f"rank{rank}",
+            NCCL_SOCKET_IFNAME="lo",
+            NCCL_IB_DISABLE="1",
+            TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1",
+        )
+    torch.cuda.set_device(rank % gpus)
+
+
+def run_case(case):
+    saved = {"error": None, "shards": [], "metrics": []}
+    with pkgutil.resolve_name(case["around"])() if case["around"] else nullcontext() as notes:
+        try:
+            trainer = train(load_config(flags(case["settings"])))
+        except UserError as error:
+            saved["error"] = str(error)
+        else:
+            for weight in trainer.weights:
+                tensors = {"master": weight.master, **weight.state}
+                bounds = [(each.start, each.stop) for each in weight.region]
+                on_host = {kind: tensor.cpu().clone() for kind, tensor in tensors.items()}
+                saved["shards"].append((weight.name, weight.shape, bounds, on_host))
+    folder = Path(case["settings"]["job.dump_folder"])
+    if dist.get_rank() == 0 and (folder / "metrics.jsonl").exists():
+        saved["metrics"] = read_metrics(folder)
+    return saved | {"notes": notes}
+
+
+def run_rank(rank, ranks, folder):
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+    torch.set_num_threads(1)
+    start_logging()
+    if torch.cuda.is_available():
+        use_gpu(rank, ranks)
+    dist.init_process_group(
+        "nccl" if torch.cuda.is_available() else "gloo",
+        init_method=f"file://{folder}/store",
+        rank=rank,
+        world_size=ranks,
+        timeout=timedelta(seconds=180),
+    )
+    everyone = dist.new_group(backend="gloo")
+    for index, case in enumerate(json.loads((folder / "cases.json").read_text())):
+        torch.compiler.reset()
+        torch.save(run_case(case), folder / f"{index}.{rank}.pt")
+        dist.barrier(everyone)
+    os._exit(0)  # shutting hundreds of groups down takes longer than the jobs did
+
+
+def main(ranks, folder, timeout):
+    (folder / "store").unlink(missing_ok=True)
+    fork = multiprocessing.get_context("fork")
+    processes = [fork.Process(target=run_rank, args=(rank, ranks, folder)) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    deadline = time.monotonic() + timeout
+    while not any(p.exitcode for p in processes) and time.monotonic() < deadline:
+        running = [p.sentinel for p in processes if p.exitcode is None]
+        if not running:
+            return
+        wait(running, timeout=1)
+    for process in processes:
+        process.kill()
+    sys.exit(f"exit codes: {[process.exitcode for process in processes]}")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]))

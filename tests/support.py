@@ -1,0 +1,174 @@
+"""What the tests share: a small job, ways to run it, and ways to compare two runs."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+
+BASE_JOB = {
+    "model.dim": 64,
+    "model.n_layers": 4,
+    "model.n_heads": 4,
+    "model.n_kv_heads": 2,
+    "model.ffn_dim": 96,
+    "model.vocab_size": 256,
+    "training.seq_len": 32,
+    "training.global_batch_size": 8,
+    "training.local_batch_size": 8,
+    "training.steps": 3,
+    "training.loss_chunk_tokens": 48,  # several chunks, the last one short
+    "training.mixed_precision_param": "float32",
+    # Adam divides a gradient near zero by eps. At 1e-8 that turns the rounding noise of a sum into
+    # 1e-5 of a weight, between two runs that are both right.
+    "optimizer.eps": 1e-6,
+    "lr_scheduler.warmup_steps": 1,
+    "metrics.log_freq": 1,
+    "comm.init_timeout_seconds": 180,
+    "comm.train_timeout_seconds": 180,
+}
+
+_SHORT_KEYS = {
+    "replicate": "parallelism.data_parallel_replicate_degree",
+    "tp": "parallelism.tensor_parallel_degree",
+    "cp": "parallelism.context_parallel_degree",
+    "pp": "parallelism.pipeline_parallel_degree",
+    "schedule": "parallelism.pipeline_parallel_schedule",
+    "microbatch": "parallelism.pipeline_parallel_microbatch_size",
+    "fold": "parallelism.fold_batch_sequence",
+    "sp": "parallelism.sequence_parallel",
+    "async_tp": "parallelism.enable_async_tensor_parallel",
+    "batch": "training.local_batch_size",
+    "precision": "training.mixed_precision_param",
+    "recompute": "activation_checkpoint.mode",
+}
+
+
+def keys(**short):
+    """keys(tp=2, model__dim=8) -> {"parallelism.tensor_parallel_degree": 2, "model.dim": 8}"""
+    return {_SHORT_KEYS.get(name, name.replace("__", ".")): value for name, value in short.items()}
+
+
+def flags(settings):
+    return [f"--{name}={value}" for name, value in settings.items()]
+
+
+def write_tokens(path, vocab_size=256, count=6000):
+    """Every id occurs, and each mostly follows from the one before, so the loss can fall."""
+    steps = np.random.default_rng(0).choice([1, 1, 1, 2, 37], size=count)
+    np.save(path, (steps.cumsum() % vocab_size).astype(np.int32))
+    return path
+
+
+def small_job(folder, settings=None):
+    """The base job with `settings` on top, its own tokens, and its run in `folder`/run."""
+    job = BASE_JOB | (settings or {})
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    tokens = write_tokens(Path(folder) / "tokens.npy", job["model.vocab_size"])
+    return {"training.dataset_path": str(tokens), "job.dump_folder": f"{folder}/run"} | job
+
+
+def read_metrics(run_folder):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not strict JSON")
+
+    lines = (Path(run_folder) / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=refuse) for line in lines]
+
+
+def run_python(*arguments, env=None, cwd=ROOT, timeout=240):
+    """A real process, as a user would start it, kept off any GPU."""
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def torchrun(ranks, *arguments, **options):
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
+    return run_python(*launcher, *arguments, **options)
+
+
+@dataclass
+class Case:
+    """One call of `train`. `around` names a context manager, "module:function", to run it in."""
+
+    settings: dict
+    around: str | None = None
+
+
+@dataclass
+class Outcome:
+    errors: list  # each rank's UserError, or None
+    notes: list  # what `around` yielded on each rank
+    metrics: list
+    # "master", or a name of the optimizer's state -> parameter name -> the whole tensor
+    tensors: dict = field(default_factory=dict)
+
+
+def launch(ranks, cases, folder, device="cpu", timeout=600):
+    """Run {name: Case} in order on one group of ranks, and give {name: Outcome}."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "cases.json").write_text(json.dumps([asdict(case) for case in cases.values()]))
+    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")}
+    env = env if device == "cuda" else {}
+    done = run_python("-m", "tests.ranks", ranks, folder, timeout, env=env, timeout=timeout + 30)
+    outcomes = {}
+    for index, name in enumerate(cases):
+        files = [folder / f"{index}.{rank}.pt" for rank in range(ranks)]
+        assert all(file.exists() for file in files), f"{name} failed:\n{done.stderr[-6000:]}"
+        outcomes[name] = _outcome([torch.load(file) for file in files])
+    assert done.returncode == 0, done.stderr[-6000:]
+    return outcomes
+
+
+def _outcome(saved):
+    errors, notes = ([rank[part] for rank in saved] for part in ("error", "notes"))
+    outcome = Outcome(errors, notes, saved[0]["metrics"])
+    for rank in saved:
+        for name, shape, bounds, tensors in rank["shards"]:
+            where = tuple(slice(*pair) for pair in bounds)
+            for kind, shard in tensors.items():
+                wholes = outcome.tensors.setdefault(kind, {})
+                whole = wholes.setdefault(name, torch.full(shape, torch.nan))
+                seen = ~whole[where].isnan()
+                if not torch.equal(whole[where][seen], shard[seen]):
+                    outcome.tensors.setdefault("unequal replicas", {})[name] = whole
+                whole[where] = shard
+    return outcome
+
+
+def relative_error(value, reference):
+    return ((value - reference).norm() / reference.norm()).item()
+
+
+def assert_same_training(outcome, reference, tolerance=1e-5):
+    """Loss, gradient norm before clipping, final weights, and each parameter's mean gradient.
+
+    Adam hides a gradient of the wrong scale from the loss and the weights, but not from the last.
+    """
+    assert not any(outcome.errors), outcome.errors
+    assert "unequal replicas" not in outcome.tensors, list(outcome.tensors["unequal replicas"])
+    assert [line["step"] for line in outcome.metrics] == [
+        line["step"] for line in reference.metrics
+    ]
+    for ours, theirs in zip(outcome.metrics, reference.metrics, strict=True):
+        assert abs(ours["loss"] - theirs["loss"]) <= tolerance
+        assert abs(ours["grad_norm"] / theirs["grad_norm"] - 1) <= tolerance
+        assert abs(ours.get("val_loss", 0) - theirs.get("val_loss", 0)) <= tolerance
+    assert outcome.tensors["master"].keys() == reference.tensors["master"].keys()
+    for name, weight in reference.tensors["master"].items():
+        assert (outcome.tensors["master"][name] - weight).abs().max() <= tolerance, name
+        moments = (each.tensors["exp_avg"][name] for each in (outcome, reference))
+        assert relative_error(*moments) <= 2 * tolerance, name

@@ -1,0 +1,72 @@
+"""torch.compile, block by block, and the async tensor parallelism that it makes possible."""
+
+import os
+import warnings
+from typing import Any
+
+import torch
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.distributed import _symmetric_memory
+
+from torchtitan_like.config.schema import Compile, Parallelism
+from torchtitan_like.errors import UserError
+from torchtitan_like.log import log
+from torchtitan_like.model import Llama
+from torchtitan_like.world import World
+
+
+def apply_compile(model: Llama, world: World, settings: Compile, layout: Parallelism) -> None:
+    """Blocks are all alike, so one compilation serves them all."""
+    if not settings.covers("model"):
+        return
+    options = _async_tensor_parallel(world) if layout.enable_async_tensor_parallel else None
+    if layout.zero_bubble:
+        # These schedules run a graph's backward twice, so it may not overwrite what it saved.
+        torch._functorch.config.donated_buffer = False
+    for block in model.layers.values():
+        block.forward = torch.compile(
+            block.forward, backend=settings.backend, options=options, fullgraph=True, dynamic=False
+        )
+
+
+def check_compile(world: World, settings: Compile, layout: Parallelism) -> None:
+    """What `config.rules` cannot know without torch and the machine."""
+    if settings.enable and settings.backend not in torch.compiler.list_backends(exclude_tags=()):
+        raise UserError(
+            f"compile.backend is {settings.backend!r}, which torch.compile does not have. "
+            'Use "inductor", or "aot_eager" to debug.'
+        )
+    if layout.enable_async_tensor_parallel and not has_peer_memory(world):
+        raise UserError(
+            "parallelism.enable_async_tensor_parallel needs each tensor-parallel group to be real "
+            "GPUs of one node, which read each other's memory. Turn it off here."
+        )
+
+
+def has_peer_memory(world: World) -> bool:
+    ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
+    return world.device.type == "cuda" and not world.fake and ranks_on_node % world.tp.size() == 0
+
+
+def _async_tensor_parallel(world: World) -> dict[str, Any]:
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        # Marked deprecated, but without it the pass fuses nothing (torch 2.11 to 2.14).
+        _symmetric_memory.enable_symm_mem_for_group(world.tp.get_group().group_name)
+    return {"_micro_pipeline_tp": True, "post_grad_custom_post_pass": _REPORT_FUSION}
+
+
+class _ReportFusion(CustomGraphPass):
+    """Inductor leaves a collective that it cannot fuse without a word, so count them."""
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        ops = [str(node.target) for node in graph.nodes if node.op == "call_function"]
+        moves = [op for op in ops if "all_gather" in op or "reduce_scatter" in op]
+        fused = sum(op.startswith("symm_mem.fused") for op in moves)
+        say = log.info if fused else log.warning
+        say(f"async-TP fused {fused} of {len(moves)} collectives in one of a block's graphs")
+
+    def uuid(self) -> None:
+        return None  # keeps these graphs out of Inductor's cache, whose hits would not be counted
+
+
+_REPORT_FUSION = _ReportFusion()

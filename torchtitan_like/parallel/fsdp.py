@@ -1,0 +1,61 @@
+"""Data parallelism: FSDP2, HSDP and plain replication are one call on a two-axis mesh."""
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from torchtitan_like.config.schema import Parallelism
+from torchtitan_like.model import Llama
+
+
+def apply_fsdp(
+    model: Llama, mesh: DeviceMesh, layout: Parallelism, compute: torch.dtype, reduce: torch.dtype
+) -> None:
+    """Make the model compute in `compute`. Sharded weights stay fp32, and are cast as gathered."""
+    if mesh.size() == 1:
+        # FSDP would only copy each weight and gradient to itself. The optimizer keeps the masters.
+        model.to(compute)
+        return
+    if mesh["dp_replicate"].size() == 1:
+        mesh = mesh["fsdp"]
+    # RoPE's tables are inputs of a block, and must stay fp32.
+    policy = MixedPrecisionPolicy(compute, reduce, cast_forward_inputs=False)
+    # A pipeline would gather again for each microbatch.
+    default = layout.pipeline_parallel_degree == 1
+    reshard = {"always": True, "never": False}.get(layout.fsdp_reshard_after_forward, default)
+
+    def shard(module: nn.Module, reshard_after_forward: bool) -> None:
+        fully_shard(
+            module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard_after_forward
+        )
+
+    untied = not model.shape.tie_embeddings
+    if model.first and untied:
+        shard(model.tok_embeddings, reshard)
+    for block in model.layers.values():
+        shard(block, reshard)
+    if model.last and untied:
+        shard(model.output, layout.fsdp_reshard_after_forward == "always")  # its backward is next
+    shard(model, False)  # the rest: the final norm, and an embedding that both ends use
+
+    for module in _fsdp_modules(model):
+        # The loss is already divided by the global token count, so gradients are only summed.
+        module.set_gradient_divide_factor(1.0)
+        module.set_force_sum_reduction_for_comms(True)
+
+
+def sync_replicas(model: Llama, now: bool) -> None:
+    """Replicas need to add their gradients up only after a step's last microbatch."""
+    if isinstance(model, FSDPModule):
+        model.set_requires_all_reduce(now)
+
+
+def reshard(model: Llama) -> None:
+    """Free the gathered weights that a forward with no backward leaves behind."""
+    for module in _fsdp_modules(model):
+        module.reshard()
+
+
+def _fsdp_modules(model: Llama) -> list[FSDPModule]:
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]

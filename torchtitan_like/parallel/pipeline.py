@@ -1,0 +1,96 @@
+"""Pipeline parallelism: cutting the model into stages, and running torch's schedules over them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.pipelining import PipelineStage
+from torch.distributed.pipelining.schedules import get_schedule_class
+
+from torchtitan_like.config.stages import ONE_STAGE_SCHEDULES, Stage
+from torchtitan_like.model import Llama
+from torchtitan_like.shards import local
+from torchtitan_like.world import World
+
+
+def cut_to_stage(model: Llama, stage: Stage) -> Llama:
+    """Drop what other stages hold. A tied embedding stays on the last stage as well."""
+    model.first, model.last = stage.first, stage.last
+    tied = model.shape.tie_embeddings
+    for name in list(model.layers):
+        if int(name) not in stage.layers:
+            del model.layers[name]
+    if not (stage.first or (stage.last and tied)):
+        del model.tok_embeddings
+    if not stage.last:
+        del model.norm
+        if not tied:
+            del model.output
+    return model
+
+
+def make_schedule(
+    name: str,
+    parts: dict[Stage, Llama],
+    stage_count: int,
+    world: World,
+    microbatches: int,
+    tokens: Tensor,
+    hidden: Tensor,
+    loss_fn: Callable[[Tensor, Tensor], Tensor],
+) -> Any:
+    """`tokens` and `hidden` are shaped like one microbatch's ids and activations."""
+    stages = []
+    hidden = hidden.requires_grad_()
+    for stage, part in parts.items():
+        # Given the shapes, torch does not run the model on made-up inputs to find them.
+        runner = PipelineStage(
+            part,
+            stage.index,
+            stage_count,
+            world.device,
+            input_args=tokens if stage.first else hidden,
+            output_args=torch.empty((), requires_grad=True) if stage.last else hidden,
+            group=world.pp.get_group(),
+        )
+        if world.device.type == "cpu":
+            # torch 2.11 warms NCCL up with a send that, in a V shape, goes to the sender itself.
+            # gloo cannot do that, and needs no warming.
+            runner._get_init_p2p_neighbors_ops = list
+        stages.append(runner)
+    return get_schedule_class(name)(
+        stages[0] if name in ONE_STAGE_SCHEDULES else stages,
+        n_microbatches=microbatches,
+        loss_fn=loss_fn,
+        scale_grads=False,  # the loss has its one normaliser already
+    )
+
+
+def sum_tied_gradients(parts: dict[Stage, Llama], plan: list[Stage], world: World) -> None:
+    """Give each copy of a tied embedding the gradient from both of its uses."""
+    ends = [part for part in parts.values() if part.first or part.last]
+    if not ends or not ends[0].shape.tie_embeddings:
+        return
+    ours, *others = (local(part.tok_embeddings.weight.grad) for part in ends)  # type: ignore[arg-type]
+    if others:  # a V shape ends on the rank where it starts
+        others[0].copy_(ours.add_(others[0]))
+    elif ours.numel():
+        peer = plan[-1 if ends[0].first else 0].rank
+        theirs = torch.empty_like(ours)
+        transfer(world, peer, send=ours, receive=theirs)
+        ours.add_(theirs)
+
+
+def transfer(
+    world: World, peer: int, *, send: Tensor | None = None, receive: Tensor | None = None
+) -> None:
+    """Send to, or receive from, another rank along the pipeline axis."""
+    ops = [
+        dist.P2POp(op, tensor, group=world.pp.get_group(), group_peer=peer)
+        for op, tensor in ((dist.isend, send), (dist.irecv, receive))
+        if tensor is not None
+    ]
+    for work in dist.batch_isend_irecv(ops):
+        work.wait()

@@ -1,0 +1,55 @@
+"""Recomputing a block's activations in the backward instead of keeping them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+
+from torchtitan_like.config.schema import ActivationCheckpoint
+from torchtitan_like.model import Llama
+
+_aten = torch.ops.aten
+_MATMULS = {_aten.mm.default, _aten._scaled_mm.default}
+_COSTLY = {
+    _aten._scaled_dot_product_cudnn_attention.default,
+    _aten._scaled_dot_product_flash_attention.default,
+    _aten._scaled_dot_product_flash_attention_for_cpu.default,
+    _aten._scaled_dot_product_efficient_attention.default,
+    _aten._efficient_attention_forward.default,
+    torch.ops._c10d_functional.reduce_scatter_tensor.default,
+}
+
+
+def apply_recompute(model: Llama, settings: ActivationCheckpoint) -> None:
+    for name, block in model.layers.items():
+        if settings.covers(layer=int(name)):
+            block.forward = _recomputed(block.forward, settings.by_op)
+
+
+def _recomputed(forward: Callable, by_op: bool) -> Callable:
+    def recomputed(*inputs: Tensor) -> Tensor:
+        if by_op:
+            return checkpoint(forward, *inputs, use_reentrant=False, context_fn=_keep_costly_ops)
+        return checkpoint(forward, *inputs, use_reentrant=False)
+
+    return recomputed
+
+
+def _keep_costly_ops() -> Any:
+    """Keep the results of attention, of reduce-scatters and of every other matmul."""
+    matmuls_seen = {False: 0, True: 0}  # in the forward, and again in its recomputation
+
+    def policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        keep = op in _COSTLY
+        if op in _MATMULS:
+            matmuls_seen[context.is_recompute] += 1
+            keep = matmuls_seen[context.is_recompute] % 2 == 1
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)

@@ -1,0 +1,120 @@
+"""Tensor parallelism, with or without sequence parallelism, folded or not.
+
+The plan turns each weight into a DTensor. Activations stay plain local tensors, and the collectives
+sit where attention, the feed-forward layer and the output layer begin and end. Inside those a rank
+has all tokens and a part of the features. Outside it has all features, and a part of the tokens
+(sequence parallelism) or all of them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+from torchtitan_like.collectives import GatherForParts, Group, ShareForParts, SumToAll, SumToShards
+from torchtitan_like.config.schema import Parallelism
+from torchtitan_like.errors import UserError
+from torchtitan_like.model import Llama
+from torchtitan_like.shards import local, region
+
+# By module name. A weight is [out, in]; one that is not listed is replicated.
+PLAN = {
+    "tok_embeddings": Shard(0),
+    "wq": Shard(0),
+    "wk": Shard(0),
+    "wv": Shard(0),
+    "wo": Shard(1),
+    "w1": Shard(0),
+    "w3": Shard(0),
+    "w2": Shard(1),
+    "output": Shard(0),
+}
+SPLIT_LAYERS = ("attention", "feed_forward")
+
+
+@dataclass(frozen=True)
+class Border:
+    """The way into and out of a layer whose features are split."""
+
+    group: Group
+    token_dim: int | None  # the dim that is split outside; None without sequence parallelism
+
+    @staticmethod
+    def of(mesh: DeviceMesh, layout: Parallelism) -> "Border":
+        token_dim = 0 if layout.fold_batch_sequence else 1
+        return Border(Group.of(mesh), token_dim if layout.sequence_parallel else None)
+
+    def enter(self, x: Tensor) -> Tensor:
+        if self.token_dim is None:
+            return ShareForParts.apply(x, self.group)
+        return GatherForParts.apply(x, self.token_dim, self.group)
+
+    def leave(self, x: Tensor) -> Tensor:
+        if self.token_dim is None:
+            return SumToAll.apply(x, self.group)
+        return SumToShards.apply(x, self.token_dim, self.group)
+
+
+def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, layout: Parallelism) -> None:
+    if mesh.size() == 1:
+        return
+    border = Border.of(mesh, layout)
+    for path, module in model.named_modules():
+        *parents, name = path.split(".")
+        if name in SPLIT_LAYERS:
+            module.forward = _between(border.enter, module.forward, border.leave)
+        held = [key for key, _ in module.named_parameters(recurse=False)]
+        if not held:
+            continue
+        if held != ["weight"] or not (name in PLAN or isinstance(module, nn.RMSNorm)):
+            raise UserError(
+                f"Tensor parallelism has no plan for {path or 'the model'} ({', '.join(held)}). "
+                "Add one in parallel/tensor.py, or set parallelism.tensor_parallel_degree = 1."
+            )
+        placements = [PLAN.get(name, Replicate())]
+        module.weight = nn.Parameter(
+            distribute_tensor(module.weight, mesh, placements, src_data_rank=None)
+        )
+        if isinstance(module, nn.RMSNorm):
+            # A norm that sees only some tokens, or some heads, gets only part of its gradient.
+            sees_part = layout.sequence_parallel or any(p in SPLIT_LAYERS for p in parents)
+            module.forward = partial(_norm, module, border.group if sees_part else None)
+        elif isinstance(module, nn.Embedding):
+            module.forward = partial(_embed, module, border)
+        elif name != "output":  # the loss takes that one's shard itself
+            module.forward = partial(_linear, module)
+    if model.last:
+        model.norm.forward = _between(lambda x: x, model.norm.forward, border.enter)
+
+
+def _between(before: Callable, forward: Callable, after: Callable) -> Callable:
+    def wrapped(x: Tensor, *rest: Any) -> Tensor:
+        return after(forward(before(x), *rest))
+
+    return wrapped
+
+
+def _linear(module: nn.Linear, x: Tensor) -> Tensor:
+    return F.linear(x, local(module.weight))
+
+
+def _norm(module: nn.RMSNorm, parts: Group | None, x: Tensor) -> Tensor:
+    weight = local(module.weight)
+    if parts is not None:
+        # Summed at once, so a gradient is never left partial for clipping or FSDP to misread.
+        weight = ShareForParts.apply(weight, parts)
+    return F.rms_norm(x, module.normalized_shape, weight, module.eps)
+
+
+def _embed(module: nn.Embedding, border: Border, ids: Tensor) -> Tensor:
+    """Each rank looks up the ids in its rows, and gives zeros for the others."""
+    rows = region(module.weight)[0]
+    ours = (ids >= rows.start) & (ids < rows.stop)
+    found = F.embedding(torch.where(ours, ids - rows.start, 0), local(module.weight))
+    return border.leave(found * ours[..., None])

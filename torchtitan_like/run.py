@@ -1,0 +1,119 @@
+"""Setting a run up: the checks that need the machine, the data, and the run's folder."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from torchtitan_like import estimate, machine
+from torchtitan_like.config import Config, to_toml
+from torchtitan_like.data import Corpus, HeldOut, open_corpus, open_validation
+from torchtitan_like.errors import UserError, writing
+from torchtitan_like.log import log
+from torchtitan_like.parallel.compile import check_compile
+from torchtitan_like.profiling import check_profiling
+from torchtitan_like.world import World, open_world
+
+
+@dataclass(frozen=True)
+class Run:
+    world: World
+    folder: Path
+    corpus: Corpus
+    held_out: HeldOut | None  # None unless validation is on
+
+
+@contextmanager
+def open_run(config: Config) -> Iterator[Run]:
+    """Everything that can be refused is refused in here, before a model is built."""
+    with open_world(config.parallelism, config.comm) as world, _process_settings(config):
+        with world.together():
+            machine.check_memory(config, world)
+            check_compile(world, config.compile, config.parallelism)
+            check_profiling(config.profiling, world)
+        _introduce(config, world)
+        corpus, held_out = _open_data(config, world)
+        folder = Path(config.job.dump_folder)
+        with world.together(), writing(folder):
+            if world.rank == 0:
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / "config.toml").write_text(to_toml(config), encoding="utf-8")
+        try:
+            yield Run(world, folder, corpus, held_out)
+        except torch.OutOfMemoryError as error:
+            facts = ". ".join(str(error).split(". ")[:3])
+            raise UserError(f"Rank {world.rank}: {facts}. {machine.WAYS_TO_FIT}") from None
+
+
+def _open_data(config: Config, world: World) -> tuple[Corpus, HeldOut | None]:
+    held_out = None
+    with world.together():
+        corpus = open_corpus(config.model, config.training, config.data, seed=config.debug.seed)
+        if config.validation.enable:
+            held_out = open_validation(
+                corpus,
+                config.model,
+                config.data,
+                config.validation.dataset_path,
+                seq_len=config.validation_seq_len,
+                max_samples=config.validation_samples,
+            )
+    fingerprints = world.gather(corpus.fingerprint)
+    for rank, fingerprint in enumerate(fingerprints):
+        if fingerprint != fingerprints[0]:
+            raise UserError(
+                f"Rank {rank} has other training data than rank 0. Give every node the same files "
+                "at training.dataset_path and the same tokenizer (or, for builtin, one Python)."
+            )
+    return corpus, held_out
+
+
+def _introduce(config: Config, world: World) -> None:
+    if config.job.description:
+        log.info(config.job.description)
+    if config.job.print_config:
+        log.info(f"resolved config:\n{to_toml(config)}")
+    model, training, layout = config.model, config.training, config.parallelism
+    degrees = {
+        "PP": layout.pipeline_parallel_degree,
+        "replicas": layout.data_parallel_replicate_degree,
+        "FSDP": layout.data_parallel_shard_degree,
+        "CP": layout.context_parallel_degree,
+        "TP": layout.tensor_parallel_degree,
+    }
+    split = " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1)
+    dtype = str(machine.compute_dtype(training, world.device)).removeprefix("torch.")
+    log.info(
+        f"{model.name} {model.flavor}, {estimate.parameter_count(model):,} parameters, in {dtype} "
+        f"on {world.size} x {machine.device_name(world.device)}" + (f" as {split}" if split else "")
+    )
+    log.info(
+        f"{training.steps:,} steps of {training.global_batch_size:,} samples x "
+        f"{training.seq_len:,} tokens, into {config.job.dump_folder}"
+    )
+    total = config.lr_scheduler.total_steps or training.steps
+    if config.lr_scheduler.warmup_steps > total:
+        log.warning(f"lr_scheduler.warmup_steps is cut to the schedule's {total} steps")
+    if world.fake:
+        log.warning("comm.mode is fake_backend: one rank, no communication, meaningless losses")
+
+
+@contextmanager
+def _process_settings(config: Config) -> Iterator[None]:
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    if config.debug.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    # A collection on one rank stalls all of them, so the loop has them collect together.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_deterministic)
+        if was_collecting:
+            gc.enable()

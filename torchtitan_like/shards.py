@@ -1,0 +1,42 @@
+"""Which part of a parameter a rank holds."""
+
+import math
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's values, as a plain tensor."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def piece(whole: range, count: int, index: int) -> range:
+    """As `torch.chunk` splits: pieces of one size, until the last ones run short."""
+    size = math.ceil(len(whole) / count)
+    start = min(whole.start + index * size, whole.stop)
+    return range(start, min(start + size, whole.stop))
+
+
+def region(tensor: Tensor) -> tuple[range, ...]:
+    """For each dim, the indices of the whole tensor that `local` gives."""
+    ranges = [range(size) for size in tensor.shape]
+    # Tensor parallelism, the mesh's last axis, splits first, and FSDP splits what it leaves.
+    for dim, count, index in reversed(_splits(tensor)):
+        ranges[dim] = piece(ranges[dim], count, index)
+    return tuple(ranges)
+
+
+def shard_count(tensor: Tensor) -> int:
+    return math.prod(count for _, count, _ in _splits(tensor))
+
+
+def _splits(tensor: Tensor) -> list[tuple[int, int, int]]:
+    if not isinstance(tensor, DTensor):
+        return []
+    mesh = tensor.device_mesh
+    return [
+        (placement.dim, mesh.size(axis), mesh.get_local_rank(axis))
+        for axis, placement in enumerate(tensor.placements)
+        if hasattr(placement, "dim")  # FSDP's strided shard is not a Shard in every torch
+    ]

@@ -1,0 +1,161 @@
+"""A step's forward and backward passes, by plain accumulation or through a pipeline."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchtitan_like.config import Config
+from torchtitan_like.config.stages import Stage
+from torchtitan_like.data import IGNORE, Batch
+from torchtitan_like.model import Llama
+from torchtitan_like.parallel import pipeline
+from torchtitan_like.parallel.context import own_tokens
+from torchtitan_like.parallel.fsdp import reshard, sync_replicas
+from torchtitan_like.world import World
+
+
+class Inputs(NamedTuple):
+    tokens: Tensor  # [*tokens]: [batch, seq], or [batch*seq] when folded
+    positions: Tensor  # [batch, seq]
+    labels: Tensor  # [*tokens]
+
+
+class Step:
+    """Gradient accumulation, on a rank that has the whole depth of the model."""
+
+    def __init__(self, parts: dict[Stage, Llama], config: Config, world: World) -> None:
+        self.parts, self.world = parts, world
+        self.local_batch_size = config.training.local_batch_size
+        self.fold = config.parallelism.fold_batch_sequence
+
+    def forward_backward(self, batch: Batch) -> Tensor:
+        """Leave the gradients of the step's mean loss on the parameters, and return that loss.
+
+        `batch` is this rank's slice of the global batch. All ranks return the same value.
+        """
+        inputs = self._split(batch, self.local_batch_size)
+        # The one normaliser: every token of the step counts the same, on any layout.
+        loss = self._run(inputs, normaliser=self._count_tokens(inputs))
+        return self.world.sum(loss) / self.world.tp.size()
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Batch]) -> float:
+        """The mean loss over all ranks' batches."""
+        loss = torch.zeros((), dtype=torch.float64, device=self.world.device)
+        count = torch.zeros_like(loss)
+        for batch in batches:
+            inputs = self._split(batch, len(batch.tokens))
+            loss += self._forward(inputs[0])
+            count += self._count_tokens(inputs)
+        for part in self.parts.values():
+            reshard(part)
+        return (self.world.sum(loss) / self.world.tp.size() / count).item()
+
+    def _run(self, inputs: list[Inputs], normaliser: Tensor) -> Tensor:
+        (model,) = self.parts.values()
+        total = torch.zeros((), device=self.world.device)
+        for microbatch in inputs:
+            sync_replicas(model, now=microbatch is inputs[-1])
+            loss = model(*microbatch) / normaliser
+            loss.backward()
+            total += loss.detach()
+        return total
+
+    def _forward(self, inputs: Inputs) -> Tensor | float:
+        (model,) = self.parts.values()
+        return model(*inputs)
+
+    def _split(self, batch: Batch, size: int) -> list[Inputs]:
+        """Move to the device, keep this rank's share of the context, cut by samples, and fold."""
+        device, cp = self.world.device, self.world.cp
+        tokens, labels = (x.to(device, non_blocking=True) for x in (batch.tokens, batch.labels))
+        positions = torch.arange(tokens.shape[1], device=device).expand_as(tokens)
+        columns = (
+            own_tokens(x, cp.get_local_rank(), cp.size()).contiguous().split(size)
+            for x in (tokens, positions, labels)
+        )
+        return [
+            Inputs(x.flatten(), at, y.flatten()) if self.fold else Inputs(x, at, y)
+            for x, at, y in zip(*columns, strict=True)
+        ]
+
+    def _count_tokens(self, inputs: list[Inputs]) -> Tensor:
+        ours = torch.stack([(each.labels != IGNORE).sum() for each in inputs]).sum()
+        return self.world.sum(ours) // (self.world.tp.size() * self.world.pp.size())
+
+
+class PipelineStep(Step):
+    """One run of a pipeline schedule for each local batch. Only the last stage has a loss."""
+
+    def __init__(
+        self,
+        parts: dict[Stage, Llama],
+        plan: list[Stage],
+        config: Config,
+        world: World,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(parts, config, world)
+        self.plan, self.dtype, self.dim = plan, dtype, config.model.dim
+        self.token_shards = world.tp.size() if config.parallelism.sequence_parallel else 1
+        self.normaliser = torch.ones((), device=world.device)
+        shape = (config.microbatch_size, config.training.seq_len // world.cp.size())
+        tokens = torch.empty(shape, dtype=torch.int64, device="meta")
+        tokens = tokens.flatten() if self.fold else tokens
+        self.schedule = pipeline.make_schedule(
+            config.parallelism.pipeline_parallel_schedule,
+            parts,
+            len(plan),
+            world,
+            microbatches=self.local_batch_size // config.microbatch_size,
+            tokens=tokens,
+            hidden=self._hidden_like(tokens),
+            loss_fn=lambda summed_loss, _labels: summed_loss / self.normaliser,
+        )
+
+    def _run(self, inputs: list[Inputs], normaliser: Tensor) -> Tensor:
+        self.normaliser = normaliser
+        first = any(stage.first for stage in self.parts)
+        total = torch.zeros((), device=self.world.device)
+        for tokens, positions, labels in inputs:
+            losses: list[Tensor] = []
+            # The schedule cuts each tensor along dim 0, which also cuts folded ones by sample.
+            self.schedule.step(
+                *([tokens] if first else []),
+                positions=positions,
+                labels=labels,
+                target=labels,
+                losses=losses,
+                return_outputs=False,
+            )
+            total += sum(loss.detach() for loss in losses)
+        pipeline.sum_tied_gradients(self.parts, self.plan, self.world)
+        return total
+
+    def _forward(self, inputs: Inputs) -> Tensor | float:
+        """Stage by stage, by hand: a schedule is bound to the shapes that it trains on."""
+        x = inputs.tokens
+        for stage, part in self.parts.items():
+            if not stage.first and (source := self.plan[stage.index - 1].rank) != stage.rank:
+                x = self._hidden_like(inputs.tokens)
+                pipeline.transfer(self.world, source, receive=x)
+            x = part(x, inputs.positions, inputs.labels)
+            if stage.last:
+                return x
+            if (target := self.plan[stage.index + 1].rank) != stage.rank:
+                pipeline.transfer(self.world, target, send=x.contiguous())
+        return 0.0
+
+    def _hidden_like(self, tokens: Tensor) -> Tensor:
+        *batch, length = tokens.shape
+        return tokens.new_empty((*batch, length // self.token_shards, self.dim), dtype=self.dtype)
+
+
+def make_step(
+    parts: dict[Stage, Llama], plan: list[Stage], config: Config, world: World, dtype: torch.dtype
+) -> Step:
+    if len(plan) > 1:
+        return PipelineStep(parts, plan, config, world, dtype)
+    return Step(parts, config, world)

@@ -1,0 +1,155 @@
+"""The device, the process group, and this rank's place among the others."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.distributed_c10d import _set_pg_timeout
+
+from torchtitan_like.config.schema import Comm, Parallelism
+from torchtitan_like.errors import UserError
+
+# Waits on the host group are for slow work, such as tokenizing or writing a checkpoint. A rank
+# that dies closes its sockets, which ends the wait at once.
+_HOST_TIMEOUT = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class World:
+    """Ranks are laid out as (pp, dp_replicate, dp_shard, cp, tp). Every axis exists, even at 1."""
+
+    device: torch.device
+    rank: int
+    size: int
+    pp: DeviceMesh
+    fsdp: DeviceMesh  # (dp_replicate, dp_shard x cp): context-parallel ranks share weights too
+    cp: DeviceMesh
+    tp: DeviceMesh
+    dp_rank: int  # which of the dp_size slices of the global batch this rank takes
+    dp_size: int
+    host: dist.ProcessGroup | None  # all ranks, on gloo; None when there is nobody to talk to
+    fake: bool  # one rank of many, with no communication
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Add a device tensor up over all ranks, in place."""
+        if self.host is not None:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in rank order. This does not touch the device."""
+        if self.host is None:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.host)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A UserError on any rank within this block is raised on all, so none is left waiting."""
+        message = None
+        try:
+            yield
+        except UserError as error:
+            message = str(error)
+        messages = self.gather(message)
+        for rank, message in enumerate(messages):
+            if message is not None:
+                raise UserError(message if all(messages) else f"On rank {rank}: {message}")
+
+    def set_timeout(self, seconds: int) -> None:
+        if self.host is not None:
+            axes = (self.pp, self.fsdp, self.cp, self.tp)
+            for group in (None, *(group for axis in axes for group in axis.get_all_groups())):
+                _set_pg_timeout(timedelta(seconds=seconds), group)
+
+
+@contextmanager
+def open_world(layout: Parallelism, comm: Comm) -> Iterator[World]:
+    """Join the other ranks. A process group that the caller has started is used, and left open."""
+    ours = not dist.is_initialized()
+    world = join_world(layout, comm)
+    yield world
+    # Only on success: after an error the other ranks may never reach these calls.
+    world.gather(None)
+    if ours:
+        dist.destroy_process_group()
+
+
+def join_world(layout: Parallelism, comm: Comm) -> World:
+    degrees = {
+        "pp": layout.pipeline_parallel_degree,
+        "dp_replicate": layout.data_parallel_replicate_degree,
+        "dp_shard": layout.data_parallel_shard_degree,
+        "cp": layout.context_parallel_degree,
+        "tp": layout.tensor_parallel_degree,
+    }
+    pp, replicate, shard, cp, tp = degrees.values()
+    size, fake = pp * replicate * shard * cp * tp, comm.mode == "fake_backend"
+    if not dist.is_initialized():
+        _start_process_group(size, fake, timedelta(seconds=comm.init_timeout_seconds))
+    if dist.get_world_size() != size:
+        raise UserError(
+            f"The config is for {size} rank(s), but the process group has "
+            f"{dist.get_world_size()}. Load it with that world size."
+        )
+    on_gpu = torch.cuda.is_available() and dist.get_backend() != "gloo"
+    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+    # The same ranks seen twice: as the data is split, and as the weights are.
+    data = init_device_mesh(
+        device.type, (pp, replicate * shard, cp, tp), mesh_dim_names=("pp", "dp", "cp", "tp")
+    )
+    weights = init_device_mesh(
+        device.type,
+        (pp, replicate, shard * cp, tp),
+        mesh_dim_names=("pp", "dp_replicate", "fsdp", "tp"),
+    )
+    world = World(
+        device=device,
+        rank=dist.get_rank(),
+        size=size,
+        pp=weights["pp"],
+        fsdp=weights["dp_replicate", "fsdp"],
+        cp=data["cp"],
+        tp=weights["tp"],
+        dp_rank=data.get_local_rank("dp"),
+        dp_size=replicate * shard,
+        host=None if size == 1 or fake else dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT),
+        fake=fake,
+    )
+    world.set_timeout(comm.init_timeout_seconds)
+    return world
+
+
+def _start_process_group(size: int, fake: bool, timeout: timedelta) -> None:
+    backend = "gloo"
+    if torch.cuda.is_available():
+        backend, index = "nccl", int(os.environ.get("LOCAL_RANK", "0"))
+        if index >= torch.cuda.device_count():
+            raise UserError(
+                f"Local rank {index} has no GPU: this machine has {torch.cuda.device_count()}. "
+                "Lower NGPU or torchrun's --nproc_per_node."
+            )
+        torch.cuda.set_device(index)
+    if fake:
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        rank = int(os.environ.get("RANK", "0"))
+        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+    elif size == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    elif "RANK" not in os.environ:
+        raise UserError(
+            f"WORLD_SIZE is {size}, but RANK is not set. Start the ranks with torchrun, or unset "
+            "WORLD_SIZE to run one process."
+        )
+    else:
+        dist.init_process_group(backend, timeout=timeout)
