@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchtitan_like.config.data import Data
 from torchtitan_like.data.prepare import Job, digest, locked, prepare
-from torchtitan_like.data.readers.documents import file_input, format_of
+from torchtitan_like.data.readers.documents import file_inputs, format_of
 from torchtitan_like.data.store import MANIFEST, Store, open_store
 from torchtitan_like.data.tokenizer import Tokenizer
 from torchtitan_like.errors import UserError
@@ -26,7 +26,7 @@ def cached_store(name: str, files: Sequence[Path], tokenizer: Tokenizer, data: D
         cache.mkdir(parents=True, exist_ok=True)
         formats = [format_of(path) for path in files]
         identity = digest(_content(files, cache), formats, data.text_field)
-        job = Job([file_input(path, data.text_field) for path in files], identity, tokenizer)
+        job = Job(file_inputs(files, data.text_field), identity, tokenizer)
         folder = cache / job.recipe[:32]
         if not (folder / MANIFEST).exists():
             log.info(f"Tokenizing {name} ({tokenizer.kind}) into {folder}. Later runs reuse it.")

@@ -1,16 +1,17 @@
 """From the config to an open `Corpus`: its datasets, their tokenizer and what is held out."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from torchtitan_like.config.data import Data
 from torchtitan_like.config.schema import Model, Training
+from torchtitan_like.data.advice import KNOWN, not_on_disk
 from torchtitan_like.data.cache import cached_store
 from torchtitan_like.data.loader import Corpus, HeldOut, Split
 from torchtitan_like.data.order import ORDER_VERSION, whole_shares
 from torchtitan_like.data.prepare import digest
+from torchtitan_like.data.readers import hub
 from torchtitan_like.data.readers.find import builtin_files, find_files
 from torchtitan_like.data.readers.token_files import is_token_file, open_token_files
 from torchtitan_like.data.store import Store, holdout_size, is_store, open_store
@@ -66,11 +67,16 @@ def open_validation(
     """All of `path`, or else the corpus's held-out part."""
     splits, shares = corpus.held_out, corpus.shares
     fix = (
-        "Raise data.holdout_fraction (for a prepared store, prepare_data's --holdout-fraction), "
-        "lower validation.seq_len, or set validation.dataset_path."
+        "Give more data, raise data.holdout_fraction (for a prepared store, prepare_data's "
+        "--holdout-fraction), lower validation.seq_len, or set validation.dataset_path."
     )
     if path is not None:
         (dataset,), _ = _open_all("validation.dataset_path", [path], corpus.tokenizer, model, data)
+        if corpus.tokenizer is None and dataset.tokenizer and dataset.own_holdout is None:
+            raise UserError(
+                f"validation.dataset_path ({path}) is text, but the training data is token files "
+                "whose tokenizer is unknown. Set model.tokenizer_path to the one that wrote them."
+            )
         splits = (Split(path, dataset.tokens, 0, len(dataset.tokens), model.vocab_size),)
         shares, fix = (1,), "Give validation.dataset_path more data, or lower validation.seq_len."
         same = tuple(s for s in corpus.held_out if s.tokens.files == dataset.tokens.files)
@@ -93,6 +99,11 @@ def open_validation(
 
 def _named(model: Model, training: Training, data: Data) -> tuple[str, Sequence[str | None]]:
     """The key that names the data, and its paths. None is the builtin dataset."""
+    if data.mixture:
+        if training.dataset_path is not None or training.dataset.lower() != BUILTIN:
+            other = "training.dataset" if training.dataset_path is None else "training.dataset_path"
+            raise UserError(f"data.mixture and {other} both name the data. Remove one.")
+        return "data.mixture", data.mixture
     if training.dataset_path is not None:
         return "training.dataset_path", [training.dataset_path]
     if training.dataset.lower() == BUILTIN:
@@ -103,7 +114,7 @@ def _named(model: Model, training: Training, data: Data) -> tuple[str, Sequence[
         return "training.dataset", [None]
     if Path(training.dataset).expanduser().exists():
         return "training.dataset", [training.dataset]
-    raise UserError(f"training.dataset {shlex.quote(training.dataset)} is not on disk.")
+    raise not_on_disk("training", training.dataset, model, data.text_field)
 
 
 def _configured_tokenizer(model: Model) -> Tokenizer | None:
@@ -146,7 +157,10 @@ def _open_all(
         for name in names
     ]
     if tokenizer is None and len({dataset.tokenizer is None for dataset in datasets}) > 1:
-        raise _no_tokenizer_for_text(key)
+        raise UserError(
+            f"{key} puts text beside token files whose tokenizer is unknown, so their ids would "
+            "mean different things. Set model.tokenizer_path to the one that wrote the token files."
+        )
     return datasets, datasets[0].tokenizer
 
 
@@ -165,6 +179,9 @@ def _from_files(
         name, files = BUILTIN, builtin_files()
         if not files:
             raise UserError("This Python has no library source. Set training.dataset_path.")
+    elif (name.startswith(hub.PREFIX) or name.lower() in KNOWN) and not Path(name).exists():
+        section = "validation" if key.startswith("validation") else "training"
+        raise not_on_disk(section, name, model, data.text_field)
     else:
         found = find_files([name], key)
         files = found.files
@@ -188,13 +205,6 @@ def _from_files(
         tokenizer = load_tokenizer(None)
         _check_fits(tokenizer, model)
     return _from_store(name, cached_store(name, files, tokenizer, data), model, prepared=False)
-
-
-def _no_tokenizer_for_text(key: str) -> UserError:
-    return UserError(
-        f"{key} puts text beside token files whose tokenizer is unknown, so their ids would mean "
-        "different things. Set model.tokenizer_path to the tokenizer that wrote the token files."
-    )
 
 
 def _check_fits(tokenizer: Tokenizer, model: Model) -> None:

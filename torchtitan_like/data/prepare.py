@@ -19,6 +19,7 @@ from tqdm import tqdm
 from torchtitan_like.data import store
 from torchtitan_like.data.encode import Encoded, Piece, encode_all, pieces
 from torchtitan_like.data.readers.documents import Input
+from torchtitan_like.data.readers.hub import StreamBroke
 from torchtitan_like.data.tokenizer import Tokenizer
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
@@ -78,12 +79,22 @@ def locked(path: Path, activity: str) -> Iterator[None]:
         lock.release()
 
 
+def check_folder(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Give a new or empty folder for the store.")
+    # Listed first: another rank may be starting the store, or finishing it, just now.
+    names = os.listdir(folder) if folder.exists() else []
+    if any(not name.startswith(".") for name in names) and not store.is_store(folder):
+        raise UserError(
+            f"{folder} has other files in it. Give a new or empty folder for the store."
+        )
+
+
 def prepare(job: Job, folder: Path) -> store.Manifest:
     """Make `folder` the job's store: start it, go on with it, or find it finished."""
     if not (folder / store.MANIFEST).exists():
+        check_folder(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        if not store.is_store(folder) and any(not n.startswith(".") for n in os.listdir(folder)):
-            raise UserError(f"{folder} has other files in it. Give a new or empty folder.")
         with locked(folder / ".lock", f"tokenizing into {folder}"):
             if not (folder / store.MANIFEST).exists():
                 _write(job, folder)
@@ -113,6 +124,8 @@ def _write(job: Job, folder: Path) -> None:
                 f"There is no text in {job.inputs[0].name}{more} ({done.empty:,} empty "
                 "documents). Check the path and the text field."
             )
+    except StreamBroke:
+        raise
     except UserError:
         # Mending the input changes the recipe, so none of this could be used again.
         for name in (store.TOKENS, store.DOCUMENTS, store.UNFINISHED):

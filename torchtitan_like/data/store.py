@@ -46,7 +46,8 @@ def holdout_size(tokens: int, fraction: float) -> int:
 
 
 def is_store(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file() or (folder / UNFINISHED).is_file()
+    # In this order, a store that is being finished at this moment is not missed.
+    return os.path.isfile(folder / UNFINISHED) or os.path.isfile(folder / MANIFEST)
 
 
 def open_store(folder: Path) -> Store:

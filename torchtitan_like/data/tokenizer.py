@@ -8,7 +8,7 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -139,11 +139,19 @@ class HuggingFace(Tokenizer):
             if unigram and token["special"] and token["id"] < len(model["vocab"]):
                 # A unigram model matches its own pieces, special or not. No text has this name.
                 token["content"] = model["vocab"][token["id"]][0] = f"\0\uffff{token['id']}"
-        self._model = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        self._model.encode_special_tokens = True
+        self._encode: Any
+        self._model: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        if hasattr(self._model, "compile"):  # tokenizers 1.0 encodes with a compiled copy
+            self._model = self._model.compile()
+            self._encode = partial(self._model.encode_batch, encode_special_tokens=True)
+        else:
+            self._model.encode_special_tokens = True
+            self._encode = self._model.encode_batch_fast
 
     def encode_batch(self, texts: list[str]) -> list[Any]:
-        return [row.ids for row in self._model.encode_batch_fast(texts, add_special_tokens=False)]
+        rows = self._encode(texts, add_special_tokens=False)
+        # tokenizers 1.0 can hand over an array, which spares building a list of Python integers.
+        return [np.from_dlpack(r.ids_dlpack) if hasattr(r, "ids_dlpack") else r.ids for r in rows]
 
     def _decode(self, ids: list[int]) -> str:
         return self._model.decode(ids, skip_special_tokens=True)
@@ -201,7 +209,7 @@ class Tiktoken(Tokenizer):
         )
 
     def encode_batch(self, texts: list[str]) -> list[Any]:
-        return [self._model.encode_ordinary(text) for text in texts]
+        return [self._model.encode_to_numpy(text, disallowed_special=()) for text in texts]
 
     def _decode(self, ids: list[int]) -> str:
         return self._model.decode([id for id in ids if id < self._ordinary])

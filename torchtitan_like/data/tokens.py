@@ -84,7 +84,7 @@ def _outside_vocabulary(file: TokenFile, first: int, ids: np.ndarray, size: int)
     fix = (
         "Ids cannot be negative: write the file without padding or masked labels."
         if ids[place] < 0
-        else "Raise model.vocab_size, or give the tokenizer, to match the one that wrote the file."
+        else "Set model.vocab_size to the size of the tokenizer that wrote the file."
     )
     return UserError(
         f"{file.path} has the id {ids[place]} at position {first + place}, but the vocabulary has "

@@ -1,18 +1,28 @@
 """The documents in a file, whatever its format."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from torchtitan_like.data.readers import text
+from torchtitan_like.data.readers.fields import DEFAULT_FIELD
+from torchtitan_like.data.readers.json_records import json_documents
+from torchtitan_like.data.readers.tables import csv_documents, parquet_documents
 from torchtitan_like.errors import UserError
+from torchtitan_like.log import log
+
+_FORMATS = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+}
 
 
 class Part(NamedTuple):
-    """A document, or a stretch of a long one. An empty document is one empty part."""
+    """A document, or a stretch of a long one."""
 
     text: str
     last: bool
@@ -27,27 +37,56 @@ class Input:
 
 
 def format_of(path: Path) -> str:
-    return "text"
+    """By the suffix, since any content could be meant as plain text."""
+    if path.suffix.lower() in text.COMPRESSED_SUFFIXES:
+        path = path.with_suffix("")
+    return _FORMATS.get(path.suffix.lower(), "text")
 
 
-def file_input(path: Path, field: str | None) -> Input:
-    return Input(str(path), path.stat().st_size, partial(_read, path, field))
+def file_inputs(paths: Sequence[Path], field: str | None) -> list[Input]:
+    if field is not None and all(format_of(path) == "text" for path in paths):
+        log.warning(
+            f"The text field {field!r} does not apply to {paths[0]}, which is read as plain text. "
+            f"Files with fields end in {', '.join(_FORMATS)}."
+        )
+    field = field or DEFAULT_FIELD
+    return [Input(str(path), path.stat().st_size, partial(_read, path, field)) for path in paths]
 
 
-def _read(path: Path, field: str | None) -> Iterator[Part]:
-    try:
+def _read(path: Path, field: str) -> Iterator[Part]:
+    kind, bytes_read, document = format_of(path), 0, None
+
+    def pieces() -> Iterator[str]:
+        nonlocal bytes_read
         with path.open("rb") as raw:
-            for piece, last in _plain(text.chunks(path, raw)):
-                yield Part(piece, last, raw.tell())
+            for piece in text.chunks(path, raw):
+                bytes_read = raw.tell()
+                yield piece
+
+    try:
+        if kind == "text":
+            for document, last in _plain(path, pieces()):
+                yield Part(document, last, bytes_read)
+        elif kind == "parquet":
+            size = path.stat().st_size
+            for document, share in parquet_documents(path, field):
+                yield Part(document, True, int(size * share))
+        else:
+            parse = json_documents if kind == "json" else csv_documents
+            for document in parse(path, pieces(), field):
+                yield Part(document, True, bytes_read)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None
+    if document is None:
+        log.warning(f"{path} has no records.")
 
 
-def _plain(pieces: Iterable[str]) -> Iterator[tuple[str, bool]]:
+def _plain(path: Path, pieces: Iterator[str]) -> Iterator[tuple[str, bool]]:
     """The file is one document, which ends in a newline whether or not the editor added one."""
-    for piece, following in itertools.pairwise(itertools.chain([""], pieces, [None])):
-        assert piece is not None
-        if following is None:
-            yield piece if piece.endswith("\n") else piece + "\n", True
-        elif piece:
-            yield piece, False
+    piece = next(pieces, "")
+    if re.match(r'\{\s*"[^"\n]*"\s*:.*\}\n\{\s*"', piece):
+        log.warning(f"{path} looks like JSON Lines but is read as plain text. Name it *.jsonl.")
+    for following in pieces:
+        yield piece, False
+        piece = following
+    yield piece if piece.endswith("\n") else piece + "\n", True

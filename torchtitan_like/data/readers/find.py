@@ -75,12 +75,14 @@ def _matches(pattern: str, origin: str, skipped: dict[str, list[Path]]) -> list[
         beside = os.listdir(path.parent) if path.parent.is_dir() else []
         hint = did_you_mean(path.name, beside) or f" Relative paths start at {Path.cwd()}."
         raise UserError(f"{origin}: no file or folder matches {pattern}.{hint}")
-    if stores := [top for top in tops if is_store(top)]:
+    if all(map(is_store, tops)):
         raise UserError(
-            f"{origin}: {stores[0]} is a token store already. Train on it by its own name, as "
+            f"{origin}: {tops[0]} is a token store already. Train on it by its own name, as "
             "training.dataset_path, or list several in data.mixture."
         )
     # A ** matches a folder and also what is in it.
+    stores = set(filter(is_store, tops))
+    tops = [top for top in tops if not stores or stores.isdisjoint(top.parents)]
     files = list(dict.fromkeys(file for top in tops for file in _walk(top, skipped, ())))
     structured = any(is_token_file(file) or format_of(file) != "text" for file in files)
     kept = []

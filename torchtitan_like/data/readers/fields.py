@@ -1,0 +1,55 @@
+"""Finding the text in a record, by the same rules in every format."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torchtitan_like.errors import did_you_mean
+
+DEFAULT_FIELD = "text"
+
+
+class BadRecord(Exception):
+    """The cause and the fix. The parser that catches it adds the file and line."""
+
+
+def matching(names: Sequence[str], field: str) -> list[int]:
+    """The exact name wins. Failing that, letter case and surrounding spaces do not count."""
+    exact = [i for i, name in enumerate(names) if name == field]
+    return exact or [i for i, name in enumerate(names) if _loose(name) == _loose(field)]
+
+
+def field_index(names: Sequence[str], field: str) -> int:
+    found = matching(names, field)
+    if len(found) > 1:
+        raise BadRecord(f"{len(found)} fields are named {field!r}. Rename all but one.")
+    if not found:
+        listed = ", ".join(repr(name[:40]) for name in names[:12]) or "nothing"
+        raise BadRecord(
+            f"there is no field {field!r}, only {listed}.{did_you_mean(field, names[:1000])} Name "
+            "the one with the text in data.text_field, or prepare_data's --text-field."
+        )
+    return found[0]
+
+
+def as_text(value: Any, field: str) -> str:
+    """A null is an empty document, and is counted as skipped with the others."""
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        raise BadRecord(
+            f"the field {field!r} holds {repr(value)[:60]}, which is not text. Make it a string, "
+            "or name another field."
+        )
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise BadRecord(
+                f"the text has {value[error.start]!a}, half of a surrogate pair, which is not "
+                "valid Unicode. Remove it."
+            ) from None
+    return value
+
+
+def _loose(name: str) -> str:
+    return name.strip().lstrip("\ufeff").casefold()

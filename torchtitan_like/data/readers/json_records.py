@@ -1,0 +1,116 @@
+"""JSON Lines and JSON arrays, a record at a time.
+
+One parser reads both, whatever the suffix: C4 ships JSON Lines as .json, and jq writes a record
+over many lines.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torchtitan_like.data.readers import text
+from torchtitan_like.data.readers.fields import BadRecord, as_text, field_index
+from torchtitan_like.errors import UserError
+
+_SPACE = re.compile(r"[ \t\n\ufeff]*")  # files joined with cat keep their byte-order marks
+# Objects come as tuples of pairs, so that a repeated name is seen. Numbers are never used.
+_DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=float)
+_LONGEST_ATOM = 16  # more than -Infinity, or a pair of \u escapes
+
+
+def json_documents(path: Path, pieces: Iterator[str], field: str) -> Iterator[str]:
+    window = _Window(path, pieces)
+    try:
+        for record in _array(window) if window.peek() == "[" else _sequence(window):
+            if isinstance(record, tuple):
+                record = record[field_index([name for name, _ in record], field)][1]
+            elif not isinstance(record, str):
+                raise BadRecord(f'the record is no object or string. Write {{"{field}": "..."}}.')
+            yield as_text(record, field)
+    except BadRecord as error:
+        raise UserError(f"{window.where()}: {error}") from None
+
+
+class _Window:
+    """The part of the file that is in memory, and a place in it."""
+
+    def __init__(self, path: Path, pieces: Iterator[str]) -> None:
+        self.path, self.pieces = path, pieces
+        self.text, self.first_line = "", 1
+        self.start = self.end = 0  # of what was last looked at
+
+    def where(self) -> str:
+        return f"{self.path}, line {self._line(self.start)}"
+
+    def peek(self) -> str:
+        """The next character that is not white space; nothing at the end of the file."""
+        while True:
+            self.start = self.end = _SPACE.match(self.text, self.end).end()  # type: ignore[union-attr]
+            if self.start < len(self.text) or not self._extend():
+                return self.text[self.start : self.start + 1]
+
+    def take(self, mark: str) -> bool:
+        found = self.peek() == mark
+        self.end += found
+        return found
+
+    def value(self) -> Any:
+        """The value that `peek` found the start of."""
+        while True:
+            try:
+                value, self.end = _DECODER.raw_decode(self.text, self.start)
+            except RecursionError:
+                raise BadRecord("the record is nested too deeply. Flatten it.") from None
+            except json.JSONDecodeError as error:
+                near_end = error.pos > len(self.text) - _LONGEST_ATOM
+                if near_end or error.msg.startswith("Unterminated string"):
+                    if len(self.text) - self.start > text.MAX_RECORD_CHARS:
+                        raise text.too_long(self.where()) from None
+                    if self._extend():
+                        continue
+                raise BadRecord(
+                    f"the record is not valid JSON ({error.msg.removesuffix(' at')} at line "
+                    f"{self._line(error.pos)}). Mend or remove it; if it is the last, the file "
+                    "may be cut off."
+                ) from None
+            if self.end - self.start > text.MAX_RECORD_CHARS:
+                raise text.too_long(self.where())
+            return value
+
+    def _extend(self) -> bool:
+        """Drop what is parsed and double the rest, so that a long record takes linear time."""
+        more, wanted = [], len(self.text) - self.start
+        for piece in self.pieces:
+            more.append(piece)
+            wanted -= len(piece)
+            if wanted < 0:
+                break
+        if more:
+            self.first_line = self._line(self.start)
+            self.text = "".join([self.text[self.start :], *more])
+            self.start = self.end = 0
+        return bool(more)
+
+    def _line(self, position: int) -> int:
+        return self.first_line + self.text.count("\n", 0, position)
+
+
+def _sequence(window: _Window) -> Iterator[Any]:
+    while window.peek():
+        yield window.value()
+
+
+def _array(window: _Window) -> Iterator[Any]:
+    window.take("[")
+    while not window.take("]"):
+        if not window.peek():
+            raise BadRecord("the file ends inside its array, so it is cut off. Copy it again.")
+        yield window.value()
+        if not window.take(",") and window.peek() not in ("]", ""):
+            raise BadRecord("this is not valid JSON: a comma or ] is missing before it. Add it.")
+    if window.peek():
+        raise BadRecord(
+            "there is more after the array's end. Give one array, or one object a line."
+        )

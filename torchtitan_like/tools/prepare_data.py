@@ -1,0 +1,132 @@
+"""Tokenize text into a token store, on all cores. After an interruption, run it again to resume."""
+
+import argparse
+import shlex
+import time
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from typing import NoReturn
+
+from torchtitan_like.config.data import Data
+from torchtitan_like.data.cache import file_states
+from torchtitan_like.data.prepare import Job, check_folder, digest, prepare
+from torchtitan_like.data.readers import hub
+from torchtitan_like.data.readers.documents import Input, file_inputs
+from torchtitan_like.data.readers.find import find_files
+from torchtitan_like.data.readers.token_files import is_token_file
+from torchtitan_like.data.tokenizer import load_tokenizer
+from torchtitan_like.data.train_tokenizer import train_tokenizer
+from torchtitan_like.errors import UserError
+from torchtitan_like.log import log
+
+
+def main(argv: list[str]) -> None:
+    args = _parser().parse_args(argv)
+    output, started = Path(args.output).expanduser(), time.monotonic()
+    try:
+        inputs, identity, notes = _inputs(args.inputs, args.text_field)
+        check_folder(output)
+        if args.train_tokenizer is None:
+            tokenizer = load_tokenizer(args.tokenizer)
+        else:
+            log.info(f"Training a tokenizer of {args.train_tokenizer:,} ids.")
+            tokenizer = train_tokenizer(inputs, args.train_tokenizer)
+        job = Job(inputs, identity, tokenizer, args.holdout_fraction, args.max_tokens, notes)
+        store = prepare(job, output)
+    except OSError as error:
+        raise UserError(
+            f"--output {output} cannot be written: {error}. Make room or give another folder, "
+            "then run the command again."
+        ) from None
+    except KeyboardInterrupt:
+        raise UserError("Interrupted. The same command goes on from where it stopped.") from None
+    print(f"Prepared {output} in {time.monotonic() - started:.1f} s")
+    print(f"  documents  {store.documents:,}")
+    print(f"  tokens     {store.tokens:,}, of which {store.holdout_tokens:,} are for validation")
+    print(f"  tokenizer  {tokenizer}")
+    for note in store.notes or ["Nothing was skipped."]:
+        print(f"  {note}")
+    print(
+        f"Train with --training.dataset_path {shlex.quote(str(output))} and a model.vocab_size of "
+        f"at least {tokenizer.vocab_size}."
+    )
+
+
+def _inputs(names: list[str], field: str | None) -> tuple[list[Input], str, list[str]]:
+    """The files and then the streams, a hash that tells them from others, and what was skipped."""
+    streams = [name for name in names if name.startswith(hub.PREFIX)]
+    inputs = [hub.hub_input(name, field) for name in streams]
+    patterns = [name for name in names if name not in streams]
+    if not patterns:
+        return inputs, digest(streams, field), []
+    found = find_files(patterns, "prepare_data")
+    if tokens := next(filter(is_token_file, found.files), None):
+        raise UserError(
+            f"{tokens} holds tokens, which need no preparing. Give it as training.dataset_path, "
+            "and leave it out here."
+        )
+    identity = digest(file_states(found.files), streams, field)
+    return file_inputs(found.files, field) + inputs, identity, found.notes
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. --help lists the options.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="prepare_data", description=__doc__, allow_abbrev=False)
+    parser.add_argument(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="a file, folder or glob of plain text, JSON Lines, JSON, CSV or Parquet, compressed "
+        "or not; or hf:NAME[:CONFIG[:SPLIT]] to stream a Hugging Face dataset",
+    )
+    parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument(
+        "--tokenizer",
+        metavar="PATH",
+        help="a SentencePiece model, a tokenizer.json, Llama 3's tokenizer.model, or a folder "
+        "with one (default: bytes)",
+    )
+    either.add_argument(
+        "--train-tokenizer",
+        type=_count,
+        metavar="VOCAB_SIZE",
+        help="train a SentencePiece tokenizer on the input; the store keeps it",
+    )
+    parser.add_argument(
+        "--text-field", metavar="NAME", help="the field or column with the text (default: text)"
+    )
+    parser.add_argument(
+        "--max-tokens", type=_count, metavar="N", help="stop after this many, such as 1e9"
+    )
+    parser.add_argument(
+        "--holdout-fraction",
+        type=_fraction,
+        default=Data.holdout_fraction,
+        metavar="F",
+        help="the share of the tokens, from the end, for validation (default: %(default)s)",
+    )
+    return parser
+
+
+def _count(word: str) -> int:
+    try:
+        number = Decimal(word)
+        if 1 <= number < 2**63 and number % 1 == 0:
+            return int(number)
+    except InvalidOperation:
+        pass
+    raise argparse.ArgumentTypeError(f"{word!r} is not a whole number above 0, like 32000 or 1e9")
+
+
+def _fraction(word: str) -> float:
+    try:
+        if 0 <= float(word) < 1:
+            return float(word)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{word!r} is not at least 0 and below 1, like 0.01")
