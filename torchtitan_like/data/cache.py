@@ -21,7 +21,7 @@ _SETTLED_SECONDS = 2  # a file's times are coarse, so a fresh one can change and
 def cached_store(name: str, files: Sequence[Path], tokenizer: Tokenizer, data: Data) -> Store:
     """Every rank calls this. One tokenizes, and the others wait on a file, not in a collective."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torchtitan_like")
-    cache = Path(data.cache_folder or usual).expanduser()
+    cache = Path(os.path.expanduser(data.cache_folder or usual))
     try:
         cache.mkdir(parents=True, exist_ok=True)
         formats = [format_of(path) for path in files]

@@ -1,5 +1,6 @@
 """From the config to an open `Corpus`: its datasets, their tokenizer and what is held out."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,7 +113,7 @@ def _named(model: Model, training: Training, data: Data) -> tuple[str, Sequence[
             "stand-in: give your data as training.dataset_path."
         )
         return "training.dataset", [None]
-    if Path(training.dataset).expanduser().exists():
+    if os.path.exists(os.path.expanduser(training.dataset)):
         return "training.dataset", [training.dataset]
     raise not_on_disk("training", training.dataset, model, data.text_field)
 
@@ -122,10 +123,10 @@ def _configured_tokenizer(model: Model) -> Tokenizer | None:
     given = model.tokenizer_path or model.hf_assets_path
     if given is None:
         return None
-    path = Path(given).expanduser()
-    if not path.exists():
+    path = Path(os.path.expanduser(given))
+    if not os.path.exists(path):
         raise UserError(
-            f'{key} is {given}, which does not exist. Correct it, or set it to "" to read text '
+            f'{key} is {given}, which cannot be found. Correct it, or set it to "" to read text '
             "as bytes."
         )
     if not model.tokenizer_path and path.is_dir() and not tokenizer_file_in(path):
@@ -138,7 +139,7 @@ def _open_all(
 ) -> tuple[list[_Dataset], Tokenizer | None]:
     """The datasets and the one tokenizer that they share."""
     # Stores come first: where the config names no tokenizer, text is read with theirs.
-    folders = {name: Path(name).expanduser() for name in names if name is not None}
+    folders = {name: Path(os.path.expanduser(name)) for name in names if name is not None}
     stores = {name: open_store(folder) for name, folder in folders.items() if is_store(folder)}
     for name, store in stores.items():
         tokenizer = tokenizer or store.tokenizer

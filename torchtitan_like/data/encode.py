@@ -16,8 +16,8 @@ import numpy as np
 
 from torchtitan_like.data.readers.documents import Part
 from torchtitan_like.data.tokenizer import Tokenizer
+from torchtitan_like.errors import UserError
 
-PIECE_CHARS = 2**14  # tokenizers slow down, and swell, on longer texts
 TASK_CHARS = 2**18
 _CONTEXT_CHARS = 64
 _WORD_END = re.compile(r"(?<=\w) (?=\S)")
@@ -45,8 +45,8 @@ def pieces(parts: Iterable[Part], tokenizer: Tokenizer, input_number: int) -> It
     context, held, count = "", "", 0
     for text, last, bytes_read in parts:
         held, start = held + text, 0
-        while len(held) - start > PIECE_CHARS + _CONTEXT_CHARS:
-            cut, count = _cut(held, start + PIECE_CHARS, tokenizer), count + 1
+        while len(held) - start > tokenizer.piece_chars + _CONTEXT_CHARS:
+            cut, count = _cut(held, start + tokenizer.piece_chars, tokenizer), count + 1
             yield Piece(context, held[start:cut], False, (input_number, count, bytes_read))
             context, start = held[cut - _CONTEXT_CHARS : cut], cut
         held = held[start:]
@@ -58,7 +58,7 @@ def pieces(parts: Iterable[Part], tokenizer: Tokenizer, input_number: int) -> It
 
 def _cut(text: str, limit: int, tokenizer: Tokenizer) -> int:
     """A place shortly before `limit` that no token spans: a word's end, if the text has words."""
-    word_end = _WORD_END.search(text, limit - PIECE_CHARS // 8, limit)
+    word_end = _WORD_END.search(text, limit - tokenizer.piece_chars // 8, limit)
     first = [word_end.start()] if word_end else []
     for cut in [*first, *range(limit, limit - _CONTEXT_CHARS, -1)]:
         before = tokenizer.encode(text[cut - _CONTEXT_CHARS : cut])
@@ -90,19 +90,27 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _tasks(stream: Iterable[Piece]) -> Iterator[list[Piece]]:
-    task, size = [], 0
-    for piece in stream:
-        task.append(piece)
-        size += len(piece.text) + 32  # so that a run of empty documents fills a task too
-        if size >= TASK_CHARS:
-            yield task
-            task, size = [], 0
+def _tasks(stream: Iterable[Piece]) -> Iterator[list[Piece] | UserError]:
+    """A reader's error waits its turn: a token limit may end the work before it is reached."""
+    task, size, fault = [], 0, None
+    try:
+        for piece in stream:
+            task.append(piece)
+            size += len(piece.text) + 32  # so that a run of empty documents fills a task too
+            if size >= TASK_CHARS:
+                yield task
+                task, size = [], 0
+    except UserError as error:
+        fault = error
     if task:
         yield task
+    if fault:
+        yield fault
 
 
-def _encode(task: list[Piece], tokenizer: Tokenizer, dtype: np.dtype) -> Encoded:
+def _encode(task: list[Piece] | UserError, tokenizer: Tokenizer, dtype: np.dtype) -> Encoded:
+    if isinstance(task, UserError):
+        raise task
     eos = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], dtype)
     one_separator = tokenizer.bos_id in (None, tokenizer.eos_id)
     bos = np.array([] if one_separator else [tokenizer.bos_id], dtype)

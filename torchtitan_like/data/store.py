@@ -61,7 +61,8 @@ def open_store(folder: Path) -> Store:
     tokenizer = load_tokenizer(folder / TOKENIZER)
     if tokenizer.fingerprint != manifest.tokenizer:
         raise UserError(f"{folder / TOKENIZER} is not the tokenizer that made the store. {_REDO}")
-    return Store(manifest, Tokens([TokenFile(folder / TOKENS, dtype, manifest.tokens)]), tokenizer)
+    file = TokenFile((folder / TOKENS).resolve(), dtype, manifest.tokens)
+    return Store(manifest, Tokens([file]), tokenizer)
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -6,6 +6,7 @@ In all of them, text that spells a special token stays text.
 import base64
 import hashlib
 import json
+import os
 import re
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -31,6 +32,7 @@ class Tokenizer:
     bos_id: int | None = None
     eos_id: int | None = None
     unk_id: int | None = None
+    piece_chars = 2**15  # longer text is cut up, because tokenizers slow down and swell on it
 
     def __init__(self, content: bytes, companions: dict[str, bytes]) -> None:
         self._files = companions | {self.file_name: content}
@@ -93,6 +95,7 @@ class Bytes(Tokenizer):
 
 class SentencePiece(Tokenizer):
     kind, file_name = "sentencepiece", "tokenizer.model"
+    piece_chars = 2**13  # it merges over the whole text at once, not word by word
 
     def __init__(self, content: bytes, companions: dict[str, bytes]) -> None:
         import sentencepiece
@@ -105,6 +108,8 @@ class SentencePiece(Tokenizer):
         )
 
     def encode_batch(self, texts: list[str]) -> list[Any]:
+        if len(texts) == 1:  # the batched call starts a thread, which costs more than a short text
+            return [self._model.encode(texts[0])]
         return self._model.encode(texts, num_threads=1)
 
     def _decode(self, ids: list[int]) -> str:
@@ -219,14 +224,14 @@ class Tiktoken(Tokenizer):
 
 
 def tokenizer_file_in(folder: Path) -> Path | None:
-    return next((folder / name for name in _FILES if (folder / name).is_file()), None)
+    return next((folder / name for name in _FILES if os.path.isfile(folder / name)), None)
 
 
 def load_tokenizer(path: str | Path | None) -> Tokenizer:
     """The tokenizer in this file or folder, of the kind that its content shows. None is bytes."""
     if path is None:
         return Bytes()
-    path = Path(path).expanduser()
+    path = Path(os.path.expanduser(path))
     try:
         file = tokenizer_file_in(path) if path.is_dir() else path
         if file is None:

@@ -20,7 +20,7 @@ _SURVEY_ALL_UP_TO = 2**24
 
 @dataclass(frozen=True)
 class TokenFile:
-    path: Path
+    path: Path  # resolved, so that one file by two names compares equal
     dtype: np.dtype
     length: int
     offset: int = 0  # bytes of header

@@ -1,6 +1,7 @@
 """Tokenize text into a token store, on all cores. After an interruption, run it again to resume."""
 
 import argparse
+import os
 import shlex
 import time
 from decimal import Decimal, InvalidOperation
@@ -22,7 +23,7 @@ from torchtitan_like.log import log
 
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
-    output, started = Path(args.output).expanduser(), time.monotonic()
+    output, started = Path(os.path.expanduser(args.output)), time.monotonic()
     try:
         inputs, identity, notes = _inputs(args.inputs, args.text_field)
         check_folder(output)

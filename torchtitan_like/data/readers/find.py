@@ -65,7 +65,7 @@ def builtin_files() -> list[Path]:
 
 
 def _matches(pattern: str, origin: str, skipped: dict[str, list[Path]]) -> list[Path]:
-    path = Path(pattern).expanduser()
+    path = Path(os.path.expanduser(pattern))
     if path.is_file():  # before globbing, because a real name may have brackets
         return [path]
     if Path(f"{path}.idx").is_file():  # Megatron names a pair by its prefix

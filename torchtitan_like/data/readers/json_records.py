@@ -21,11 +21,13 @@ _LONGEST_ATOM = 16  # more than -Infinity, or a pair of \u escapes
 
 
 def json_documents(path: Path, pieces: Iterator[str], field: str) -> Iterator[str]:
-    window = _Window(path, pieces)
+    window, usual_names, index = _Window(path, pieces), None, 0
     try:
         for record in _array(window) if window.peek() == "[" else _sequence(window):
             if isinstance(record, tuple):
-                record = record[field_index([name for name, _ in record], field)][1]
+                if (names := [name for name, _ in record]) != usual_names:
+                    usual_names, index = names, field_index(names, field)
+                record = record[index][1]
             elif not isinstance(record, str):
                 raise BadRecord(f'the record is no object or string. Write {{"{field}": "..."}}.')
             yield as_text(record, field)

@@ -41,7 +41,7 @@ def _npy(path: Path) -> TokenFile:
             f"{path} holds {array.dtype} of shape {array.shape}, but tokens must be a 1-D array of "
             "integers. Save array.reshape(-1).astype('uint32'), without any padding."
         )
-    return TokenFile(path, array.dtype, len(array), array.offset)
+    return TokenFile(path.resolve(), array.dtype, len(array), array.offset)
 
 
 def _megatron(index: Path) -> TokenFile:
@@ -72,4 +72,4 @@ def _megatron(index: Path) -> TokenFile:
             f"{data} has {data.stat().st_size:,} bytes, but {index.name} describes {expected:,}. "
             "It is cut off, or they are not a pair. Copy both again."
         )
-    return TokenFile(data, dtype, expected // dtype.itemsize)
+    return TokenFile(data.resolve(), dtype, expected // dtype.itemsize)
