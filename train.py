@@ -11,10 +11,11 @@ if __name__ == "__main__":
 import gc
 import math
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
+from torchtitan_like.checkpoint import Progress
 from torchtitan_like.config import Config
 from torchtitan_like.config.stages import plan_stages
 from torchtitan_like.errors import UserError, exit_on_user_error
@@ -44,6 +45,10 @@ class Trainer:
     weights: list[Weight]
     step: Step
     optimizer: AdamW
+    # Small tensors of this rank's own, such as FP8 scales. A resume fills them in place if the
+    # tag, which names the block and the layout, is the one that they were saved under.
+    extras: dict[str, torch.Tensor] = field(default_factory=dict)
+    extras_tag: str = ""
 
 
 def build(config: Config, world: World | None = None) -> Trainer:
@@ -83,7 +88,7 @@ def train(config: Config) -> Trainer:
     with open_run(config) as run:
         world = run.world
         trainer = build(config, world)
-        start = samples_consumed = skipped = 0
+        start, samples_consumed, skipped = run.start.load(trainer)
         with (
             closing(run.corpus.batches(samples_consumed, world.dp_rank, world.dp_size)) as batches,
             open_metrics(config, world, start) as metrics,
@@ -111,13 +116,18 @@ def train(config: Config) -> Trainer:
                         held_out = run.held_out.batches(size, world.dp_rank, world.dp_size)
                         report["val_loss"] = trainer.step.evaluate(held_out)
                 if metrics.is_due(step) or "val_loss" in report or skipped:
-                    metrics.log(step, **report)
-                if skipped == training.max_skipped_steps:
+                    metrics.log(step, **report, **run.saver.timings())
+                if skipped >= training.max_skipped_steps:
                     raise UserError(
                         f"The loss or gradient was not finite in {skipped} step(s) in a row, up to "
                         f"step {step} (training.max_skipped_steps). None was applied. Lower "
                         "optimizer.lr, warm up for longer, or check the data and the hardware."
                     )
+                if run.saver.is_due(step):
+                    with metrics.paused():
+                        run.saver.save(trainer, Progress(step, samples_consumed, skipped))
+                    if run.saver.stopping:
+                        break
 
                 profile_step()
                 if step == start + 1:

@@ -3,13 +3,14 @@
 import gc
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from torchtitan_like import estimate, machine
+from torchtitan_like.checkpoint import Saver, Start, find_start, lock_folder, open_saver
 from torchtitan_like.config import Config, to_toml
 from torchtitan_like.data import Corpus, HeldOut, open_corpus, open_validation
 from torchtitan_like.errors import UserError, writing
@@ -25,12 +26,15 @@ class Run:
     folder: Path
     corpus: Corpus
     held_out: HeldOut | None  # None unless validation is on
+    start: Start
+    saver: Saver
 
 
 @contextmanager
 def open_run(config: Config) -> Iterator[Run]:
     """Everything that can be refused is refused in here, before a model is built."""
-    with open_world(config.parallelism, config.comm) as world, _process_settings(config):
+    with open_world(config.parallelism, config.comm) as world, ExitStack() as stack:
+        stack.enter_context(_process_settings(config))
         with world.together():
             machine.check_memory(config, world)
             check_compile(world, config.compile, config.parallelism)
@@ -38,15 +42,29 @@ def open_run(config: Config) -> Iterator[Run]:
         _introduce(config, world)
         corpus, held_out = _open_data(config, world)
         folder = Path(config.job.dump_folder)
+        run_id = _lock(config, world, stack)
+        start = find_start(config, world, corpus)
+        saver = stack.enter_context(open_saver(config, world, corpus, run_id, start.progress.step))
         with world.together(), writing(folder):
             if world.rank == 0:
-                folder.mkdir(parents=True, exist_ok=True)
                 (folder / "config.toml").write_text(to_toml(config), encoding="utf-8")
         try:
-            yield Run(world, folder, corpus, held_out)
+            yield Run(world, folder, corpus, held_out, start, saver)
         except torch.OutOfMemoryError as error:
             facts = ". ".join(str(error).split(". ")[:3])
             raise UserError(f"Rank {world.rank}: {facts}. {machine.WAYS_TO_FIT}") from None
+
+
+def _lock(config: Config, world: World, stack: ExitStack) -> str:
+    """Rank 0 holds the run's folders until `stack` closes. Gives the run's id."""
+    folder, checkpoints, run_id = Path(config.job.dump_folder), config.checkpoint_folder, ""
+    with world.together():
+        if world.rank == 0:
+            run_id = stack.enter_context(lock_folder(folder, "job.dump_folder"))
+            elsewhere = not checkpoints.resolve().is_relative_to(folder.resolve())
+            if elsewhere and config.checkpoint.enable and not world.fake:
+                stack.enter_context(lock_folder(checkpoints, "checkpoint.folder"))
+    return world.gather(run_id)[0]
 
 
 def _open_data(config: Config, world: World) -> tuple[Corpus, HeldOut | None]:

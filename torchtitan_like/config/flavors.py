@@ -1,7 +1,9 @@
 """The named model shapes."""
 
+from pathlib import Path
 from typing import Any
 
+from torchtitan_like.config.hugging_face import SHAPE_KEYS, read_shape
 from torchtitan_like.errors import UserError
 
 _LLAMA2 = {
@@ -39,11 +41,13 @@ FLAVORS: dict[str, dict[str, dict[str, Any]]] = {
 def with_shape(values: dict[str, Any]) -> dict[str, Any]:
     """`values`, under dotted names, with the shape keys that it lacks taken from its flavor."""
     family, asked = values["model.name"], values["model.flavor"]
+    if asked.lower() == "hf":
+        return _with_hugging_face_shape(values | {"model.flavor": "hf"})
     flavor = next((name for name in FLAVORS[family] if name.lower() == asked.lower()), None)
     if flavor is None:
         raise UserError(
             f"model.flavor is {asked!r}, which model.name = {family!r} does not have. "
-            f"Choose from {', '.join(FLAVORS[family])}."
+            f"Choose from {', '.join(FLAVORS[family])}, hf."
         )
     shape = {f"model.{name}": value for name, value in FLAVORS[family][flavor].items()}
     values = shape | values | {"model.flavor": flavor}
@@ -54,3 +58,15 @@ def with_shape(values: dict[str, Any]) -> dict[str, Any]:
             "Change one of them, or set model.head_dim."
         )
     return {"model.n_kv_heads": n_heads, "model.head_dim": dim // n_heads} | values
+
+
+def _with_hugging_face_shape(values: dict[str, Any]) -> dict[str, Any]:
+    if all(f"model.{name}" in values for name in SHAPE_KEYS):  # a resolved config stands alone
+        return values
+    folder = values["model.hf_assets_path"] or values["checkpoint.initial_load_path"]
+    if not folder:
+        raise UserError(
+            'model.flavor = "hf" needs a folder with a config.json. Set model.hf_assets_path.'
+        )
+    shape = {f"model.{k}": value for k, value in read_shape(Path(folder).expanduser()).items()}
+    return shape | values | {"model.hf_assets_path": folder}

@@ -41,7 +41,7 @@ def resolve(config: Config, world_size: int) -> Config:
 
 
 def check(config: Config) -> None:
-    for rule in (_shape, _batch, _tokens, _tensor, _async_tensor, _pipeline, _options):
+    for rule in (_shape, _batch, _tokens, _tensor, _async_tensor, _pipeline, _checkpoint, _options):
         for problem in rule(config):
             raise UserError(problem)
 
@@ -166,6 +166,29 @@ def _pipeline(config: Config) -> Iterator[str]:
             f"{batch} is {count} microbatches, which {schedule} cannot deal into equal rounds. "
             f"Make it a multiple of parallelism.pipeline_parallel_degree ({degree})."
         )
+
+
+def _checkpoint(config: Config) -> Iterator[str]:
+    settings = config.checkpoint
+    if settings.load_step != -1 and not settings.enable:
+        yield "checkpoint.load_step needs checkpoint.enable. Set that, or drop it."
+    if settings.initial_load_in_hf and not config.initial_load_path:
+        yield (
+            "checkpoint.initial_load_in_hf has no folder to load. Set checkpoint.initial_load_path "
+            "or model.hf_assets_path."
+        )
+    if not settings.initial_load_model_only and not config.initial_load_path:
+        yield (
+            "checkpoint.initial_load_model_only is off, but there is no "
+            "checkpoint.initial_load_path to load more from. Set that, or drop it."
+        )
+    if settings.export_dtype != "float32" and not settings.last_save_model_only:
+        yield (
+            f"checkpoint.export_dtype is {settings.export_dtype}, but a checkpoint that can be "
+            "resumed is float32. Set checkpoint.last_save_model_only, or use export_hf's --dtype."
+        )
+    if not settings.folder:
+        yield "checkpoint.folder is empty. Name a folder for the checkpoints."
 
 
 def _options(config: Config) -> Iterator[str]:

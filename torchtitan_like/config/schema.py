@@ -4,8 +4,10 @@ A setting that torchtitan v0.2.2 has keeps its name and meaning here; the defaul
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
+from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.config.data import Data
 from torchtitan_like.config.keys import FROM_FLAVOR, key
 
@@ -32,9 +34,11 @@ class Model:
 
     name: Literal["llama2", "llama3"] = key("llama3", "The family that the flavor belongs to.")
     flavor: str = key(
-        "debugmodel", "llama3: debugmodel, 1B, 3B, 8B, 70B, 405B. llama2: 7B, 13B, 70B."
+        "debugmodel",
+        "llama3: debugmodel, 1B, 3B, 8B, 70B, 405B. llama2: 7B, 13B, 70B. hf takes the shape from "
+        "the config.json in model.hf_assets_path.",
     )
-    hf_assets_path: str | None = key(None, "Folder that holds the tokenizer.")
+    hf_assets_path: str | None = key(None, "Folder with the tokenizer, and for hf the config.json.")
     tokenizer_path: str | None = key(
         None, "Tokenizer file. With no tokenizer, text is read as bytes."
     )
@@ -311,6 +315,7 @@ class Config:
     parallelism: Parallelism
     activation_checkpoint: ActivationCheckpoint
     compile: Compile
+    checkpoint: Checkpoint
     validation: Validation
     metrics: Metrics
     profiling: Profiling
@@ -333,6 +338,15 @@ class Config:
         if self.parallelism.pipeline_parallel_degree > 1:
             return self.parallelism.pipeline_parallel_microbatch_size
         return self.training.local_batch_size
+
+    @property
+    def checkpoint_folder(self) -> Path:
+        return Path(self.job.dump_folder, self.checkpoint.folder)
+
+    @property
+    def initial_load_path(self) -> str | None:
+        assets = self.model.hf_assets_path if self.checkpoint.initial_load_in_hf else None
+        return self.checkpoint.initial_load_path or assets
 
     @property
     def validation_seq_len(self) -> int:

@@ -1,0 +1,83 @@
+"""Files that are on the disk once written, and whose checksums show whether they still are."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from torchtitan_like.errors import UserError
+
+THREADS = 4  # writing, reading and zlib all release the GIL
+_BLOCK_BYTES = 2**24
+
+Sums = dict[str, dict[str, int]]  # a file's name -> its "bytes" and its "crc32"
+
+
+class Damaged(UserError):
+    """The checkpoint is not as it was written. Trying again will not help."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        self.fault = f"{path} {cause}"
+        super().__init__(f"{self.fault}. Restore it from a copy, or use another checkpoint.")
+
+
+class SummingFile:
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.size, self.crc32 = file, 0, 0
+        self.error: OSError | None = None
+
+    def write(self, data: bytes | memoryview) -> int:
+        if self.error is None:
+            try:
+                self.file.write(data)
+            except OSError as error:  # kept for later: torch.save would hide it behind its own
+                self.error = error
+        self.size, self.crc32 = self.size + len(data), zlib.crc32(data, self.crc32)
+        return len(data)
+
+    def flush(self) -> None:
+        """`new_file` does that, once."""
+
+
+@contextmanager
+def new_file(folder: Path, name: str, sums: Sums) -> Iterator[SummingFile]:
+    with (folder / name).open("xb") as file:
+        yield (summing := SummingFile(file))
+        if summing.error:
+            raise summing.error
+        file.flush()
+        os.fsync(file.fileno())
+    sums[name] = {"bytes": summing.size, "crc32": summing.crc32}
+
+
+def sync(path: Path) -> None:
+    """Wait until a file's content, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sum_of(path: Path) -> dict[str, int]:
+    size = crc32 = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            size, crc32 = size + len(block), zlib.crc32(block, crc32)
+    return {"bytes": size, "crc32": crc32}
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Only a missing file is damage. Other errors may pass, and are no reason to lose steps."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise Damaged(path, "is missing") from None
+    except OSError as error:
+        raise UserError(
+            f"{path} cannot be read: {error.strerror or error}. Check the disk and the "
+            "permissions, and start again."
+        ) from None

@@ -1,0 +1,109 @@
+"""The folder of step-N folders. A checkpoint gets its name only when whole, and loses it first."""
+
+import fcntl
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from torchtitan_like.checkpoint.files import reading, sync
+from torchtitan_like.checkpoint.stored import MANIFEST, Stored
+from torchtitan_like.errors import UserError, writing
+from torchtitan_like.log import log
+
+_LOCK = ".run-id"
+_STEP = re.compile(r"step-([1-9][0-9]*)")
+_SCRATCH = re.compile(r"\.unfinished-[0-9a-f]{32}")
+
+
+@contextmanager
+def lock_folder(folder: Path, key: str) -> Iterator[str]:
+    """Keep other jobs out, and give the folder's lasting id. The lock ends with the process."""
+    with ExitStack() as stack:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context((folder / _LOCK).open("a+b", buffering=0))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child would keep it
+            except BlockingIOError:
+                raise UserError(
+                    f"Another job is running in {folder}. Stop it first, or give this one another "
+                    f"{key}."
+                ) from None
+            except OSError as error:
+                log.warning(f"{folder} has no locks ({error.strerror}): run one job at a time.")
+            if not file.tell():
+                file.write(uuid.uuid4().hex.encode())
+            file.seek(0)
+            run_id = file.read().decode(errors="replace")
+        yield run_id
+
+
+def step_folder(folder: Path, step: int) -> Path:
+    return folder / f"step-{step}"
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """Latest first."""
+    with reading(folder):
+        names = os.listdir(folder) if folder.is_dir() else []
+    return sorted((int(m[1]) for m in map(_STEP.fullmatch, names) if m), reverse=True)
+
+
+def locate(path: Path) -> Path | None:
+    """The checkpoint that a user means: this one, or the latest in this folder or run."""
+    if os.path.exists(path / MANIFEST):
+        return path
+    for folder in (path, path / "checkpoint"):
+        for step in saved_steps(folder):
+            return step_folder(folder, step)
+    return None
+
+
+def scratch_path(folder: Path) -> Path:
+    """Never the same twice, because the ranks of a killed job may still be writing to theirs."""
+    return folder / f".unfinished-{uuid.uuid4().hex}"
+
+
+def clear_scratch(folder: Path) -> None:
+    for path in folder.iterdir():
+        if _SCRATCH.fullmatch(path.name):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def publish(scratch: Path, target: Path) -> None:
+    if os.path.lexists(target):
+        set_aside(target, "superseded")
+    scratch.rename(target)
+    sync(target.parent)
+
+
+def set_aside(path: Path, why: str) -> None:
+    names = (path.with_name(f"{path.name}.{why}{f'-{n}' if n > 1 else ''}") for n in count(1))
+    aside = path.rename(next(name for name in names if not os.path.lexists(name)))
+    log.warning(f"{path} is now {aside.name}. It stays until you delete it.")
+
+
+def prune(folder: Path, run_id: str, latest: int, keep: int) -> None:
+    """Remove this run's checkpoints from before the `keep` that end with `latest`."""
+    earlier = [step_folder(folder, step) for step in saved_steps(folder) if step < latest]
+    for path in [path for path in earlier if _is_ours(path, run_id)][keep - 1 :]:
+        try:
+            shutil.rmtree(path.rename(scratch_path(folder)))
+        except OSError as error:
+            log.warning(f"{path} could not be removed: {error.strerror}.")
+
+
+def _is_ours(path: Path, run_id: str) -> bool:
+    """Written by this run, whole, and with nothing of the user's put inside."""
+    with suppress(UserError):
+        manifest = Stored(path).manifest
+        found = {str(each.relative_to(path)) for each in path.rglob("*") if not each.is_dir()}
+        untouched = found == {MANIFEST, *manifest.files} and not path.is_symlink()
+        return untouched and manifest.run == run_id and not manifest.weights_only
+    return False

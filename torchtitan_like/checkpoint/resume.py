@@ -1,0 +1,210 @@
+"""What a run starts from. It is chosen and checked before the model is built, and loaded after."""
+
+import os
+import time
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torchtitan_like.checkpoint import folder as folders
+from torchtitan_like.checkpoint.compatible import Source, check_model, check_tokenizer, data_changed
+from torchtitan_like.checkpoint.files import Damaged
+from torchtitan_like.checkpoint.hugging_face import HuggingFaceFolder
+from torchtitan_like.checkpoint.state import (
+    Progress,
+    State,
+    extra_shards,
+    optimizer_shards,
+    weight_shards,
+)
+from torchtitan_like.checkpoint.stored import MANIFEST, Stored
+from torchtitan_like.config import Config, to_toml
+from torchtitan_like.data import Corpus
+from torchtitan_like.errors import UserError, writing
+from torchtitan_like.log import log
+from torchtitan_like.world import World
+
+
+@dataclass(frozen=True)
+class Start:
+    world: World
+    source: Source | None = None
+    progress: Progress = field(default_factory=Progress)
+    # Checkpoints beyond the start, each with why it is passed over. A restart must not find them.
+    passed_over: dict[Path, str] = field(default_factory=dict)
+
+    def load(self, state: State) -> Progress:
+        source, world, began = self.source, self.world, time.perf_counter()
+        if source is None:
+            return self.progress
+        shards = weight_shards(state)
+        if isinstance(source, Stored) and self.progress.step and not source.manifest.weights_only:
+            state.optimizer.updates = source.manifest.updates
+            shards += optimizer_shards(state)
+            if _extras_fit(source, state, world):
+                shards += extra_shards(state, world.rank)
+        with world.together():
+            for shard in shards:
+                if source.tensors.shapes.get(shard.name) != shard.shape:
+                    raise UserError(
+                        f"{source.folder} has no {shard.name} of shape {shard.shape}. Take only "
+                        "its weights, with checkpoint.initial_load_path and a new job.dump_folder."
+                    )
+                source.tensors.read(shard.name, shard.region, shard.values)
+        for weight in state.weights:
+            weight.refresh_copies()
+        with world.together():
+            for path, why in self.passed_over.items() if world.rank == 0 else ():
+                with writing(path):
+                    folders.set_aside(path, why)
+        log.info(f"Loaded {source.folder} in {time.perf_counter() - began:.1f} s.")
+        return self.progress
+
+
+def _extras_fit(stored: Stored, state: State, world: World) -> bool:
+    tag, shapes = stored.manifest.extras_tag, stored.tensors.shapes
+    ours = extra_shards(state, world.rank)
+    fit = tag == state.extras_tag and all(shapes.get(each.name) == each.shape for each in ours)
+    answers = world.gather((fit, bool(ours)))
+    fit, wanted = all(fit for fit, _ in answers), any(wanted for _, wanted in answers)
+    if not fit and (wanted or tag is not None):
+        log.warning(
+            f"The FP8 scales are reset: the checkpoint has {'none' if tag is None else repr(tag)}, "
+            f"and this run {repr(state.extras_tag) if wanted else 'none'}."
+        )
+    return fit
+
+
+def find_start(config: Config, world: World, corpus: Corpus) -> Start:
+    """The run's own latest good checkpoint, or else the initial one, or else nothing."""
+    settings, folder = config.checkpoint, config.checkpoint_folder
+    if world.fake:
+        if settings.enable or config.initial_load_path:
+            log.warning("comm.mode is fake_backend: no checkpoint is read or written")
+        return Start(world)
+    with world.together():
+        steps = folders.saved_steps(folder)
+    steps = world.gather(steps)[0]
+    if steps and not settings.enable:
+        log.warning(f"checkpoint.enable is off, so this run starts over and leaves {folder} alone.")
+    elif steps or settings.load_step != -1:
+        stored, passed_over = _own_checkpoint(config, world, steps)
+        with world.together():
+            _check_same_origin(stored, config)
+            progress = _continue(stored, config, corpus)
+        return Start(world, stored, progress, passed_over)
+    if config.initial_load_path is None:
+        if config.model.flavor == "hf":
+            log.warning("The weights are random: checkpoint.initial_load_path is not set.")
+        return Start(world)
+    with world.together():
+        source = _initial_source(config, world)
+    with world.together():
+        if isinstance(source, Stored) and not settings.initial_load_model_only:
+            return Start(world, source, _continue(source, config, corpus))
+        check_model(source, config.model)
+        check_tokenizer(source, config, corpus)
+    log.info(f"Starting from the weights of {source.folder}.")
+    return Start(world, source)
+
+
+def _own_checkpoint(
+    config: Config, world: World, steps: list[int]
+) -> tuple[Stored, dict[Path, str]]:
+    folder, asked = config.checkpoint_folder, config.checkpoint.load_step
+    if asked != -1 and asked not in steps:
+        raise UserError(
+            f"checkpoint.load_step is {asked}, but {folder} has "
+            f"{f'only the steps {sorted(steps)}' if steps else 'no checkpoint'}. Correct or unset it."
+        )
+    passed_over, faults = {}, []
+    for step in steps:
+        path, fault = folders.step_folder(folder, step), None
+        if asked not in (-1, step):
+            passed_over[path] = "superseded"
+            continue
+        log.info(f"Checking {path}.")
+        with world.together():
+            try:
+                stored = Stored(path)
+                stored.verify(world.rank, world.size)
+            except Damaged as error:
+                fault = error.fault
+        if not (fault := next(filter(None, world.gather(fault)), None)):
+            return stored, passed_over
+        log.warning(f"The checkpoint of step {step} is damaged: {fault}.")
+        passed_over[path] = "damaged"
+        faults.append(fault)
+    which = "no good checkpoint" if asked == -1 else f"no good checkpoint.load_step {asked}"
+    raise UserError(
+        f"{folder} has {which}: {faults[0]}. Restore it from a copy, or start over in another "
+        "job.dump_folder."
+    )
+
+
+def _initial_source(config: Config, world: World) -> Source:
+    settings, path = config.checkpoint, Path(config.initial_load_path or "").expanduser()
+    if settings.initial_load_in_hf or os.path.exists(path / "config.json"):
+        if not settings.initial_load_model_only:
+            raise UserError(
+                f"{path} is a Hugging Face folder, which has only weights. Set "
+                "checkpoint.initial_load_model_only = true."
+            )
+        return HuggingFaceFolder(path)
+    if (found := folders.locate(path)) is None:
+        cause = f"has no {MANIFEST} or config.json" if os.path.exists(path) else "does not exist"
+        raise UserError(
+            f"checkpoint.initial_load_path is {path}, which {cause}. Give the folder of a "
+            "checkpoint of this trainer, or of a Hugging Face Llama on this machine."
+        )
+    stored = Stored(found)
+    stored.verify(world.rank, world.size, weights_only=settings.initial_load_model_only)
+    return stored
+
+
+def _check_same_origin(stored: Stored, config: Config) -> None:
+    """The same command resumes. One that asks for other weights must not get these in silence."""
+    asked, before = config.initial_load_path, stored.settings.get("checkpoint.initial_load_path")
+    if before is None and stored.settings.get("checkpoint.initial_load_in_hf"):
+        before = stored.settings.get("model.hf_assets_path")
+    paths = {path and Path(path).expanduser().resolve() for path in (asked, before)}
+    if asked and len(paths) > 1:
+        raise UserError(
+            f"checkpoint.initial_load_path asks for {asked}, but {stored.folder} is from a run "
+            f"that {f'started from {before}' if before else 'did not ask for it'}. Use a new "
+            "job.dump_folder to load those weights, or unset the key to resume."
+        )
+
+
+def _continue(stored: Stored, config: Config, corpus: Corpus) -> Progress:
+    manifest, steps = stored.manifest, config.training.steps
+    check_model(stored, config.model)
+    if manifest.step > steps:
+        raise UserError(
+            f"{stored.folder} is past training.steps ({steps}). Raise that, choose an earlier "
+            "checkpoint.load_step, or use a new job.dump_folder."
+        )
+    if manifest.weights_only and manifest.step < steps:
+        raise UserError(
+            f"{stored.folder} has only weights (checkpoint.last_save_model_only), so it cannot be "
+            "resumed. Choose an earlier checkpoint.load_step, or take just its weights, with "
+            "checkpoint.initial_load_path and a new job.dump_folder."
+        )
+    samples = 0 if data_changed(stored, config, corpus) else manifest.samples_consumed
+    log.info(f"Resuming from {stored.folder}, after step {manifest.step} and {samples:,} samples.")
+    before, now = stored.settings, _dotted(tomllib.loads(to_toml(config)))
+    for name in sorted(before.keys() | now.keys()):
+        if before.get(name) != now.get(name):
+            log.info(f"{name} changed: {before.get(name, 'unset')} -> {now.get(name, 'unset')}")
+    if manifest.step == steps:
+        log.info("That was the last step. Raise training.steps to train on.")
+    return Progress(manifest.step, samples, manifest.skipped)
+
+
+def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in table.items():
+        name = prefix + name
+        flat |= _dotted(value, f"{name}.") if isinstance(value, dict) else {name: value}
+    return flat

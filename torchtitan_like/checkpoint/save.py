@@ -1,0 +1,231 @@
+"""When a checkpoint is written, and how: at once, or from a copy while training goes on."""
+
+import os
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from torchtitan_like import estimate, machine
+from torchtitan_like.checkpoint.folder import (
+    clear_scratch,
+    prune,
+    publish,
+    scratch_path,
+    step_folder,
+)
+from torchtitan_like.checkpoint.staging import Staging
+from torchtitan_like.checkpoint.state import (
+    Progress,
+    Shard,
+    State,
+    extra_shards,
+    optimizer_shards,
+    weight_shards,
+)
+from torchtitan_like.checkpoint.stored import Manifest, seal
+from torchtitan_like.checkpoint.tensors import write_tensors
+from torchtitan_like.config import Config, to_toml
+from torchtitan_like.data import Corpus
+from torchtitan_like.errors import UserError, writing
+from torchtitan_like.estimate import GIB
+from torchtitan_like.log import log
+from torchtitan_like.world import World
+
+_BYTES_PER_PARAMETER = 12  # an fp32 master and two moments
+
+
+class Saver:
+    """All ranks call its methods at the same steps."""
+
+    def __init__(self, config: Config, world: World, corpus: Corpus, run_id: str) -> None:
+        self.config, self.world, self.corpus, self.run_id = config, world, corpus, run_id
+        self.settings, self.folder = config.checkpoint, config.checkpoint_folder
+        self.enabled = self.settings.enable and not world.fake
+        self.stopping = False  # a signal has come, so the checkpoint that is due is the last
+        self.signal: str | None = None  # the one that this rank has received
+        self.writers = world  # the same ranks, on a group that the writing thread has to itself
+        self._staging = Staging(world.device, self.settings.async_mode == "async_with_pinned_mem")
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+        self._timings: dict[str, float] = {}
+
+    def is_due(self, step: int) -> bool:
+        """The ranks also tell each other of a signal or a failed write, away from the device."""
+        if not self.enabled:
+            return False
+        failed = bool(self._pending and self._pending.done() and self._pending.exception())
+        for rank, (received, broken) in enumerate(self.world.gather((self.signal, failed))):
+            if broken:
+                self.wait()
+            if received and not self.stopping:
+                log.warning(f"Rank {rank} got {received}: saving step {step} and stopping.")
+                self.stopping = True
+        last = self.stopping or step == self.config.training.steps
+        return last or step % self.settings.interval == 0
+
+    def save(self, state: State, progress: Progress) -> None:
+        began, finished = time.perf_counter(), progress.step == self.config.training.steps
+        self.wait()
+        waited = time.perf_counter() - began
+        weights_only = finished and self.settings.last_save_model_only
+        shards = weight_shards(state)
+        if not weights_only:
+            shards += optimizer_shards(state) + extra_shards(state, self.world.rank)
+        pieces = [piece for shard in shards for piece in shard.pieces()]
+        has_extras = any(self.world.gather(bool(state.extras)))
+        manifest = Manifest(
+            run=self.run_id,
+            **progress._asdict(),
+            updates=state.optimizer.updates,
+            weights_only=weights_only,
+            data=self.corpus.fingerprint,
+            extras_tag=state.extras_tag if has_extras and not weights_only else None,
+        )
+        in_place = self.settings.async_mode == "disabled" or finished or self.stopping
+        if not in_place:
+            for reason in filter(None, self.world.gather(self._why_no_copy(pieces, state))):
+                log.warning(f"This save is synchronous despite checkpoint.async_mode: {reason}.")
+                in_place = True
+                break
+        if in_place:
+            self._write(pieces, manifest)
+        else:
+            self._pending = self._thread.submit(self._write, self._staging.copy(pieces), manifest)
+            log.info(
+                f"Saving step {progress.step} in the background. Training stalled for "
+                f"{time.perf_counter() - began:.2f} s, {waited:.2f} s of it for the save before."
+            )
+        self._timings["checkpoint_stall_seconds"] = time.perf_counter() - began
+
+    def wait(self) -> None:
+        """For the save in the background, whose error is raised here."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def timings(self) -> dict[str, float]:
+        """Those of the latest save that have not been asked for yet."""
+        return {name: self._timings.pop(name) for name in list(self._timings)}
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        if self._pending and (error := self._pending.exception()):  # another error ends the run
+            log.warning(str(error))
+
+    def _write(self, pieces: list[Shard], manifest: Manifest) -> None:
+        began, world = time.perf_counter(), self.writers
+        target = step_folder(self.folder, manifest.step)
+        scratch = world.gather(scratch_path(self.folder))[0]
+        dtype = getattr(torch, self.settings.export_dtype) if manifest.weights_only else None
+        try:
+            with world.together(), _saving(target):
+                sums = write_tensors(scratch, pieces, world, dtype)
+            files = {name: each for of_rank in world.gather(sums) for name, each in of_rank.items()}
+            with world.together(), _saving(target):
+                if world.rank == 0:
+                    manifest = replace(manifest, files=files)
+                    seal(scratch, manifest, to_toml(self.config), self.corpus.tokenizer)
+                    publish(scratch, target)
+        except UserError:
+            shutil.rmtree(scratch, ignore_errors=True)
+            raise
+        seconds = self._timings["checkpoint_write_seconds"] = time.perf_counter() - began
+        size = sum(each["bytes"] for each in files.values())
+        log.info(f"Saved {target}: {size / GIB:.2f} GiB in {seconds:.1f} s.")
+        with world.together():
+            if world.rank == 0 and self.settings.keep_latest_k and not manifest.weights_only:
+                prune(self.folder, self.run_id, manifest.step, self.settings.keep_latest_k)
+
+    def _why_no_copy(self, pieces: list[Shard], state: State) -> str | None:
+        if any(weight.master.device.type != self.world.device.type for weight in state.weights):
+            return "the state is offloaded, and fills host memory once already"
+        need = sum(piece.values.nbytes for piece in pieces)
+        room = machine.host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        if need > 0.8 * room:  # the process needs some too
+            return f"a rank's copy needs {need / GIB:.1f} of its {room / GIB:.1f} GiB on the host"
+        return None
+
+
+@contextmanager
+def _saving(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"{target} could not be saved: {error.strerror or error}. Earlier checkpoints are "
+            "intact. Make room or allow writing there, then start the same command again."
+        ) from None
+
+
+@contextmanager
+def open_saver(
+    config: Config, world: World, corpus: Corpus, run_id: str, step: int
+) -> Iterator[Saver]:
+    """For a run that has `step` steps behind it. It ends when its last save is on the disk."""
+    saver = Saver(config, world, corpus, run_id)
+    with ExitStack() as stack:
+        if saver.enabled and step < config.training.steps:
+            _check_folder(config, world)
+            stack.enter_context(_noting_signals(saver))
+            if world.host is not None and config.checkpoint.async_mode != "disabled":
+                group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+                saver.writers = replace(world, host=group)
+                stack.callback(dist.destroy_process_group, group)
+        stack.callback(saver.close)
+        yield saver
+        saver.wait()
+
+
+def _check_folder(config: Config, world: World) -> None:
+    """Find out now what the first save would, hours from now."""
+    folder, settings = config.checkpoint_folder, config.checkpoint
+    with world.together(), writing(folder):
+        if world.rank == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+            clear_scratch(folder)
+    probe = world.gather(scratch_path(folder))[0]
+    try:
+        with world.together(), writing(folder):
+            (probe / str(world.rank)).mkdir(parents=True)
+        with world.together():
+            unseen = (rank for rank in range(world.size) if not (probe / str(rank)).exists())
+            if world.rank == 0 and (rank := next(unseen, None)) is not None:
+                raise UserError(
+                    f"{folder} is not the same folder on rank {rank} as on rank 0. Put "
+                    "job.dump_folder or checkpoint.folder on a file system that all nodes share."
+                )
+    finally:
+        shutil.rmtree(probe, ignore_errors=True)
+    each = _BYTES_PER_PARAMETER
+    if settings.last_save_model_only and settings.interval >= config.training.steps:
+        each = getattr(torch, settings.export_dtype).itemsize
+    need, disk = each * estimate.parameter_count(config.model), shutil.disk_usage(folder)
+    with world.together():
+        if disk.total and need > disk.free:  # some network file systems report no size at all
+            raise UserError(
+                f"A checkpoint needs {need / GIB:.2f} GiB, but {folder} has {disk.free / GIB:.2f} "
+                "GiB free. Make room, move checkpoint.folder, or set checkpoint.enable = false."
+            )
+
+
+@contextmanager
+def _noting_signals(saver: Saver) -> Iterator[None]:
+    def note(number: int, _frame: object) -> None:
+        saver.signal = signal.Signals(number).name
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # no other may set a handler
+            for number in (signal.SIGTERM, signal.SIGUSR1):
+                stack.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+                signal.siginterrupt(number, False)
+        yield

@@ -1,0 +1,124 @@
+"""One checkpoint: a folder whose manifest says what it holds, and vouches for each file."""
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torchtitan_like.checkpoint.files import THREADS, Damaged, Sums, new_file, reading, sum_of, sync
+from torchtitan_like.checkpoint.tensors import Reader
+from torchtitan_like.config.hugging_face import SHAPE_KEYS
+from torchtitan_like.config.sources import read_file
+from torchtitan_like.data import Tokenizer, load_tokenizer
+from torchtitan_like.errors import UserError
+
+VERSION = 1
+MANIFEST, CONFIG, TOKENIZER = "checkpoint.json", "config.toml", "tokenizer"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    version: int = VERSION
+    run: str  # the id of the run's folder that wrote it
+    step: int
+    samples_consumed: int
+    skipped: int
+    updates: int
+    weights_only: bool
+    data: str  # the corpus's fingerprint
+    extras_tag: str | None  # None where no rank has extras
+    files: Sums = dataclasses.field(default_factory=dict)
+
+
+def seal(folder: Path, manifest: Manifest, config: str, tokenizer: Tokenizer | None) -> None:
+    """Add the small files to the tensors', and last of all the manifest."""
+    files = dict(manifest.files)
+    with new_file(folder, CONFIG, files) as file:
+        file.write(config.encode())
+    if tokenizer is not None:
+        tokenizer.save(folder / TOKENIZER)
+        for path in (folder / TOKENIZER).iterdir():
+            sync(path)
+            files[f"{TOKENIZER}/{path.name}"] = sum_of(path)
+        sync(folder / TOKENIZER)
+    fields = dataclasses.asdict(manifest) | {"files": dict(sorted(files.items()))}
+    with new_file(folder, MANIFEST, {}) as file:
+        file.write(json.dumps(fields | {"crc32": _checksum(fields)}, indent=1).encode())
+    sync(folder)
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+
+
+class Stored:
+    """Opening one checks its manifest and its files' sizes. `verify` reads them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest = folder, _read_manifest(folder / MANIFEST)
+        for name, expected in self.manifest.files.items():
+            with reading(folder / name):
+                size = (folder / name).stat().st_size
+            if size != expected["bytes"]:
+                raise Damaged(folder / name, f"has {size:,} bytes, not {expected['bytes']:,}")
+
+    def verify(self, rank: int = 0, ranks: int = 1, *, weights_only: bool = False) -> None:
+        """Compare this rank's share of the files with their checksums."""
+
+        def check(name: str) -> None:
+            with reading(self.folder / name):
+                if sum_of(self.folder / name) != self.manifest.files[name]:
+                    raise Damaged(self.folder / name, "does not match its checksum")
+
+        unused = ("optimizer-", "extras-") if weights_only else ()
+        names = [name for name in self.manifest.files if not name.startswith(unused)]
+        with ThreadPoolExecutor(THREADS) as pool:
+            list(pool.map(check, names[rank::ranks]))
+
+    @cached_property
+    def tensors(self) -> Reader:
+        return Reader(self.folder, self.manifest.files)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Under dotted names, and unchecked, since another version may have other keys."""
+        return {name: setting.value for name, setting in read_file(self.folder / CONFIG).items()}
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        return {name: self.settings.get(f"model.{name}") for name in SHAPE_KEYS}
+
+    @property
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        others = ("optimizer.", "extras.")
+        return {k: v for k, v in self.tensors.shapes.items() if not k.startswith(others)}
+
+    def tokenizers(self) -> Iterator[Tokenizer]:
+        """One, or none for a run on bare token files."""
+        if any(name.startswith(f"{TOKENIZER}/") for name in self.manifest.files):
+            yield load_tokenizer(self.folder / TOKENIZER)
+
+
+def _read_manifest(path: Path) -> Manifest:
+    with reading(path):
+        content = path.read_bytes()
+    try:
+        fields = json.loads(content)
+        if fields["version"] > VERSION:
+            raise UserError(
+                f"{path} is of format version {fields['version']}, but this torchtitan_like reads "
+                f"up to {VERSION}. Upgrade it."
+            )
+        if fields.pop("crc32") != _checksum(fields):
+            raise Damaged(path, "does not match its checksum")
+        manifest = Manifest(**fields)
+        if any(name.startswith("/") or ".." in name for name in manifest.files):
+            raise Damaged(path, "lists files outside its folder")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise Damaged(path, "is not a checkpoint's manifest") from None
+    return manifest
