@@ -11,10 +11,11 @@ if __name__ == "__main__":
 import gc
 import math
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
+from torchtitan_like import fp8
 from torchtitan_like.checkpoint import Progress
 from torchtitan_like.config import Config
 from torchtitan_like.config.stages import plan_stages
@@ -47,13 +48,14 @@ class Trainer:
     optimizer: AdamW
     # Small tensors of this rank's own, such as FP8 scales. A resume fills them in place if the
     # tag, which names the block and the layout, is the one that they were saved under.
-    extras: dict[str, torch.Tensor] = field(default_factory=dict)
-    extras_tag: str = ""
+    extras: dict[str, torch.Tensor]
+    extras_tag: str
 
 
 def build(config: Config, world: World | None = None) -> Trainer:
     """Compose the model on the meta device, so that a rank only ever holds its own shards."""
     world = world or join_world(config.parallelism, config.comm)
+    fp8.check_fp8(config, world.device)
     layout = config.parallelism
     dtype = compute_dtype(config.training, world.device)
     reduce_dtype = getattr(torch, config.training.mixed_precision_reduce)
@@ -65,7 +67,8 @@ def build(config: Config, world: World | None = None) -> Trainer:
             continue
         with torch.device("meta"):
             model = cut_to_stage(Llama(config.model), stage)
-        model.loss = make_loss(config, world)
+        model.loss = make_loss(config, world, fp8.output_matmuls(config))
+        fp8.apply_blocks(model, config, world)
         apply_tensor_parallel(model, world.tp, layout)
         apply_context_parallel(model, world.cp)
         apply_recompute(model, config.activation_checkpoint)
@@ -74,11 +77,14 @@ def build(config: Config, world: World | None = None) -> Trainer:
         parts[stage] = model
 
     weights = make_weights(list(parts.values()), world, config.debug.seed, config.accumulates)
+    step = make_step(parts, plan, config, world, dtype)
     return Trainer(
         parts=list(parts.values()),
         weights=weights,
-        step=make_step(parts, plan, config, world, dtype),
+        step=step,
         optimizer=AdamW(weights, world, config.optimizer, config.compile),
+        extras=fp8.attach_to_step(step, weights, config),
+        extras_tag=fp8.state_tag(config),
     )
 
 

@@ -1,6 +1,7 @@
 """Context managers for `Case.around`: faults to inject, and probes whose notes come back."""
 
 import logging
+import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from unittest.mock import patch
@@ -121,7 +122,7 @@ def collectives_and_cats():
 
 @contextmanager
 def async_tp_on_cpu():
-    """Inductor's real rewrite, with torch's reference kernels for the fused ops. Notes their calls."""
+    """Inductor's real rewrite, with reference kernels for the fused ops, whose calls it notes."""
     library = torch.library.Library("symm_mem", "IMPL")
     with ExitStack() as stack:
         notes = stack.enter_context(messages())
@@ -137,3 +138,40 @@ def async_tp_on_cpu():
         stack.enter_context(patch.object(dist, "is_nccl_available", lambda: True))
         stack.enter_context(patch.object(compiling, "has_peer_memory", lambda world: True))
         yield notes
+
+
+@contextmanager
+def gathered_bytes():
+    """The size of each of FSDP's all-gathers."""
+    from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
+
+    notes, gather = [], DefaultAllGather.__call__
+
+    def counted(self, output_tensor, *args, **kwargs):
+        notes.append(output_tensor.nbytes)
+        return gather(self, output_tensor, *args, **kwargs)
+
+    with patch.object(DefaultAllGather, "__call__", counted):
+        yield notes
+
+
+@contextmanager
+def device_syncs():
+    """For each step, the calls that made the host wait for the GPU."""
+    notes, forward_backward = [], Step.forward_backward
+
+    def marked(self, batch):
+        notes.append([])
+        torch.cuda.set_sync_debug_mode("warn")
+        return forward_backward(self, batch)
+
+    def note(message, category, filename, lineno, *rest):
+        if "called a synchronizing" in str(message):
+            notes[-1].append(f"{filename}:{lineno}")
+
+    with patch.object(Step, "forward_backward", marked), warnings.catch_warnings(action="always"):
+        warnings.showwarning = note
+        try:
+            yield notes
+        finally:
+            torch.cuda.set_sync_debug_mode("default")

@@ -10,6 +10,7 @@ import os
 import pkgutil
 import sys
 import time
+import traceback
 from contextlib import nullcontext
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -21,9 +22,10 @@ import torch
 import torch.distributed as dist
 
 from tests.support import flags, read_metrics
+from torchtitan_like import world
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
-from torchtitan_like.log import start_logging
+from torchtitan_like.log import log, start_logging
 from train import train
 
 
@@ -35,9 +37,20 @@ def use_gpu(rank, ranks):
             NCCL_HOSTID=f"rank{rank}",
             NCCL_SOCKET_IFNAME="lo",
             NCCL_IB_DISABLE="1",
+            NCCL_MAX_NCHANNELS="2",
             TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1",
         )
     torch.cuda.set_device(rank % gpus)
+    # NCCL's communicators are slow to make, so cases with the same degrees share them.
+    worlds, join = {}, world.join_world
+
+    def join_once(layout, comm):
+        degrees = tuple(value for name, value in vars(layout).items() if name.endswith("_degree"))
+        if degrees not in worlds:
+            worlds[degrees] = join(layout, comm)
+        return worlds[degrees]
+
+    world.join_world = join_once
 
 
 def run_case(case):
@@ -47,6 +60,8 @@ def run_case(case):
             trainer = train(load_config(flags(case["settings"])))
         except UserError as error:
             saved["error"] = str(error)
+        except Exception:
+            saved["error"] = traceback.format_exc()
         else:
             for weight in trainer.weights:
                 tensors = {"master": weight.master, **weight.state}
@@ -72,10 +87,13 @@ def run_rank(rank, ranks, folder):
         world_size=ranks,
         timeout=timedelta(seconds=180),
     )
-    everyone = dist.new_group(backend="gloo")
+    # A rank that fails alone leaves the others stuck, and then this group's timeout ends the launch.
+    everyone = dist.new_group(backend="gloo", timeout=timedelta(seconds=30))
     for index, case in enumerate(json.loads((folder / "cases.json").read_text())):
         torch.compiler.reset()
+        start = time.monotonic()
         torch.save(run_case(case), folder / f"{index}.{rank}.pt")
+        log.info(f"case {index} took {time.monotonic() - start:.1f} s")
         dist.barrier(everyone)
     os._exit(0)  # shutting hundreds of groups down takes longer than the jobs did
 

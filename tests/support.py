@@ -109,7 +109,7 @@ class Case:
 
 @dataclass
 class Outcome:
-    errors: list  # each rank's UserError, or None
+    errors: list  # each rank's message or traceback, or None
     notes: list  # what `around` yielded on each rank
     metrics: list
     # "master", or a name of the optimizer's state -> parameter name -> the whole tensor
@@ -124,12 +124,16 @@ def launch(ranks, cases, folder, device="cpu", timeout=600):
     env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")}
     env = env if device == "cuda" else {}
     done = run_python("-m", "tests.ranks", ranks, folder, timeout, env=env, timeout=timeout + 30)
+    (folder / "log.txt").write_text(done.stderr)
     outcomes = {}
     for index, name in enumerate(cases):
         files = [folder / f"{index}.{rank}.pt" for rank in range(ranks)]
-        assert all(file.exists() for file in files), f"{name} failed:\n{done.stderr[-6000:]}"
-        outcomes[name] = _outcome([torch.load(file) for file in files])
-    assert done.returncode == 0, done.stderr[-6000:]
+        saved = [torch.load(file) for file in files if file.exists()]
+        if len(saved) == ranks:
+            outcomes[name] = _outcome(saved)
+        else:
+            errors = [rank["error"] for rank in saved] + [f"Unfinished:\n{done.stderr[-3000:]}"]
+            outcomes[name] = Outcome(errors, notes=[], metrics=[])
     return outcomes
 
 
@@ -153,13 +157,18 @@ def relative_error(value, reference):
     return ((value - reference).norm() / reference.norm()).item()
 
 
+def assert_ran(outcome):
+    assert not any(outcome.errors), next(filter(None, outcome.errors))
+    assert "unequal replicas" not in outcome.tensors, list(outcome.tensors["unequal replicas"])
+
+
 def assert_same_training(outcome, reference, tolerance=1e-5):
     """Loss, gradient norm before clipping, final weights, and each parameter's mean gradient.
 
     Adam hides a gradient of the wrong scale from the loss and the weights, but not from the last.
     """
-    assert not any(outcome.errors), outcome.errors
-    assert "unequal replicas" not in outcome.tensors, list(outcome.tensors["unequal replicas"])
+    assert_ran(outcome)
+    assert_ran(reference)
     assert [line["step"] for line in outcome.metrics] == [
         line["step"] for line in reference.metrics
     ]

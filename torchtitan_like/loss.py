@@ -6,7 +6,7 @@ gradients for the hidden states and the weight, and dropped. Nothing is computed
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -45,22 +45,52 @@ def chunk_loss(
     return torch.where(labels != IGNORE, token_losses(log_z, label_logit), 0).sum()
 
 
-def make_loss(config: Config, world: World) -> Callable[..., Tensor]:
+class Matmuls:
+    """The output layer's three matmuls, for one microbatch. `fp8.output` has another set."""
+
+    def __init__(self, weight: Tensor, compile: Callable[[Callable], Callable]) -> None:
+        self.weight = weight
+        self.weight_grad: Tensor | None = None  # fp32, summed over the chunks
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return hidden @ self.weight.T
+
+    def backward(self, logits_grad: Tensor, hidden: Tensor) -> Tensor:
+        """Add to the weight's gradient, and return the gradient of `hidden`."""
+        a, b, wide = logits_grad.T, hidden, {"out_dtype": torch.float32}
+        if not a.is_cuda or a.dtype == torch.float32:  # only a GPU's matmul widens as it goes
+            a, b, wide = a.float(), b.float(), {}
+        if self.weight_grad is None:
+            self.weight_grad = torch.mm(a, b, **wide)  # type: ignore[call-overload]
+        else:
+            torch.addmm(self.weight_grad, a, b, out=self.weight_grad, **wide)  # type: ignore[call-overload]
+        return logits_grad @ self.weight
+
+
+def make_loss(config: Config, world: World, matmuls: type[Matmuls]) -> Callable[..., Tensor]:
     """(hidden [*tokens, dim], output weight, labels [*tokens]) -> the loss summed over tokens."""
-    score: Callable[[Tensor, Tensor], Tensor] = partial(
-        chunk_loss,
+
+    @cache
+    def compile(function: Callable) -> Callable:
+        if not config.compile.covers("loss"):
+            return function
+        return torch.compile(
+            function, backend=config.compile.backend, fullgraph=True, dynamic=False
+        )
+
+    score = partial(
+        compile(chunk_loss),
         tp=Group.of(world.tp),
         vocab_size=config.model.vocab_size,
         loss_parallel=not config.parallelism.disable_loss_parallel,
     )
-    if config.compile.covers("loss"):
-        score = torch.compile(score, backend=config.compile.backend, fullgraph=True, dynamic=False)
     size = config.training.loss_chunk_tokens
 
     def loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         hidden, weight, labels = hidden.flatten(0, -2), local(weight), labels.flatten()
         if torch.is_grad_enabled():
-            return _ChunkedLoss.apply(hidden, weight, labels, score, size)
+            layer = matmuls(weight.detach(), compile)
+            return _ChunkedLoss.apply(hidden, weight, labels, layer, score, size)
         chunks = zip(hidden.split(size), labels.split(size), strict=True)
         return torch.stack([score(x @ weight.T, y) for x, y in chunks]).sum()
 
@@ -70,36 +100,33 @@ def make_loss(config: Config, world: World) -> Callable[..., Tensor]:
 class _ChunkedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, score: Callable, size: int
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,  # `layer` has it; this tells autograd that it gets a gradient
+        labels: Tensor,
+        layer: Matmuls,
+        score: Callable,
+        size: int,
     ) -> Tensor:
-        hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32)
-        losses = []
-        chunks = zip(hidden.split(size), labels.split(size), hidden_grad.split(size), strict=True)
-        for x, y, x_grad in chunks:
-            logits = (x @ weight.T).requires_grad_()
+        losses, hidden_grads = [], []
+        for x, y in zip(hidden.detach().split(size), labels.split(size), strict=True):
+            logits = layer.logits(x).requires_grad_()
             with torch.enable_grad():
                 loss = score(logits, y)
                 (logits_grad,) = torch.autograd.grad(loss, logits)
-            torch.mm(logits_grad, weight, out=x_grad)
-            _add_product(weight_grad, logits_grad.T, x)
             losses.append(loss.detach())
-            del logits, logits_grad, loss  # before the next chunk's are made
-        ctx.save_for_backward(hidden_grad, weight_grad)
+            del logits, loss
+            hidden_grads.append(layer.backward(logits_grad, x))
+            del logits_grad  # before the next chunk's logits are made
+        ctx.save_for_backward(torch.cat(hidden_grads), layer.weight_grad)
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         # Not in place: a zero-bubble schedule comes here twice, once for each gradient.
-        hidden_grad, weight_grad = ctx.saved_tensors
-        scaled = torch.empty_like(weight_grad, dtype=hidden_grad.dtype)
-        torch.mul(weight_grad, scale, out=scaled)
-        return (hidden_grad.float() * scale).type_as(hidden_grad), scaled, None, None, None
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b, with no rounding to the inputs' precision on the way."""
-    if a.is_cuda and a.dtype != total.dtype:
-        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
-    else:
-        total.addmm_(a.type_as(total), b.type_as(total))
+        dtype = ctx.saved_tensors[0].dtype
+        grads = [
+            torch.mul(grad, scale.view(1, 1), out=torch.empty_like(grad, dtype=dtype))
+            for grad in ctx.saved_tensors
+        ]
+        return *grads, None, None, None, None

@@ -1,6 +1,6 @@
 """A step's forward and backward passes, by plain accumulation or through a pipeline."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -29,20 +29,31 @@ class Step:
         self.parts, self.world = parts, world
         self.local_batch_size = config.training.local_batch_size
         self.fold = config.parallelism.fold_batch_sequence
+        # Runs before the passes, with their batch or, for an evaluation, None. FP8 has work there.
+        self.prepare: Callable[[Batch | None], None] = lambda batch: None
 
     def forward_backward(self, batch: Batch) -> Tensor:
         """Leave the gradients of the step's mean loss on the parameters, and return that loss.
 
         `batch` is this rank's slice of the global batch. All ranks return the same value.
         """
+        self.prepare(batch)
         inputs = self._split(batch, self.local_batch_size)
         # The one normaliser: every token of the step counts the same, on any layout.
         loss = self._run(inputs, normaliser=self._count_tokens(inputs))
         return self.world.sum(loss) / self.world.tp.size()
 
+    def rehearse(self, batch: Batch) -> None:
+        """The step's first local batch as the step would run it, with its gradients thrown away."""
+        inputs = self._split(batch, self.local_batch_size)
+        self._run(inputs[:1], normaliser=self._count_tokens(inputs))
+        for part in self.parts.values():
+            part.zero_grad()
+
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """The mean loss over all ranks' batches."""
+        self.prepare(None)
         loss = torch.zeros((), dtype=torch.float64, device=self.world.device)
         count = torch.zeros_like(loss)
         for batch in batches:

@@ -32,6 +32,7 @@ class World:
     fsdp: DeviceMesh  # (dp_replicate, dp_shard x cp): context-parallel ranks share weights too
     cp: DeviceMesh
     tp: DeviceMesh
+    stage: DeviceMesh  # all ranks that hold the same layers
     dp_rank: int  # which of the dp_size slices of the global batch this rank takes
     dp_size: int
     host: dist.ProcessGroup | None  # all ranks, on gloo; None when there is nobody to talk to
@@ -66,7 +67,7 @@ class World:
 
     def set_timeout(self, seconds: int) -> None:
         if self.host is not None:
-            axes = (self.pp, self.fsdp, self.cp, self.tp)
+            axes = (self.pp, self.fsdp, self.cp, self.tp, self.stage)
             for group in (None, *(group for axis in axes for group in axis.get_all_groups())):
                 _set_pg_timeout(timedelta(seconds=seconds), group)
 
@@ -103,7 +104,7 @@ def join_world(layout: Parallelism, comm: Comm) -> World:
     on_gpu = torch.cuda.is_available() and dist.get_backend() != "gloo"
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
-    # The same ranks seen twice: as the data is split, and as the weights are.
+    # The same ranks seen three ways: as the data is split, as the weights are, and the layers.
     data = init_device_mesh(
         device.type, (pp, replicate * shard, cp, tp), mesh_dim_names=("pp", "dp", "cp", "tp")
     )
@@ -112,6 +113,7 @@ def join_world(layout: Parallelism, comm: Comm) -> World:
         (pp, replicate, shard * cp, tp),
         mesh_dim_names=("pp", "dp_replicate", "fsdp", "tp"),
     )
+    stages = init_device_mesh(device.type, (pp, size // pp), mesh_dim_names=("pp", "stage"))
     world = World(
         device=device,
         rank=dist.get_rank(),
@@ -120,6 +122,7 @@ def join_world(layout: Parallelism, comm: Comm) -> World:
         fsdp=weights["dp_replicate", "fsdp"],
         cp=data["cp"],
         tp=weights["tp"],
+        stage=stages["stage"],
         dp_rank=data.get_local_rank("dp"),
         dp_size=replicate * shard,
         host=None if size == 1 or fake else dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT),

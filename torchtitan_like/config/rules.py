@@ -7,13 +7,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from torchtitan_like.config import fp8_rules
 from torchtitan_like.config.schema import Config
 from torchtitan_like.config.stages import plan_stages
 from torchtitan_like.errors import UserError
 
 
 def resolve(config: Config, world_size: int) -> Config:
-    """Fill in the two settings whose -1 depends on the number of ranks."""
+    """Fill in the two settings whose -1 depends on the number of ranks, and each `auto`."""
     layout, training = config.parallelism, config.training
     degrees = {
         "data_parallel_replicate_degree": layout.data_parallel_replicate_degree,
@@ -37,11 +38,12 @@ def resolve(config: Config, world_size: int) -> Config:
     if training.global_batch_size == -1:
         samples = training.local_batch_size * config.data_parallel_degree
         config = replace(config, training=replace(training, global_batch_size=samples))
-    return config
+    return fp8_rules.resolve(config)
 
 
 def check(config: Config) -> None:
-    for rule in (_shape, _batch, _tokens, _tensor, _async_tensor, _pipeline, _checkpoint, _options):
+    layout_rules = (_shape, _batch, _tokens, _tensor, _async_tensor, _pipeline)
+    for rule in (*layout_rules, fp8_rules.problems, _checkpoint, _options):
         for problem in rule(config):
             raise UserError(problem)
 

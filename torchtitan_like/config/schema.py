@@ -9,6 +9,7 @@ from typing import Literal
 
 from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.config.data import Data
+from torchtitan_like.config.fp8 import Fp8
 from torchtitan_like.config.keys import FROM_FLAVOR, key
 
 
@@ -41,6 +42,11 @@ class Model:
     hf_assets_path: str | None = key(None, "Folder with the tokenizer, and for hf the config.json.")
     tokenizer_path: str | None = key(
         None, "Tokenizer file. With no tokenizer, text is read as bytes."
+    )
+    block: Literal["auto", "native", "te_modules", "te_layer"] = key(
+        "auto",
+        "What computes a block: plain torch, Transformer Engine's modules, or its whole layer. "
+        "auto is te_modules where FP8 is on, and native otherwise.",
     )
     dim: int = key(FROM_FLAVOR, "Width of the residual stream.", at_least=1)
     n_layers: int = key(FROM_FLAVOR, "Number of transformer blocks.", at_least=1)
@@ -315,6 +321,7 @@ class Config:
     parallelism: Parallelism
     activation_checkpoint: ActivationCheckpoint
     compile: Compile
+    fp8: Fp8
     checkpoint: Checkpoint
     validation: Validation
     metrics: Metrics

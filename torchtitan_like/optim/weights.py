@@ -33,7 +33,8 @@ class Weight:
     def copies(self) -> list[Tensor]:
         """What has to be made anew when the master changes."""
         parameters = self.parameters[1:] if self.separate_master is None else self.parameters
-        return [local(parameter.detach()) for parameter in parameters]
+        shards = (local(parameter.detach()) for parameter in parameters)
+        return [shard for shard in shards if _is_plain(shard)]
 
     @property
     def grad(self) -> Tensor:
@@ -45,6 +46,11 @@ class Weight:
     def refresh_copies(self) -> None:
         for copy in self.copies:
             copy.copy_(self.master)
+
+
+def _is_plain(shard: Tensor) -> bool:
+    """An FP8 parameter is not. It needs a scale from all ranks, so `fp8` casts it, not we."""
+    return type(shard) is Tensor
 
 
 def make_weights(parts: list[Llama], world: World, seed: int, accumulates: bool) -> list[Weight]:
@@ -60,8 +66,9 @@ def make_weights(parts: list[Llama], world: World, seed: int, accumulates: bool)
     weights = []
     for name, parameters in named.items():
         first, master = parameters[0], None
-        if first.dtype != torch.float32:
-            master = torch.empty_like(local(first.detach()), dtype=torch.float32)
+        shard = local(first.detach())
+        if shard.dtype != torch.float32 or not _is_plain(shard):
+            master = torch.empty(shard.shape, device=world.device)
             # Gradients are summed in fp32. A lone bf16 gradient loses nothing by staying bf16.
             for parameter in parameters if accumulates else ():
                 parameter.grad_dtype = torch.float32

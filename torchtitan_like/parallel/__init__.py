@@ -1,1 +1,8 @@
 """One technique a file. Each is applied to a plain model from outside, and keeps its names."""
+
+from torchtitan_like.model import Block, Llama
+
+
+def native_blocks(model: Llama) -> dict[int, Block]:
+    """By layer number. A Transformer Engine block recomputes itself, and cannot be compiled."""
+    return {int(name): block for name, block in model.layers.items() if isinstance(block, Block)}

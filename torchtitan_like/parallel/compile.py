@@ -2,9 +2,12 @@
 
 import os
 import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.distributed import _symmetric_memory
 
@@ -12,6 +15,8 @@ from torchtitan_like.config.schema import Compile, Parallelism
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 from torchtitan_like.model import Llama
+from torchtitan_like.parallel import native_blocks
+from torchtitan_like.shards import local
 from torchtitan_like.world import World
 
 
@@ -23,10 +28,27 @@ def apply_compile(model: Llama, world: World, settings: Compile, layout: Paralle
     if layout.zero_bubble:
         # These schedules run a graph's backward twice, so it may not overwrite what it saved.
         torch._functorch.config.donated_buffer = False
-    for block in model.layers.values():
-        block.forward = torch.compile(
+    for block in native_blocks(model).values():
+        forward = torch.compile(
             block.forward, backend=settings.backend, options=options, fullgraph=True, dynamic=False
         )
+        block.forward = partial(_on_shards, block, forward) if world.tp.size() > 1 else forward
+
+
+def _on_shards(block: nn.Module, forward: Callable, *inputs: Tensor) -> Tensor:
+    """Run `forward` with plain shards in place of the DTensor weights.
+
+    With a DTensor inside a recomputed graph, torch 2.13 fails on saving its mesh.
+    """
+    slots = [(m._parameters, name) for m in block.modules() for name in m._parameters]
+    held = [(table, name, weight) for table, name in slots if (weight := table[name]) is not None]
+    for table, name, weight in held:
+        table[name] = local(weight)  # type: ignore[assignment]
+    try:
+        return forward(*inputs)
+    finally:
+        for table, name, weight in held:
+            table[name] = weight
 
 
 def check_compile(world: World, settings: Compile, layout: Parallelism) -> None:

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import (
 
 from torchtitan_like.config.schema import ActivationCheckpoint
 from torchtitan_like.model import Llama
+from torchtitan_like.parallel import native_blocks
 
 _aten = torch.ops.aten
 _MATMULS = {_aten.mm.default, _aten._scaled_mm.default}
@@ -27,8 +28,8 @@ _COSTLY = {
 
 
 def apply_recompute(model: Llama, settings: ActivationCheckpoint) -> None:
-    for name, block in model.layers.items():
-        if settings.covers(layer=int(name)):
+    for layer, block in native_blocks(model).items():
+        if settings.covers(layer):
             block.forward = _recomputed(block.forward, settings.by_op)
 
 

@@ -87,7 +87,7 @@ def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, layout: Parallelism) -
             module.forward = partial(_norm, module, border.group if sees_part else None)
         elif isinstance(module, nn.Embedding):
             module.forward = partial(_embed, module, border)
-        elif name != "output":  # the loss takes that one's shard itself
+        elif type(module) is nn.Linear:  # the output layer and FP8 ones take their shard themselves
             module.forward = partial(_linear, module)
     if model.last:
         model.norm.forward = _between(lambda x: x, model.norm.forward, border.enter)

@@ -1,0 +1,116 @@
+"""On NCCL and in BF16, a layout's gradients are as close to fp32's as one rank's are."""
+
+import json
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.gpu.parity import FP32, assert_losses_close, launcher, worst_error_ratio
+from tests.support import assert_ran, assert_same_training, keys
+
+COMPILE = keys(compile__enable=True)
+ASYNC_TP = keys(tp=2, async_tp=True) | COMPILE
+BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="op")
+
+LAYOUTS = {
+    "two": {
+        "fsdp": keys(batch=2),
+        "replicas": keys(replicate=2, batch=4),
+        "tp-accumulate": keys(tp=2, batch=2, fold=False),
+        "pp": keys(pp=2, microbatch=2),
+        "pp-v-shape": keys(pp=2, microbatch=2, schedule="ZBVZeroBubble"),
+        "cp": keys(cp=2),
+    },
+    "compiled": {
+        "async-tp": ASYNC_TP,
+        "cp-compile-recompute": keys(cp=2, compile__components="model") | COMPILE | BY_OP,
+    },
+    "four": {
+        "fsdp-tp": keys(tp=2, batch=4),
+        "tp-pp": keys(tp=2, pp=2, microbatch=2, schedule="Interleaved1F1B"),
+    },
+}
+TRAINS = keys(optimizer__lr=1e-3, optimizer__beta1=0.9, training__max_norm=0.1)
+LAUNCHES = {
+    "one": (
+        1,
+        {
+            "fp32": FP32,
+            "bf16": {},
+            "accumulate-compiled": keys(batch=2) | COMPILE,
+            "torch-adamw": FP32 | TRAINS,
+            "compiled-adamw": FP32 | TRAINS | COMPILE | keys(compile__components="optimizer"),
+            "syncs": (
+                keys(training__steps=5, metrics__log_freq=10, validation__enable=False),
+                "device_syncs",
+            ),
+            "profiled": keys(
+                training__steps=4,
+                profiling__profile_freq=4,
+                profiling__enable_profiling=True,
+                profiling__enable_memory_snapshot=True,
+            ),
+        },
+    ),
+    "two": (
+        2,
+        LAYOUTS["two"]
+        | {"cp-fp32": keys(cp=2) | FP32, "broken": (keys(tp=2), "removed_reduction")},
+    ),
+    "compiled": (2, LAYOUTS["compiled"]),
+    "four": (4, LAYOUTS["four"]),
+}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return launcher(tmp_path_factory, LAUNCHES)
+
+
+@pytest.mark.parametrize(
+    ("launch", "name"),
+    [("one", "accumulate-compiled")] + [(k, name) for k, each in LAYOUTS.items() for name in each],
+)
+def test_matches_one_rank(run, launch, name):
+    outcome, one = run(launch)[name], run("one")
+    assert worst_error_ratio(outcome, one["bf16"], one["fp32"]) <= 1.5
+    assert_losses_close(outcome, one["fp32"], 1e-3)
+
+
+def test_a_removed_reduction_fails_the_check(run):
+    broken, one = run("two")["broken"], run("one")
+    assert not any(broken.errors)
+    del broken.tensors["unequal replicas"]  # that alone gives it away; so must the error
+    assert worst_error_ratio(broken, one["bf16"], one["fp32"]) > 10
+
+
+def test_context_parallelism_in_fp32(run):
+    assert_same_training(run("two")["cp-fp32"], run("one")["fp32"], tolerance=1e-4)
+
+
+def test_async_tp_fuses(run):
+    log = "\n".join(run("compiled")["async-tp"].notes[0])
+    print(log)
+    assert ("4", "4") in re.findall(r"async-TP fused (\d+) of (\d+)", log)
+
+
+def test_the_compiled_update_is_torchs(run):
+    assert_same_training(run("one")["compiled-adamw"], run("one")["torch-adamw"])
+
+
+def test_a_step_that_logs_nothing_waits_once(run):
+    outcome = run("one")["syncs"]
+    assert_ran(outcome)
+    assert [len(waits) for waits in outcome.notes[0][1:4]] == [1, 1, 1], outcome.notes[0]
+
+
+def test_traces_and_snapshots(run):
+    outcome = run("one")["profiled"]
+    assert_ran(outcome)
+    trace, snapshot = (Path(m[6:]) for m in outcome.notes[0] if m.startswith("wrote "))
+    assert any(
+        event.get("cat") == "kernel" for event in json.loads(trace.read_text())["traceEvents"]
+    )
+    assert pickle.loads(snapshot.read_bytes())["segments"]

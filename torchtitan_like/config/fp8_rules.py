@@ -1,0 +1,152 @@
+"""The part of `rules` that is about FP8 and the block implementations."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchtitan_like.config.fp8 import Fp8
+from torchtitan_like.config.schema import Config
+
+_SIZE_MULTIPLE = {"block": 128, "mxfp8": 32}  # and 16 for the rest
+_DELAYED_KEYS = ("amax_history_len", "amax_algorithm", "margin")
+
+
+def resolve(config: Config) -> Config:
+    """Say what each `auto` means. That never depends on what is installed."""
+    fp8, block = config.fp8, config.model.block
+    if block == "auto":
+        block = "te_modules" if fp8.enable else "native"
+    if fp8.enable and fp8.recipe == "auto":
+        fp8 = replace(fp8, recipe="current" if block == "native" else "delayed")
+    if fp8.enable and fp8.format == "auto":
+        fp8 = replace(fp8, format="hybrid" if fp8.recipe in ("delayed", "current") else "e4m3")
+    return replace(config, model=replace(config.model, block=block), fp8=fp8)
+
+
+def problems(config: Config) -> Iterator[str]:
+    if config.model.block != "native":
+        yield from _te_block(config)
+    if config.fp8.enable:
+        yield from _torchao(config) if config.model.block == "native" else _te_fp8(config)
+        yield from _options(config)
+        yield from _sizes(config)
+
+
+def _te_block(config: Config) -> Iterator[str]:
+    layout = config.parallelism
+    cannot = {
+        "parallelism.enable_async_tensor_parallel: Inductor cannot fuse TE's matmuls": (
+            layout.enable_async_tensor_parallel
+        ),
+        f"parallelism.pipeline_parallel_schedule = {layout.pipeline_parallel_schedule}: TE's "
+        "backward runs only once": layout.zero_bubble,
+        'activation_checkpoint.selective_ac_option = "op": TE recomputes whole blocks': (
+            config.activation_checkpoint.by_op
+        ),
+        "training.mixed_precision_param = float32: TE's fused attention needs BF16": (
+            config.training.mixed_precision_param == "float32"
+        ),
+    }
+    for what, asked in cannot.items():
+        if asked:
+            yield (
+                f"model.block = {config.model.block} does not work with {what}. "
+                'Change that, or set model.block = "native".'
+            )
+    tp, cp = layout.tensor_parallel_degree, layout.context_parallel_degree
+    lengths = {"training.seq_len": config.training.seq_len}
+    if config.validation.enable:
+        lengths["validation.seq_len"] = config.validation_seq_len
+    for name, seq_len in lengths.items():
+        if config.model.block == "te_layer" and layout.sequence_parallel and seq_len % (tp * cp):
+            yield (
+                f"model.block = te_layer splits each sample's tokens, so {name} ({seq_len}) must "
+                f"be a multiple of the tensor and context degrees' product ({tp * cp})."
+            )
+
+
+def _torchao(config: Config) -> Iterator[str]:
+    fp8 = config.fp8
+    lacks = {
+        f"fp8.recipe = {fp8.recipe}": fp8.recipe not in ("current", "rowwise"),
+        f"fp8.attention = {fp8.attention}": fp8.attention != "off",
+        "fp8.params": fp8.params,
+    }
+    for what, asked in lacks.items():
+        if asked:
+            yield (
+                f"The native block gets its FP8 from torchao, and has no {what}. "
+                'Drop that, or set model.block = "te_modules".'
+            )
+    if fp8.recipe == "rowwise" and fp8.format != "e4m3":
+        yield 'fp8.recipe = rowwise has no hybrid format. Set fp8.format = "e4m3".'
+
+
+def _te_fp8(config: Config) -> Iterator[str]:
+    fp8 = config.fp8
+    native_only = {
+        "fp8.recipe = rowwise": fp8.recipe == "rowwise",
+        "fp8.emulate": fp8.emulate,
+        "fp8.skip_modules": fp8.skip_modules,
+    }
+    for what, asked in native_only.items():
+        if asked:
+            yield f'{what} is torchao\'s, and needs model.block = "native". Set that, or drop it.'
+    if fp8.params and fp8.recipe not in ("delayed", "current"):
+        yield (
+            f"fp8.params keeps one scale for each weight, and fp8.recipe = {fp8.recipe} wants one "
+            "for each block of it. Use delayed or current scaling, or turn fp8.params off."
+        )
+    if fp8.attention != "off" and config.model.head_dim != 128:
+        yield (
+            f"fp8.attention needs model.head_dim = 128, and it is {config.model.head_dim}. "
+            'Set fp8.attention = "off".'
+        )
+
+
+def _options(config: Config) -> Iterator[str]:
+    fp8, model = config.fp8, config.model
+    if config.training.mixed_precision_param == "float32" and not fp8.emulate:
+        yield 'fp8.enable computes around its matmuls in BF16. Set training.mixed_precision_param = "auto".'
+    if fp8.first_layers_bf16 + fp8.last_layers_bf16 >= model.n_layers:
+        yield (
+            f"fp8.first_layers_bf16 and fp8.last_layers_bf16 leave none of model.n_layers "
+            f"({model.n_layers}) in FP8. Lower them, or turn fp8.enable off."
+        )
+    if fp8.attention == "off" and fp8.attention_backward == "fp8":
+        yield 'fp8.attention_backward = fp8 needs FP8 attention. Set fp8.attention = "dpa".'
+    for name in _DELAYED_KEYS:  # FP8 attention is scaled that way under every recipe
+        unused = fp8.recipe != "delayed" and fp8.attention == "off"
+        if unused and getattr(fp8, name) != getattr(Fp8, name):
+            yield f"fp8.{name} is for delayed scaling, and fp8.recipe is {fp8.recipe}. Remove it."
+
+
+def _sizes(config: Config) -> Iterator[str]:
+    model, layout, fp8 = config.model, config.parallelism, config.fp8
+    tp = layout.tensor_parallel_degree
+    tokens = config.microbatch_size * config.training.seq_len // layout.context_parallel_degree
+    multiple = _SIZE_MULTIPLE.get(fp8.recipe, 16)
+    sizes = [
+        ("model.dim", model.dim, multiple),
+        ("model.ffn_dim", model.ffn_dim / tp, multiple),
+        ("model.n_heads x model.head_dim", model.n_heads * model.head_dim / tp, multiple),
+        ("model.n_kv_heads x model.head_dim", model.n_kv_heads * model.head_dim / tp, 16),
+        (
+            "(model.n_heads + 2 x model.n_kv_heads) x model.head_dim",
+            (model.n_heads + 2 * model.n_kv_heads) * model.head_dim / tp,
+            multiple,
+        ),
+        (
+            "training.seq_len x the microbatch",
+            tokens / (tp if layout.sequence_parallel else 1),
+            multiple,
+        ),
+    ]
+    if fp8.output:
+        sizes.append(("model.vocab_size", model.vocab_size / tp, 16))
+        sizes.append(("training.loss_chunk_tokens", config.training.loss_chunk_tokens, 16))
+    for name, size, needed in sizes:
+        if size % needed:
+            yield (
+                f"{name} comes to {size:.10g} on a rank, but FP8 matmuls with fp8.recipe = "
+                f"{fp8.recipe} need a multiple of {needed}. Change it, or the degree that splits it."
+            )

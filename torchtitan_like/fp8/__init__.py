@@ -1,0 +1,58 @@
+"""FP8, and the Transformer Engine (TE) blocks.
+
+Only this package imports TE or torchao, and only when the config asks for them. Otherwise each
+function here changes nothing.
+"""
+
+from torch import Tensor
+
+from torchtitan_like.config import Config
+from torchtitan_like.config.stages import plan_stages
+from torchtitan_like.fp8.output import Fp8Matmuls
+from torchtitan_like.fp8.support import check_fp8
+from torchtitan_like.loss import Matmuls
+from torchtitan_like.model import Llama
+from torchtitan_like.optim import Weight
+from torchtitan_like.step import Step
+from torchtitan_like.world import World
+
+__all__ = ["apply_blocks", "attach_to_step", "check_fp8", "output_matmuls", "state_tag"]
+
+
+def apply_blocks(model: Llama, config: Config, world: World) -> None:
+    """Choose what computes the blocks. The parameters and their names stay as they are."""
+    if config.model.block != "native":
+        from torchtitan_like.fp8.te_stage import use_te_blocks
+
+        use_te_blocks(model, config, world)
+    elif config.fp8.enable:
+        from torchtitan_like.fp8.torchao_linear import use_float8_linears
+
+        use_float8_linears(model, config, world)
+
+
+def output_matmuls(config: Config) -> type[Matmuls]:
+    return Fp8Matmuls if config.fp8.enable and config.fp8.output else Matmuls
+
+
+def attach_to_step(step: Step, weights: list[Weight], config: Config) -> dict[str, Tensor]:
+    """Returns the scales that a checkpoint should keep: this rank's, and live."""
+    if config.model.block == "native" or not config.fp8.enable:
+        return {}
+    from torchtitan_like.fp8.te_step import attach_te
+
+    return attach_te(step, weights, config.fp8)
+
+
+def state_tag(config: Config) -> str:
+    """Scales are worth restoring only into a run for which this is the same."""
+    fp8, layout = config.fp8, config.parallelism
+    stages = plan_stages(config.model, layout, config.training.seq_len)
+    return (
+        f"{config.model.block}, {fp8.recipe} {fp8.format} with a history of {fp8.amax_history_len}, "
+        f"attention {fp8.attention}/{fp8.attention_backward}, params {fp8.params}, "
+        f"BF16 layers {fp8.first_layers_bf16}+{fp8.last_layers_bf16}, "
+        f"DP {config.data_parallel_degree} x CP {layout.context_parallel_degree} x "
+        f"TP {layout.tensor_parallel_degree}, ranks of layers "
+        + " ".join(f"{stage.rank}:{len(stage.layers)}" for stage in stages)
+    )

@@ -1,0 +1,75 @@
+"""Whether this machine can do what the config asks. FP8 never falls back to BF16."""
+
+import importlib
+from types import ModuleType
+
+import torch
+
+from torchtitan_like.config import Config
+from torchtitan_like.errors import UserError
+from torchtitan_like.log import log
+from torchtitan_like.machine import device_name
+
+# From the first, up to but not including the second.
+TE_VERSIONS = ((2, 21), (3, 0))
+TE_TESTED = (2, 21)
+
+_FIRST_FP8_GPU = (8, 9)  # compute capability
+_RECIPE_NEEDS = {"block": ((9, 0), "Hopper"), "mxfp8": ((10, 0), "Blackwell")}
+_OR_NATIVE = 'Or set model.block = "native", which needs no Transformer Engine.'
+
+
+def check_fp8(config: Config, device: torch.device) -> None:
+    fp8, block = config.fp8, config.model.block
+    name = device_name(device)
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    if block != "native" and device.type != "cuda":
+        emulate = " Its FP8 runs anywhere with fp8.emulate, for testing." if fp8.enable else ""
+        raise UserError(
+            f"model.block = {block} needs an NVIDIA GPU, and this run has none. {_OR_NATIVE}{emulate}"
+        )
+    if fp8.enable and not fp8.emulate:
+        least, family = _RECIPE_NEEDS.get(fp8.recipe, (_FIRST_FP8_GPU, "Ada or Hopper"))
+        if capability < least:
+            raise UserError(
+                f"fp8.enable with fp8.recipe = {fp8.recipe} needs {family} GPUs or later, and this "
+                f"is a {name}. Choose another recipe, or turn fp8.enable off."
+            )
+        if fp8.attention != "off" and capability < (9, 0):
+            raise UserError(f'fp8.attention needs Hopper or later, not a {name}. Set it to "off".')
+    if block != "native":
+        check_te_version(import_te().__version__)
+    elif fp8.enable:
+        try:
+            importlib.import_module("torchao.float8")
+        except Exception as error:
+            raise UserError(
+                f"fp8.enable in the native block needs torchao, which does not import ({error}). "
+                "Run: pip install 'torchao>=0.17'"
+            ) from None
+
+
+def import_te() -> ModuleType:
+    try:
+        importlib.import_module("transformer_engine.pytorch")
+    except Exception as error:  # a broken install raises all kinds, from its shared libraries
+        fix = "Install it: pip install --no-build-isolation 'transformer-engine[pytorch]>=2.21,<3'."
+        if "cublasLt" in str(error):
+            fix = "It wants a newer cuBLAS than torch brought: pip install --upgrade nvidia-cublas."
+        raise UserError(
+            f"model.block asks for Transformer Engine, which does not import ({error}). {fix} "
+            f"docs/fp8.md has the details. {_OR_NATIVE}"
+        ) from None
+    return importlib.import_module("transformer_engine")
+
+
+def check_te_version(version: str) -> None:
+    found = tuple(int(part) for part in version.split(".")[:2])
+    least, beyond = TE_VERSIONS
+    if not least <= found < beyond:
+        raise UserError(
+            f"Transformer Engine is at {version}, and model.block needs {least[0]}.{least[1]} or a "
+            f"later {least[0]}.x. Install one of those. {_OR_NATIVE}"
+        )
+    if found != TE_TESTED:
+        log.warning(f"Transformer Engine {version} is untried: run tests/gpu before a long job")

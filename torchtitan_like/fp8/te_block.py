@@ -1,0 +1,128 @@
+"""A block that keeps Llama's parameters, and lends this rank's shards of them to a TE layer."""
+
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache, partial
+from typing import Any
+
+import torch
+import transformer_engine.pytorch as te
+from torch import Tensor, nn
+from transformer_engine.pytorch.attention.dot_product_attention import dot_product_attention
+
+from torchtitan_like.collectives import Group, ShareForParts
+from torchtitan_like.config import Config
+from torchtitan_like.errors import UserError
+from torchtitan_like.fp8.fused import MATRICES, NORMS, TE_NAMES, stack_rows
+from torchtitan_like.fp8.te_layers import TeLayer, TeModules
+from torchtitan_like.fp8.te_params import Fp8Params
+from torchtitan_like.fp8.te_recipes import Recipes, delayed_state
+from torchtitan_like.log import log
+from torchtitan_like.shards import local
+from torchtitan_like.world import World
+
+_CUDNN_FP8 = 2  # among TE's fused attention backends
+
+
+class TeBlock(nn.Module):
+    def __init__(
+        self,
+        native: nn.Module,
+        index: int,
+        config: Config,
+        world: World,
+        recipes: Recipes,
+        sequence_first: bool,
+    ) -> None:
+        super().__init__()
+        _check_parameters(native, config.model.block)
+        for name, child in native.named_children():
+            self.add_module(name, child)  # for their parameters; they are never called
+        kind = TeLayer if config.model.block == "te_layer" else TeModules
+        layer = kind(config, world, sequence_first)
+        self.call_layer = partial(torch.func.functional_call, layer)  # out of the module tree
+        self.te_names, self.recipes = TE_NAMES[config.model.block], recipes
+        self.in_fp8 = config.fp8.covers(index, config.model.n_layers)
+        self.recompute = config.activation_checkpoint.covers(index)
+        self.params = Fp8Params(self, world.device) if self.in_fp8 and config.fp8.params else None
+        self.state = delayed_state(layer, recipes) if self.in_fp8 else {}
+        split_tokens = world.tp.size() > 1 and config.parallelism.sequence_parallel
+        self.norm_parts = Group.of(world.tp) if split_tokens else None
+
+        if world.cp.size() > 1:
+            # TE's ring gives a rank the same two pieces of a sample as parallel/context.py does.
+            attention = layer if kind is TeLayer else layer.core_attention
+            ranks = world.cp.mesh.tolist()
+            attention.set_context_parallel_group(world.cp.get_group(), ranks, _ring_stream())
+        for module in layer.modules():
+            if isinstance(module, te.DotProductAttention):
+                module.forward = partial(self._attend, module.forward)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if self.recompute:
+            # torch's own checkpoint would recompute outside the FP8 autocast, with newer scales.
+            return te.checkpoint(self._compute, x, cos, sin, use_reentrant=False)
+        return self._compute(x, cos, sin)
+
+    def _compute(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        weights = {}
+        for key, name in NORMS.items():
+            weights[key] = local(self.get_parameter(name))
+            if self.norm_parts is not None:
+                weights[key] = ShareForParts.apply(weights[key], self.norm_parts)
+        for key, names in MATRICES.items():
+            parts = [local(self.get_parameter(name)) for name in names]
+            params = self.params
+            weights[key] = params.matrix(key, parts, x.dtype) if params else stack_rows(parts)
+        lent = {name: weights[key] for name, key in self.te_names.items()}
+        with nullcontext() if self.in_fp8 else self.recipes.autocast(None):
+            return self.call_layer(lent, (x, cos, sin), tie_weights=False)
+
+    def _attend(self, forward: Callable, *args: Any, **kwargs: Any) -> Tensor:
+        own = self.recipes.attention if self.in_fp8 and torch.is_grad_enabled() else None
+        try:
+            with self.recipes.autocast(own) if own else nullcontext():
+                out = forward(*args, **kwargs)
+        except ValueError as error:
+            if "No dot product attention backend" not in str(error):
+                raise
+            raise UserError(
+                "Transformer Engine has no attention kernel for this GPU, cuDNN and model.head_dim. "
+                'Set fp8.attention = "off" or model.block = "native"; NVTE_DEBUG=1 '
+                "NVTE_DEBUG_LEVEL=2 makes it say why."
+            ) from None
+        if torch.is_grad_enabled():
+            say_once(_attention_kernel())
+        return out
+
+
+def _check_parameters(native: nn.Module, block: str) -> None:
+    known = {*NORMS.values(), *(name for names in MATRICES.values() for name in names)}
+    if differing := known ^ {name for name, _ in native.named_parameters()}:
+        raise UserError(
+            f"model.block = {block} computes Llama's block, and this model's differs in "
+            f'{", ".join(sorted(differing))}. Set model.block = "native".'
+        )
+
+
+def _attention_kernel() -> str:
+    """The one that TE has just run. It says so nowhere public (2.21)."""
+    chosen = dot_product_attention._attention_backends
+    if chosen["use_flash_attention"]:
+        return "FlashAttention in BF16"
+    if not chosen["use_fused_attention"]:
+        return "unfused, in BF16"
+    if int(chosen["fused_attention_backend"]) != _CUDNN_FP8:
+        return "cuDNN in BF16"
+    return f"cuDNN in FP8, backward in {'FP8' if os.environ['NVTE_FP8_DPA_BWD'] == '1' else 'BF16'}"
+
+
+@cache
+def say_once(kernel: str) -> None:
+    log.info(f"attention kernel: {kernel}")
+
+
+@cache
+def _ring_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()

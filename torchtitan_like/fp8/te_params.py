@@ -1,0 +1,76 @@
+"""FP8 parameters: a block's matrices are held as bytes, made from the fp32 masters once a step."""
+
+from typing import Any
+
+import torch
+import transformer_engine.pytorch as te
+from torch import Tensor, nn
+
+from torchtitan_like.fp8.fp8_bytes import Fp8Bytes
+from torchtitan_like.fp8.fused import MATRICES, stack_rows
+from torchtitan_like.shards import local
+
+_E4M3_MAX = 448.0
+
+
+class Fp8Params:
+    """One block's. Parameters that TE uses as one matrix share a scale, over all their shards."""
+
+    def __init__(self, block: nn.Module, device: torch.device) -> None:
+        for name in (name for names in MATRICES.values() for name in names):
+            linear = block.get_submodule(name.removesuffix(".weight"))
+            weight = block.get_parameter(name)
+            bytes = torch.empty_like(weight, dtype=torch.uint8)
+            linear.weight = nn.Parameter(Fp8Bytes(bytes, weight.dtype))
+        self.scales = torch.ones(len(MATRICES), device=device)
+        unused_amax = torch.zeros(1, device=device)
+        self.quantizers = {
+            key: te.Float8Quantizer(scale, unused_amax, te.DType.kFloat8E4M3, columnwise=False)
+            for key, scale in zip(MATRICES, self.scales.split(1), strict=True)
+        }
+
+    def matrix(self, key: str, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+        """TE's own FP8 tensor, from this rank's gathered parameters."""
+        quantizer = self.quantizers[key].copy()
+        quantizer.set_usage(rowwise=True, columnwise=torch.is_grad_enabled())
+        matrix = _AsTeTensor.apply(quantizer, dtype, *parts)
+        return matrix if torch.is_grad_enabled() else matrix.dequantize()
+
+
+class _AsTeTensor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, quantizer: Any, dtype: torch.dtype, *parts: Fp8Bytes) -> Tensor:
+        ctx.rows = [len(part) for part in parts]
+        return quantizer.create_tensor_from_data(stack_rows([p.bytes for p in parts]), dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return None, None, *grad.split(ctx.rows)
+
+
+@torch.no_grad()
+def cast_masters(
+    blocks: dict[str, Fp8Params], shards: dict[str, tuple[Tensor, nn.Parameter]], group: Any
+) -> None:
+    """Rewrite the bytes. `blocks` is by name, and `shards` has each name's master and parameter."""
+    matrices = [
+        (params.quantizers[key], [shards[f"{block}.{name}"] for name in names])
+        for block, params in blocks.items()
+        for key, names in MATRICES.items()
+    ]
+    nothing = next(iter(blocks.values())).scales.new_zeros(1)  # a rank's shard may be empty
+    masters = [
+        master if master.numel() else nothing for _, parts in matrices for master, _ in parts
+    ]
+    amaxes = torch.stack(torch._foreach_norm(masters, torch.inf))
+    if group.size() > 1:
+        torch.distributed.all_reduce(amaxes, torch.distributed.ReduceOp.MAX, group)
+    shared = torch.stack([each.max() for each in amaxes.split([len(p) for _, p in matrices])])
+    scales = _E4M3_MAX / shared.clamp(min=1e-12)
+    for params, own in zip(blocks.values(), scales.split(len(MATRICES)), strict=True):
+        params.scales.copy_(own)
+    for quantizer, parts in matrices:
+        for master, parameter in parts:
+            if master.numel():
+                bytes = local(parameter.detach()).bytes  # type: ignore[attr-defined]
+                quantizer.quantize(master, out=quantizer.create_tensor_from_data(bytes))

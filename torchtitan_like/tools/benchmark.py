@@ -1,0 +1,154 @@
+"""Time the real trainer on a named workload, with torchtitan beside it when that is installed."""
+
+import argparse
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchtitan_like.config import Config, load_config
+from torchtitan_like.errors import UserError, writing
+from torchtitan_like.log import log
+
+_8B = "--model.flavor 8B --training.seq_len 8192"
+WORKLOADS = {
+    "8b-l8": f"{_8B} --model.n_layers 8 --training.local_batch_size 2",
+    "1b": "--model.flavor 1B --model.no-tie_embeddings --training.seq_len 8192 "
+    "--training.local_batch_size 4",
+    "8b": f"{_8B} --training.local_batch_size 1 --training.global_batch_size 16",
+}
+FOLDING = "folding"  # not a training run: see folding.py
+
+VARIANTS = {
+    "bf16": "",
+    "te_modules-bf16": "--model.block te_modules",
+    "te_layer-bf16": "--model.block te_layer",
+    "native-fp8": "--fp8.enable --model.block native",
+    "te_modules-fp8": "--fp8.enable --model.block te_modules",
+    "te_layer-fp8": "--fp8.enable --model.block te_layer",
+    "fp8-all": "--fp8.enable --fp8.output --fp8.attention dpa --training.loss_chunk_tokens 8192",
+}
+_EVERY_RUN = "--compile.enable --optimizer.lr 3e-4 --metrics.log_freq 5 --training.steps 20"
+_WARM_UP_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Result:
+    workload: str
+    trainer: str
+    speeds: list[
+        float
+    ]  # tokens/s between each two logged steps, after the warm-up; none if it failed
+    peak_memory_gib: float
+    last_loss: float | None
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="benchmark",
+        description=__doc__,
+        epilog="Flags of the trainer, such as --training.steps 40, go last and apply to each run.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "workloads",
+        nargs="+",
+        choices=[*WORKLOADS, FOLDING],
+        metavar="WORKLOAD",
+        help=", ".join([*WORKLOADS, FOLDING]),
+    )
+    parser.add_argument(
+        "--variants",
+        nargs="+",
+        choices=VARIANTS,
+        default=["bf16"],
+        metavar="NAME",
+        help=", ".join(VARIANTS) + " (default: bf16)",
+    )
+    parser.add_argument("--alone", action="store_true", help="leave torchtitan out")
+    parser.add_argument("--output", type=Path, help="keep each run's folder and log in here")
+    split = next(
+        (i for i, word in enumerate(argv) if word[:2] == "--" and "." in word.split("=")[0]),
+        len(argv),
+    )
+    arguments, overrides = parser.parse_args(argv[:split]), argv[split:]
+
+    with_peer = not arguments.alone and importlib.util.find_spec("torchtitan") is not None
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, results = arguments.output or Path(scratch), []
+        for workload in arguments.workloads:
+            if workload == FOLDING:
+                from torchtitan_like.tools.folding import compare_folding
+
+                compare_folding(overrides)
+                continue
+            for result in _run_workload(workload, arguments.variants, overrides, with_peer, folder):
+                log.info(_row(result))
+                results.append(result)
+    if results:
+        print(f"{'workload':<10}{'trainer':<20}{'tokens/s':>9}  {'(range)':<18}peak GiB  last loss")
+        print("\n".join(_row(result) for result in results))
+    if not all(result.speeds for result in results):
+        raise UserError("Not every run finished. The end of each one's log is above.")
+
+
+def _run_workload(
+    workload: str, variants: list[str], overrides: list[str], with_peer: bool, folder: Path
+) -> Iterator[Result]:
+    flags = {
+        variant: [*f"{WORKLOADS[workload]} {_EVERY_RUN} {VARIANTS[variant]}".split(), *overrides]
+        for variant in variants
+    }
+    configs: dict[str, Config] = {name: load_config(words, 1) for name, words in flags.items()}
+    if any(config.training.steps <= _WARM_UP_STEPS for config in configs.values()):
+        raise UserError(f"training.steps must be above {_WARM_UP_STEPS}, which only warm up.")
+    runs = {name: ("torchtitan_like.train", words) for name, words in flags.items()}
+    for name, config in configs.items() if with_peer else ():
+        peer = "torchtitan-fp8" if config.fp8.enable else "torchtitan-bf16"
+        runs.setdefault(peer, ("torchtitan_like.tools.torchtitan_peer", flags[name]))
+    for name, (module, words) in runs.items():
+        yield _run(workload, name, module, words, folder.resolve() / f"{workload}-{name}")
+
+
+def _run(workload: str, trainer: str, module: str, flags: list[str], folder: Path) -> Result:
+    """Each run has a process of its own, so that none inherits another's memory or caches."""
+    package_parent = str(Path(__file__).parents[2])
+    search_path = os.pathsep.join(filter(None, [package_parent, os.environ.get("PYTHONPATH")]))
+    env = {"PYTORCH_ALLOC_CONF": "expandable_segments:True", **os.environ}
+    command = [sys.executable, "-m", module, *flags, f"--job.dump_folder={folder}"]
+    log.info(f"running {trainer} on {workload}")
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "log.txt").open("w") as output:
+            done = subprocess.run(
+                command, env=env | {"PYTHONPATH": search_path}, stdout=output, stderr=output
+            )
+    if done.returncode:
+        ending = "\n".join((folder / "log.txt").read_text().splitlines()[-15:])
+        log.warning(f"{trainer} failed on {workload}. Its log ends:\n{ending}")
+        return Result(workload, trainer, speeds=[], peak_memory_gib=0, last_loss=None)
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return Result(
+        workload,
+        trainer,
+        speeds=[line["tokens_per_second"] for line in lines if line["step"] > _WARM_UP_STEPS],
+        peak_memory_gib=max(line["peak_memory_gib"] for line in lines),
+        last_loss=lines[-1]["loss"],
+    )
+
+
+def _row(result: Result) -> str:
+    if not result.speeds:
+        return f"{result.workload:<10}{result.trainer:<20}{'failed':>9}"
+    spread = f"({min(result.speeds):,.0f} - {max(result.speeds):,.0f})"
+    loss = "not finite" if result.last_loss is None else f"{result.last_loss:.3f}"
+    return (
+        f"{result.workload:<10}{result.trainer:<20}{statistics.median(result.speeds):>9,.0f}  "
+        f"{spread:<18}{result.peak_memory_gib:>8.1f}{loss:>11}"
+    )
