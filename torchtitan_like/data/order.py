@@ -4,6 +4,7 @@ There is no state and no index, so any position costs the same to reach. Checkpo
 order: a change to it needs a new ORDER_VERSION.
 """
 
+import functools
 import hashlib
 import math
 from collections.abc import Sequence
@@ -12,22 +13,26 @@ from fractions import Fraction
 import numpy as np
 
 ORDER_VERSION = 1
+_BLOCK = 1024  # places permuted at once, which costs numpy little more than one does
 
 
 def shuffled(start: int, stop: int, size: int, seed: int, stream: int = 0) -> list[int]:
     """Items `start` to `stop` of an endless run of epochs, each a permutation of range(size)."""
     samples: list[int] = []
     while start < stop:
-        epoch, first = divmod(start, size)
-        count = min(stop - start, size - first)
-        places = np.arange(first, first + count, dtype=np.uint64)
-        samples += _permute(places, size, f"{seed} {stream} {epoch}").tolist()
-        start += count
+        epoch, place = divmod(start, size)
+        offset = place % _BLOCK
+        block = _permuted(place - offset, size, f"{seed} {stream} {epoch}")
+        taken = block[offset : offset + stop - start]
+        samples += taken
+        start += len(taken)
     return samples
 
 
-def _permute(places: np.ndarray, size: int, key: str) -> np.ndarray:
+@functools.lru_cache(256)
+def _permuted(first: int, size: int, key: str) -> tuple[int, ...]:
     """A Feistel network permutes a power of four; it is repeated on what lands beyond `size`."""
+    places = np.arange(first, min(first + _BLOCK, size), dtype=np.uint64)
     round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest(), "<u8")  # eight rounds
     half = max(2, ((size - 1).bit_length() + 1) // 2)
     bits, mask = np.uint64(half), np.uint64(2**half - 1)
@@ -38,7 +43,7 @@ def _permute(places: np.ndarray, size: int, key: str) -> np.ndarray:
             left, right = right, (left + _scramble(right ^ round_key)) & mask
         places[pending] = (left << bits) | right
         pending = pending[places[pending] >= size]
-    return places
+    return tuple(places.tolist())
 
 
 def _scramble(x: np.ndarray) -> np.ndarray:

@@ -124,3 +124,13 @@ def test_transformers_gives_the_same_ids(tokenizer_files):
     file = tokenizer_files["huggingface"] / "tokenizer.json"
     theirs = transformers.PreTrainedTokenizerFast(tokenizer_file=str(file))
     assert load_tokenizer(file).encode(prose(3000)) == theirs.encode(prose(3000))
+
+
+@pytest.mark.slow
+def test_transformers_reads_a_tiktoken_file_alike(tokenizer_files, monkeypatch):
+    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", "")  # it caches by path, in the system's temp folder
+    convert = pytest.importorskip("transformers.convert_slow_tokenizer")
+    file = tokenizer_files["tiktoken"] / "tokenizer.model"
+    theirs = convert.TikTokenConverter(vocab_file=str(file))
+    assert theirs.pattern == load_tokenizer(file).PATTERN
+    assert load_tokenizer(file).encode(prose(3000)) == theirs.converted().encode(prose(3000)).ids
