@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from torchtitan_like.checkpoint.state import Shard
+from torchtitan_like.checkpoint.state import Shard, row_blocks
 from torchtitan_like.config.hugging_face import read_shape
 from torchtitan_like.data import Tokenizer, load_tokenizer
 from torchtitan_like.errors import UserError
@@ -86,8 +86,9 @@ class _Reader:
         self._places: dict[str, tuple[Path, str]] = {}
         for path in files:
             with _opened(path) as file:
+                keys = file.keys()
                 # Old versions of transformers also saved RoPE's frequencies.
-                for theirs in (key for key in file.keys() if not key.endswith(".inv_freq")):  # noqa: SIM118
+                for theirs in (key for key in keys if not key.endswith(".inv_freq")):
                     name, stored = our_names.get(theirs, theirs), file.get_slice(theirs)
                     if stored.get_dtype() not in ("F64", "F32", "F16", "BF16"):
                         raise UserError(
@@ -108,13 +109,10 @@ class _Reader:
         shape = self.shapes[name]
         if shape != self.shapes.get(other):
             return False
-        whole = tuple(map(range, shape))
-        for piece in Shard(
-            "weights", name, shape, whole, torch.empty(shape, device="meta")
-        ).pieces():
-            first, second = torch.empty(2, *piece.values.shape)
-            self.read(name, piece.region, first)
-            self.read(other, piece.region, second)
+        for block in row_blocks(tuple(map(range, shape))):
+            first, second = torch.empty(2, *map(len, block))
+            self.read(name, block, first)
+            self.read(other, block, second)
             if not torch.equal(first, second):
                 return False
         return True

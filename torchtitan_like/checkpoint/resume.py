@@ -114,9 +114,9 @@ def _own_checkpoint(
 ) -> tuple[Stored, dict[Path, str]]:
     folder, asked = config.checkpoint_folder, config.checkpoint.load_step
     if asked != -1 and asked not in steps:
+        has = f"only the steps {sorted(steps)}" if steps else "no checkpoint"
         raise UserError(
-            f"checkpoint.load_step is {asked}, but {folder} has "
-            f"{f'only the steps {sorted(steps)}' if steps else 'no checkpoint'}. Correct or unset it."
+            f"checkpoint.load_step is {asked}, but {folder} has {has}. Correct or unset it."
         )
     passed_over, faults = {}, []
     for step in steps:
@@ -144,7 +144,7 @@ def _own_checkpoint(
 
 
 def _initial_source(config: Config, world: World) -> Source:
-    settings, path = config.checkpoint, Path(config.initial_load_path or "").expanduser()
+    settings, path = config.checkpoint, Path(os.path.expanduser(config.initial_load_path or ""))
     if settings.initial_load_in_hf or os.path.exists(path / "config.json"):
         if not settings.initial_load_model_only:
             raise UserError(
@@ -168,7 +168,7 @@ def _check_same_origin(stored: Stored, config: Config) -> None:
     asked, before = config.initial_load_path, stored.settings.get("checkpoint.initial_load_path")
     if before is None and stored.settings.get("checkpoint.initial_load_in_hf"):
         before = stored.settings.get("model.hf_assets_path")
-    paths = {path and Path(path).expanduser().resolve() for path in (asked, before)}
+    paths = {path and os.path.realpath(os.path.expanduser(path)) for path in (asked, before)}
     if asked and len(paths) > 1:
         raise UserError(
             f"checkpoint.initial_load_path asks for {asked}, but {stored.folder} is from a run "

@@ -12,7 +12,7 @@ from torchtitan_like.config.schema import Model
 from torchtitan_like.model import Llama
 from torchtitan_like.optim import AdamW, Weight
 
-PIECE_BYTES = 2**26  # what saving and loading handle at a time, and so all the memory they need
+PIECE_VALUES = 2**24  # what saving and loading handle at a time, and so all the memory they need
 
 
 class Progress(NamedTuple):
@@ -44,14 +44,20 @@ class Shard:
     region: tuple[range, ...]
     values: Tensor
 
-    def pieces(self, limit: int = PIECE_BYTES) -> Iterator["Shard"]:
-        """Views of whole rows, of at most `limit` bytes unless one row is larger."""
-        if self.values.numel():
-            rows, *columns = self.region
-            count = max(1, limit // (math.prod(map(len, columns)) * self.values.itemsize))
-            for top in range(0, len(rows), count):
-                cut = slice(top, top + count)
-                yield replace(self, region=(rows[cut], *columns), values=self.values[cut])
+    def pieces(self) -> Iterator["Shard"]:
+        """Views of it, which are small enough to copy."""
+        for block in row_blocks(self.region):
+            top = block[0].start - self.region[0].start
+            yield replace(self, region=block, values=self.values[top : top + len(block[0])])
+
+
+def row_blocks(region: tuple[range, ...]) -> Iterator[tuple[range, ...]]:
+    """Whole rows, of at most PIECE_VALUES unless one row has more. An empty region has none."""
+    rows, *columns = region
+    if width := math.prod(map(len, columns)):
+        count = max(1, PIECE_VALUES // width)
+        for top in range(0, len(rows), count):
+            yield (rows[top : top + count], *columns)
 
 
 def weight_shards(state: State) -> list[Shard]:

@@ -1,5 +1,6 @@
 """The named model shapes."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -68,5 +69,9 @@ def _with_hugging_face_shape(values: dict[str, Any]) -> dict[str, Any]:
         raise UserError(
             'model.flavor = "hf" needs a folder with a config.json. Set model.hf_assets_path.'
         )
-    shape = {f"model.{k}": value for k, value in read_shape(Path(folder).expanduser()).items()}
-    return shape | values | {"model.hf_assets_path": folder}
+    shape = read_shape(Path(os.path.expanduser(folder)))
+    return (
+        {f"model.{name}": value for name, value in shape.items()}
+        | values
+        | {"model.hf_assets_path": folder}
+    )

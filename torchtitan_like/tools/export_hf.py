@@ -1,0 +1,110 @@
+"""Write a checkpoint as a Hugging Face folder: weights, config and tokenizer."""
+
+import json
+import math
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from torchtitan_like.checkpoint.folder import clear_scratch, scratch_path
+from torchtitan_like.checkpoint.hugging_face import INDEX, WEIGHTS, their_names
+from torchtitan_like.checkpoint.hugging_face_tokenizer import write_tokenizer
+from torchtitan_like.checkpoint.state import row_blocks
+from torchtitan_like.config.hugging_face import config_json
+from torchtitan_like.errors import UserError, writing
+from torchtitan_like.log import log
+from torchtitan_like.tools.trained import Trained, open_trained, parser_for_checkpoint
+
+FILE_BYTES = 5 * 10**9
+_DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}  # with safetensors' names
+
+
+def main(argv: list[str]) -> None:
+    parser = parser_for_checkpoint("export_hf", __doc__)
+    parser.add_argument("output", metavar="OUTPUT_DIR", help="a new or empty folder")
+    parser.add_argument("--dtype", choices=_DTYPES, default="float32", help="default: %(default)s")
+    args = parser.parse_args(argv)
+    output = Path(os.path.expanduser(args.output))
+    with writing(output):
+        if output.exists():
+            clear_scratch(output)
+            if any(output.iterdir()):
+                raise UserError(f"{output} is not empty. Give a new folder, or empty this one.")
+    trained = open_trained(args.checkpoint, args.tokenizer)
+    export(trained, output, args.dtype)
+    print(f"Exported {trained.stored.folder} to {output} in {args.dtype}.")
+
+
+def export(trained: Trained, output: Path, dtype: str, file_bytes: int = FILE_BYTES) -> None:
+    scratch, tokenizer = scratch_path(output), trained.tokenizer
+    ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_id", None) for role in ("bos", "eos")}
+    config = config_json(trained.model, trained.seq_len) | ids | {"torch_dtype": dtype}
+    try:
+        with writing(output):
+            scratch.mkdir(parents=True)
+            if tokenizer is None:
+                log.warning("The run had only token files. --tokenizer adds their tokenizer.")
+            else:
+                write_tokenizer(tokenizer, scratch)
+            _write_weights(trained, scratch, dtype, file_bytes)
+            _write_json(scratch / "generation_config.json", ids)
+            _write_json(scratch / "config.json", config)
+            # config.json goes last: without it, nothing takes the folder for a model.
+            for path in sorted(scratch.iterdir(), key=lambda path: path.name == "config.json"):
+                path.rename(output / path.name)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def _write_weights(trained: Trained, folder: Path, dtype: str, file_bytes: int) -> None:
+    names, itemsize = their_names(trained.model.n_layers), getattr(torch, dtype).itemsize
+    sizes = {name: math.prod(shape) * itemsize for name, shape in trained.shapes.items()}
+    groups: list[dict[str, int]] = []
+    for name, size in sizes.items():
+        if name not in names:
+            raise UserError(
+                f"{name} has no Hugging Face name. Add one to checkpoint/hugging_face.py."
+            )
+        if not groups or sum(groups[-1].values()) + size > file_bytes:
+            groups.append({})
+        groups[-1][name] = size
+    files = [f"model-{n + 1:05}-of-{len(groups):05}.safetensors" for n in range(len(groups))]
+    files = files if len(files) > 1 else [WEIGHTS]
+    with tqdm(total=sum(sizes.values()), unit="B", unit_scale=True, disable=None) as progress:
+        for file, group in zip(files, groups, strict=True):
+            _write_safetensors(trained, folder / file, group, dtype, progress)
+    if len(files) > 1:
+        where = {names[n]: file for file, group in zip(files, groups, strict=True) for n in group}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
+        _write_json(folder / INDEX, index)
+
+
+def _write_safetensors(
+    trained: Trained, path: Path, sizes: dict[str, int], dtype: str, progress: tqdm
+) -> None:
+    """A block of rows at a time. The library's writer wants a whole file's tensors in memory."""
+    names, shapes, end = their_names(trained.model.n_layers), trained.shapes, 0
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    for name, size in sizes.items():
+        offsets = [end, end := end + size]
+        entries[names[name]] = dict(dtype=_DTYPES[dtype], shape=shapes[name], data_offsets=offsets)
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name in sizes:
+            for block in row_blocks(tuple(map(range, shapes[name]))):
+                values = torch.empty([len(each) for each in block], dtype=getattr(torch, dtype))
+                trained.stored.tensors.read(name, block, values)
+                if dtype == "float16" and values.isinf().any():
+                    raise UserError(f"{name} is too large for --dtype float16. Use bfloat16.")
+                file.write(values.view(torch.uint8).numpy().data)
+                progress.update(values.nbytes)

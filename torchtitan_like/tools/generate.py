@@ -1,0 +1,117 @@
+"""Sample text from a checkpoint, on one GPU or the CPU."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from torchtitan_like import machine
+from torchtitan_like.config.schema import Training
+from torchtitan_like.data import Tokenizer
+from torchtitan_like.errors import UserError
+from torchtitan_like.estimate import GIB, parameter_count
+from torchtitan_like.log import log
+from torchtitan_like.model import Attention, Llama
+from torchtitan_like.tools.trained import Trained, open_trained, parser_for_checkpoint
+
+# cuDNN builds a kernel for each length, and here every token has a new one.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def main(argv: list[str]) -> None:
+    parser = parser_for_checkpoint("generate", __doc__)
+    add = parser.add_argument
+    add("--prompt", required=True, metavar="TEXT", help="the text to continue; it may be empty")
+    add("--max-tokens", type=int, default=100, metavar="N", help="new ones (default: %(default)s)")
+    add("--temperature", type=float, default=0.8, help="0 is greedy (default: %(default)s)")
+    add("--top-k", type=int, default=0, metavar="K", help="only the likeliest (default: all)")
+    add("--seed", type=int, default=0, help="default: %(default)s")
+    args = parser.parse_args(argv)
+    for name in ("max_tokens", "temperature", "top_k", "seed"):
+        if not 0 <= (value := getattr(args, name)) < 2**63:
+            parser.error(f"--{name.replace('_', '-')} is {value}, but must be from 0 to 2^63")
+
+    trained = open_trained(args.checkpoint, args.tokenizer)
+    if (tokenizer := trained.tokenizer) is None:
+        raise UserError(
+            f"{trained.stored.folder} has no tokenizer, because its run read token files. Give "
+            "the one that wrote them as --tokenizer."
+        )
+    ids = _prompt_ids(args.prompt, tokenizer)
+    if len(ids) + args.max_tokens > trained.seq_len + 1:
+        log.warning(f"The text may run past the {trained.seq_len} tokens of the training samples.")
+    model = load_model(trained, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    samples = sample(model, ids, tokenizer, args.temperature, args.top_k, args.seed)
+    print(tokenizer.decode([*ids, *islice(samples, args.max_tokens)]))
+
+
+def _prompt_ids(prompt: str, tokenizer: Tokenizer) -> list[int]:
+    """As a document began in training: with its own token, or after the end of another."""
+    ids = tokenizer.encode(prompt.encode(errors="replace").decode())
+    if tokenizer.bos_id not in (None, tokenizer.eos_id):
+        return [tokenizer.bos_id or 0, *ids]
+    if ids:
+        return ids
+    if tokenizer.eos_id is None:
+        raise UserError("--prompt is empty, and the tokenizer has no start token. Give some text.")
+    return [tokenizer.eos_id]
+
+
+def load_model(trained: Trained, device: torch.device) -> Llama:
+    dtype = machine.compute_dtype(Training(), device)
+    need = parameter_count(trained.model) * dtype.itemsize
+    room = torch.cuda.mem_get_info()[0] if device.type == "cuda" else machine.host_memory()
+    if need > room:
+        raise UserError(
+            f"The model needs {need / GIB:.1f} GiB, but the {machine.device_name(device)} has "
+            f"{room / GIB:.1f} GiB. Export it with export_hf, and serve it on several GPUs."
+        )
+    with torch.device("meta"):
+        model = Llama(trained.model).to(dtype).requires_grad_(False)
+    for name, parameter in model.to_empty(device=device).named_parameters():
+        trained.stored.tensors.read(name, tuple(map(range, parameter.shape)), parameter)
+    return model
+
+
+class CachedAttention:
+    """Keeps the keys and values: it is given the prompt once, and then a token at a time."""
+
+    def __init__(self) -> None:
+        self.past: tuple[Tensor, Tensor] | None = None
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [1, heads, seq, size]
+        is_prompt = self.past is None
+        if self.past is not None:
+            k, v = torch.cat([self.past[0], k], dim=2), torch.cat([self.past[1], v], dim=2)
+        self.past = (k, v)
+        with sdpa_kernel(_KERNELS):
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=is_prompt, enable_gqa=True)
+        return out.transpose(1, 2)
+
+
+def sample(
+    model: Llama, prompt: list[int], tokenizer: Tokenizer, temperature: float, top_k: int, seed: int
+) -> Iterator[int]:
+    """The ids that follow, until the model ends the document."""
+    for module in model.modules():
+        if isinstance(module, Attention):
+            module.attend = CachedAttention().attend
+    device, generator = model.norm.weight.device, torch.Generator().manual_seed(seed)
+    new, seen = prompt, 0
+    while True:
+        positions = torch.arange(seen, seen + len(new), device=device)
+        logits = model(torch.tensor([new], device=device), positions[None])  # [1, new, vocab]
+        logits = logits[0, -1, : tokenizer.vocab_size].double().cpu()  # the rest have no text
+        if not logits.isfinite().all():
+            raise UserError("The model's logits are not finite. Use an earlier checkpoint.")
+        logits, ids = logits.topk(1 if temperature == 0 else min(top_k or len(logits), len(logits)))
+        weights = ((logits - logits[0]) / (temperature or 1)).exp()
+        chosen = int(ids[torch.multinomial(weights, 1, generator=generator)])
+        if chosen == tokenizer.eos_id:
+            return
+        yield chosen
+        new, seen = [chosen], seen + len(new)
