@@ -87,7 +87,7 @@ def run_rank(rank, ranks, folder):
         world_size=ranks,
         timeout=timedelta(seconds=180),
     )
-    # A rank that fails alone leaves the others stuck, and then this group's timeout ends the launch.
+    # A rank that fails alone leaves the others stuck, and this group's timeout ends the launch.
     everyone = dist.new_group(backend="gloo", timeout=timedelta(seconds=30))
     for index, case in enumerate(json.loads((folder / "cases.json").read_text())):
         torch.compiler.reset()

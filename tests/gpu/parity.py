@@ -1,6 +1,6 @@
 """Comparing low-precision gradients with fp32 ones."""
 
-from functools import cache
+from concurrent.futures import ThreadPoolExecutor
 
 from tests.support import Case, assert_ran, keys, launch, relative_error, small_job
 
@@ -30,19 +30,22 @@ FP32 = keys(precision="float32")
 
 
 def launcher(tmp_path_factory, launches, job=GRADIENT_JOB):
-    """{name: (ranks, {case: settings or (settings, around)})} -> a function that runs each once."""
+    """{name: (ranks, {case: settings or (settings, around)})} -> a look-up of outcomes.
 
-    @cache
-    def run(name):
+    The launches run side by side, since each spends most of its time starting and compiling.
+    """
+
+    def run(name, folder):
         ranks, entries = launches[name]
-        folder = tmp_path_factory.mktemp(name)
         cases = {}
         for case, entry in entries.items():
             settings, around = entry if isinstance(entry, tuple) else (entry, "messages")
             cases[case] = Case(small_job(folder / case, job | settings), f"tests.faults:{around}")
         return launch(ranks, cases, folder, device="cuda")
 
-    return run
+    with ThreadPoolExecutor(len(launches)) as pool:
+        folders = [tmp_path_factory.mktemp(name) for name in launches]
+        return dict(zip(launches, pool.map(run, launches, folders), strict=True)).get
 
 
 def gradient_errors(outcome, exact):

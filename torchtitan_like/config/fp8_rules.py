@@ -106,7 +106,7 @@ def _te_fp8(config: Config) -> Iterator[str]:
 def _options(config: Config) -> Iterator[str]:
     fp8, model = config.fp8, config.model
     if config.training.mixed_precision_param == "float32" and not fp8.emulate:
-        yield 'fp8.enable computes around its matmuls in BF16. Set training.mixed_precision_param = "auto".'
+        yield 'fp8.enable goes with BF16. Set training.mixed_precision_param = "bfloat16".'
     if fp8.first_layers_bf16 + fp8.last_layers_bf16 >= model.n_layers:
         yield (
             f"fp8.first_layers_bf16 and fp8.last_layers_bf16 leave none of model.n_layers "
@@ -148,5 +148,5 @@ def _sizes(config: Config) -> Iterator[str]:
         if size % needed:
             yield (
                 f"{name} comes to {size:.10g} on a rank, but FP8 matmuls with fp8.recipe = "
-                f"{fp8.recipe} need a multiple of {needed}. Change it, or the degree that splits it."
+                f"{fp8.recipe} need a multiple of {needed}. Change it, or what splits it."
             )

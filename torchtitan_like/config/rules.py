@@ -212,5 +212,9 @@ def _options(config: Config) -> Iterator[str]:
             f"profiling.profile_freq ({profiling.profile_freq}) is less than profiler_warmup + "
             f"profiler_active ({cycle}). Raise it, or lower those."
         )
+    if config.data.mixture and (
+        config.training.dataset_path or config.training.dataset != "builtin"
+    ):
+        yield "data.mixture and training.dataset or dataset_path both name the data. Keep one."
     if not config.job.dump_folder:
         yield "job.dump_folder is empty. Name a folder for the run."

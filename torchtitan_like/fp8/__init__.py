@@ -49,7 +49,7 @@ def state_tag(config: Config) -> str:
     fp8, layout = config.fp8, config.parallelism
     stages = plan_stages(config.model, layout, config.training.seq_len)
     return (
-        f"{config.model.block}, {fp8.recipe} {fp8.format} with a history of {fp8.amax_history_len}, "
+        f"{config.model.block}, {fp8.recipe} {fp8.format} with history {fp8.amax_history_len}, "
         f"attention {fp8.attention}/{fp8.attention_backward}, params {fp8.params}, "
         f"BF16 layers {fp8.first_layers_bf16}+{fp8.last_layers_bf16}, "
         f"DP {config.data_parallel_degree} x CP {layout.context_parallel_degree} x "

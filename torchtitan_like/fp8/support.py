@@ -26,7 +26,7 @@ def check_fp8(config: Config, device: torch.device) -> None:
     if block != "native" and device.type != "cuda":
         emulate = " Its FP8 runs anywhere with fp8.emulate, for testing." if fp8.enable else ""
         raise UserError(
-            f"model.block = {block} needs an NVIDIA GPU, and this run has none. {_OR_NATIVE}{emulate}"
+            f"model.block = {block} needs an NVIDIA GPU, and there is none. {_OR_NATIVE}{emulate}"
         )
     if fp8.enable and not fp8.emulate:
         least, family = _RECIPE_NEEDS.get(fp8.recipe, (_FIRST_FP8_GPU, "Ada or Hopper"))

@@ -52,7 +52,7 @@ class TeBlock(nn.Module):
 
         if world.cp.size() > 1:
             # TE's ring gives a rank the same two pieces of a sample as parallel/context.py does.
-            attention = layer if kind is TeLayer else layer.core_attention
+            attention: Any = layer if kind is TeLayer else layer.core_attention
             ranks = world.cp.mesh.tolist()
             attention.set_context_parallel_group(world.cp.get_group(), ranks, _ring_stream())
         for module in layer.modules():
@@ -88,7 +88,7 @@ class TeBlock(nn.Module):
             if "No dot product attention backend" not in str(error):
                 raise
             raise UserError(
-                "Transformer Engine has no attention kernel for this GPU, cuDNN and model.head_dim. "
+                "Transformer Engine has no attention kernel for this GPU and model.head_dim. "
                 'Set fp8.attention = "off" or model.block = "native"; NVTE_DEBUG=1 '
                 "NVTE_DEBUG_LEVEL=2 makes it say why."
             ) from None

@@ -2,18 +2,23 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torchao.float8 import CastConfig, Float8LinearConfig
 from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
-from torchao.float8.float8_training_tensor import hp_tensor_and_scale_to_float8
+from torchao.float8.float8_training_tensor import (
+    Float8TrainingTensor,
+    hp_tensor_and_scale_to_float8,
+)
 from torchao.float8.float8_utils import amax_to_scale
 
-from torchtitan_like.collectives import Group, all_reduce
+from torchtitan_like.collectives import Group, all_gather, all_reduce, reduce_scatter
 from torchtitan_like.config import Config
 from torchtitan_like.model import Llama
+from torchtitan_like.parallel.tensor import Border
 from torchtitan_like.shards import local
 from torchtitan_like.world import World
 
@@ -47,15 +52,31 @@ def use_float8_linears(model: Llama, config: Config, world: World) -> None:
                 setattr(layer, name, _Linear.from_float(linears[name], settings))
             gathers = world.tp.size() > 1 and config.parallelism.sequence_parallel
             if gathers and fp8.recipe == "current" and chosen and len(chosen) == len(linears):
-                cast = partial(_cast_before_gather, getattr(layer, chosen[0]), Group.of(world.tp))
-                layer.register_forward_pre_hook(cast)
+                border = Border.of(world.tp, config.parallelism)
+                layer.enter = partial(_enter_in_fp8, getattr(layer, chosen[0]), border)  # type: ignore[assignment]
 
 
-def _cast_before_gather(linear: _Linear, tp: Group, _layer: nn.Module, inputs: tuple) -> tuple:
+def _enter_in_fp8(linear: _Linear, border: Border, x: Tensor) -> Tensor:
     """Half the bytes to gather, and no cast between the gather and the matmul to stop a fusion."""
     if not torch.is_grad_enabled():
-        return inputs
-    x, *rest = inputs
-    scale = amax_to_scale(all_reduce(x.detach().abs().max(), tp, "max"), torch.float8_e4m3fn)
-    x = hp_tensor_and_scale_to_float8(x, scale, torch.float8_e4m3fn, linear.linear_mm_config)
-    return (x, *rest)
+        return border.enter(x)
+    tp = border.group
+    return _CastAndGather.apply(
+        x, linear.linear_mm_config, border.token_dim, tp.name, tp.size, tp.rank
+    )
+
+
+@torch.compiler.allow_in_graph  # Dynamo would take the gradient of an FP8 result to be FP8 too
+class _CastAndGather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mm_config: Any, dim: int, *group: Any) -> Tensor:
+        ctx.dim, ctx.group = dim, Group(*group)
+        scale = amax_to_scale(all_reduce(x.abs().max(), ctx.group, "max"), torch.float8_e4m3fn)
+        cast = hp_tensor_and_scale_to_float8(x, scale, torch.float8_e4m3fn, mm_config)
+        data = cast._data if x.is_cuda else cast._data.view(torch.uint8)  # gloo has no FP8 types
+        whole = all_gather(data, dim, ctx.group).view(torch.float8_e4m3fn)
+        return Float8TrainingTensor(whole, scale, x.dtype, mm_config)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return reduce_scatter(grad, ctx.dim, ctx.group), *[None] * 5

@@ -68,7 +68,8 @@ def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, layout: Parallelism) -
     for path, module in model.named_modules():
         *parents, name = path.split(".")
         if name in SPLIT_LAYERS:
-            module.forward = _between(border.enter, module.forward, border.leave)
+            enter = getattr(module, "enter", border.enter)  # an FP8 layer has its own way in
+            module.forward = _between(enter, module.forward, border.leave)
         held = [key for key, _ in module.named_parameters(recurse=False)]
         if not held:
             continue
