@@ -30,6 +30,7 @@ def main() -> None:
         RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port
     )
 
+    sys.argv[1:] = _flags(config, folder)  # it takes a copy as it is imported
     from torchtitan import train
     from torchtitan.components.metrics import BaseLogger
     from torchtitan.models.llama3 import TransformerModelArgs, llama3_args
@@ -59,7 +60,6 @@ def main() -> None:
 
     (folder / "metrics.jsonl").unlink(missing_ok=True)
     BaseLogger.log = record  # the logger that it uses when TensorBoard is off
-    sys.argv[1:] = _flags(config, folder)
     train.main(train.Trainer)
 
 
