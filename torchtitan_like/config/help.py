@@ -4,17 +4,16 @@ import textwrap
 import typing
 from collections.abc import Iterator
 
-import tomli_w
-
 from torchtitan_like.config.keys import FROM_FLAVOR, Key, keys_of
 from torchtitan_like.config.schema import Config
-from torchtitan_like.config.values import describe
+from torchtitan_like.config.torchtitan.keys import FOREIGN, RENAMED, TRANSLATED
+from torchtitan_like.config.values import as_toml, describe
 
 _USAGE = """\
 usage: torchrun [--nproc_per_node N] train.py --job.config_file FILE [--section.key VALUE ...]
 
 Every key can be set in the file or as a flag, and the flag wins. A switch is turned on by
---a.b or --a.b true, and off by --a.no-b or --a.b false.
+--a.b or --a.b true, and off by --a.no-b or --a.b false. torchtitan's keys are read too.
 """
 
 
@@ -40,7 +39,28 @@ def markdown() -> str:
         for key in keys:
             short = key.name.removeprefix(f"{name}.")
             lines.append(f"| `{short}` | {_takes(key)} | {_default(key)} | {key.help} |")
-    return "\n".join(lines)
+    return "\n".join([*lines, *_torchtitan_tables()])
+
+
+def _torchtitan_tables() -> Iterator[str]:
+    yield "\n## torchtitan's other keys\n\n[torchtitan.md](torchtitan.md) says how they are read."
+    yield "\n### Renamed\n\n| Key | Is read as |\n|---|---|"
+    for name, renamed in RENAMED.items():
+        on, off = (renamed.convert(value) for value in (True, False))
+        how = "" if on is True else f": true is `{as_toml(on)}`, and false is `{as_toml(off)}`"
+        yield f"| `{name}` | `{renamed.new}`{how} |"
+    yield "\n### Translated\n\n" + ", ".join(f"`{name}`" for name in TRANSLATED)
+    yield "\n### Refused where they ask for something\n"
+    yield "| Key | Accepted values | Any, while this has its default | Why others are refused |"
+    yield "|---|---|---|---|"
+    for name, foreign in FOREIGN.items():
+        if foreign.lack:
+            idle = ", ".join(f"`{as_toml(value)}`" for value in foreign.idle)
+            when = foreign.when and f"`{foreign.when}`"
+            yield f"| `{name}` | {idle} | {when} | {foreign.lack}. |"
+    yield "\n### Accepted with any value\n"
+    yield "These change no result, or only tune something that another key must switch on.\n"
+    yield from (f"- `{n}`" for n, key in FOREIGN.items() if not key.lack and n not in TRANSLATED)
 
 
 def _sections() -> Iterator[tuple[str, str, list[Key]]]:
@@ -55,11 +75,7 @@ def _takes(key: Key) -> str:
 def _default(key: Key) -> str:
     if key.default is FROM_FLAVOR:
         return "the flavor's"
-    if key.default is None:
-        return "unset"
-    if isinstance(key.default, tuple):
-        return "[" + ", ".join(f'"{item}"' for item in key.default) + "]"
-    return tomli_w.dumps({"v": key.default}).removeprefix("v = ").strip()
+    return "unset" if key.default is None else as_toml(key.default)
 
 
 if __name__ == "__main__":

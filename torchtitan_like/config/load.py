@@ -1,22 +1,28 @@
 """From a command line to a resolved and checked `Config`."""
 
 import dataclasses
+import difflib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 
-from torchtitan_like.config import rules
+from torchtitan_like.config import rules, torchtitan
 from torchtitan_like.config.flavors import with_shape
-from torchtitan_like.config.keys import FROM_FLAVOR, fill, keys_of
+from torchtitan_like.config.keys import fill, keys_of
 from torchtitan_like.config.schema import Config
 from torchtitan_like.config.sources import Setting, find_config, read_file, read_flags
+from torchtitan_like.config.toml_file import shorten
 from torchtitan_like.config.values import typed_value
-from torchtitan_like.errors import UserError, did_you_mean
+from torchtitan_like.errors import UserError
+from torchtitan_like.log import log
 
 KEYS = {key.name: key for key in keys_of(Config)}
+MAX_FILES = 32  # in a chain of job.extends
+
+_ACCEPTED = torchtitan.THEIR_KEYS | KEYS
+_SECTIONS = {name.rsplit(".", n)[0] for name in _ACCEPTED for n in range(1, name.count(".") + 1)}
 
 # These say how to read a config, so they are not part of the one that results.
 _DIRECTIVES = ("config_file", "extends", "dry_run")
@@ -30,11 +36,12 @@ def load_config(argv: Sequence[str] = (), world_size: int | None = None) -> Conf
     if world_size is None:
         world_size = _world_size()
     flags = _typed(read_flags([str(word) for word in argv]))
-    values = {name: key.default for name, key in KEYS.items() if key.default is not FROM_FLAVOR}
+    files = []
     for name in ("job.extends", "job.config_file"):
-        if flags.get(name):
-            values |= _file_values(find_config(flags[name], Path(), name))
-    config = rules.resolve(fill(Config, with_shape(values | flags)), world_size)
+        if name in flags and flags[name].value:
+            files += _read_chain(find_config(flags[name].value, Path(), name))
+    values = torchtitan.translate(files, flags)
+    config = rules.resolve(fill(Config, with_shape(values)), world_size)
     rules.check(config)
     return config
 
@@ -51,33 +58,53 @@ def to_toml(config: Config) -> str:
 
 def _world_size() -> int:
     text = os.environ.get("WORLD_SIZE", "1")
-    if not text.isdecimal() or int(text) < 1:
+    if not text.isdecimal() or len(text) > 9 or int(text) < 1:
         raise UserError(f"WORLD_SIZE is {text!r}. Set it to the number of ranks, or unset it.")
     return int(text)
 
 
-def _file_values(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+def _read_chain(path: Path, children: tuple[Path, ...] = ()) -> list[dict[str, Setting]]:
+    """The settings of the files that `path` extends, the furthest first, and then its own."""
     if path.resolve() in children:
-        raise UserError(f"job.extends leads from {path} back to itself. Break the circle.")
-    values = _typed(read_file(path))
-    if "job.config_file" in values:
+        raise UserError(
+            f"job.extends leads from {path} back to itself. Break the circle, or rename a file "
+            "that has the name of the shipped config that it extends."
+        )
+    if len(children) == MAX_FILES:
+        raise UserError(
+            f"job.extends in {children[0]} starts a chain of more than {MAX_FILES} files, the "
+            "limit. Merge some of them: --job.dry_run prints a file that stands alone."
+        )
+    settings = _typed(read_file(path))
+    if not settings:
+        log.warning(f"{path} sets nothing")
+    if "job.config_file" in settings:
         raise UserError(f"{path} sets job.config_file. To build on another file, use job.extends.")
-    if not values.get("job.extends"):
-        return values
-    parent = find_config(values["job.extends"], path.parent, f"job.extends in {path}")
-    return _file_values(parent, (*children, path.resolve())) | values
+    if "job.extends" not in settings or not settings["job.extends"].value:
+        return [settings]
+    parent = find_config(settings["job.extends"].value, path.parent, f"job.extends in {path}")
+    return [*_read_chain(parent, (*children, path.resolve())), settings]
 
 
-def _typed(settings: dict[str, Setting]) -> dict[str, Any]:
+def _typed(settings: dict[str, Setting]) -> dict[str, Setting]:
+    typed = {}
     for name, setting in settings.items():
-        if name not in KEYS:
-            raise UserError(f"{name} in {setting.origin} is not a known key.{_suggest(name)}")
-    return {name: typed_value(KEYS[name], setting) for name, setting in settings.items()}
+        if name in _ACCEPTED:
+            typed[name] = Setting(typed_value(_ACCEPTED[name], setting), setting.origin)
+        elif name not in _SECTIONS or setting.value != {}:
+            shown = shorten(name if name.isprintable() and name else ascii(name))
+            raise UserError(f"{shown} in {setting.origin} is not a known key.{_suggest(name)}")
+    return typed
 
 
 def _suggest(name: str) -> str:
+    if name in _SECTIONS:
+        return f" It is a section: write [{name}] above its keys, or --{name}.KEY as a flag."
     last = name.rpartition(".")[2]
     elsewhere = [known for known in KEYS if known.rpartition(".")[2] == last]
     if elsewhere:
         return f" Did you mean {' or '.join(elsewhere)}?"
-    return did_you_mean(name, KEYS) or " --help lists the keys."
+    # A misspelt key of torchtitan's leads to its present name.
+    names = {old: torchtitan.present_name(old) for old in _ACCEPTED}
+    close = difflib.get_close_matches(shorten(name), [*names, *_SECTIONS], n=1)
+    return f" Did you mean {names.get(close[0], close[0])}?" if close else " --help lists the keys."

@@ -1,17 +1,13 @@
 """Where settings come from: TOML files and the command line. Neither knows the schema."""
 
-import codecs
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import tomli
-
+from torchtitan_like.config.toml_file import read_toml, shorten
 from torchtitan_like.errors import UserError, did_you_mean
-
-MAX_FILE_BYTES = 2**20
-MAX_NESTING = 16
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when installed, and beside it in a checkout.
@@ -29,6 +25,7 @@ class Words(tuple[str, ...]):
 class Setting:
     value: Any
     origin: str  # for messages: a file's path, or "the command line"
+    written: str = ""  # for messages: "key = value", if it was translated from another key
 
 
 def read_flags(argv: list[str]) -> dict[str, Setting]:
@@ -37,6 +34,8 @@ def read_flags(argv: list[str]) -> dict[str, Setting]:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             flags.append((_normal(name), [value] if equals else []))
+        elif re.match(r"[-\u2010-\u2015\u2212]+[A-Za-z_-]+\.[A-Za-z][\w.-]*(=|$)", word):
+            raise UserError(f"{word!r} is not a flag. Start it with two plain hyphens, --.")
         elif flags:
             flags[-1][1].append(word)
         else:
@@ -53,54 +52,37 @@ def read_flags(argv: list[str]) -> dict[str, Setting]:
 
 
 def find_config(name: str, beside: Path, key: str) -> Path:
-    """The file that `key` names: relative to `beside`, or else a shipped config."""
-    for path in (beside / os.path.expanduser(name), SHIPPED_CONFIGS / name):
-        if os.path.exists(path):
-            return path
+    """The file that `key` names: relative to `beside`, or for a bare name a shipped config."""
+    if os.path.exists(path := beside / os.path.expanduser(name)):
+        return path
+    if os.sep not in name and os.path.exists(SHIPPED_CONFIGS / name):
+        return SHIPPED_CONFIGS / name
     shipped = [path.name for path in sorted(SHIPPED_CONFIGS.glob("*.toml"))]
     raise UserError(
-        f"{key}: there is no file {beside / name}.{did_you_mean(Path(name).name, shipped)} "
+        f"{key}: there is no file {shorten(str(path))}.{did_you_mean(path.name, shipped)} "
         f"Give a path, or one of the shipped configs: {', '.join(shipped)}."
     )
 
 
 def read_file(path: Path) -> dict[str, Setting]:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}. Give a TOML file.") from None
-    if len(raw) > MAX_FILE_BYTES:
-        raise UserError(
-            f"{path} is larger than 1 MiB, the limit for a config. Is it the right file?"
-        )
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        table = tomli.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}, is not valid UTF-8. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid TOML: {error}.") from None
+    """Under dotted names. An empty table is kept, as {}: it may stand where a value should."""
     settings: dict[str, Setting] = {}
-    _flatten(table, (), str(path), settings)
+    _flatten(read_toml(path), (), str(path), settings)
     return settings
 
 
 def _flatten(
     table: dict[str, Any], parents: tuple[str, ...], origin: str, settings: dict[str, Setting]
 ) -> None:
-    if len(parents) > MAX_NESTING:
-        raise UserError(f"{origin} nests tables deeper than {MAX_NESTING}, the limit for a config.")
     for last, value in table.items():
         name = _normal(".".join((*parents, last)))
-        if isinstance(value, dict):
+        if isinstance(value, dict) and value:
             _flatten(value, (*parents, last), origin, settings)
         elif name in settings:
-            raise UserError(f"{origin} sets {name} twice, in different spellings. Remove one.")
+            raise UserError(f"{origin} sets {shorten(name)} twice, spelt two ways. Remove one.")
         else:
             settings[name] = Setting(value, origin)
 
 
 def _normal(name: str) -> str:
-    return name.lower().replace("-", "_")
+    return name.strip().lower().replace("-", "_")

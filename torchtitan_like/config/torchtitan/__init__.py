@@ -1,0 +1,10 @@
+"""Reading torchtitan's Llama configs of July 2024, v0.1.0 and v0.2.2.
+
+`keys` lists its keys that are not ours, `translate` and `float8` turn them into ours, and
+`defaults` says what differs where a file is silent. No other module reads those keys.
+"""
+
+from torchtitan_like.config.torchtitan.keys import THEIR_KEYS, present_name
+from torchtitan_like.config.torchtitan.translate import translate
+
+__all__ = ["THEIR_KEYS", "present_name", "translate"]

@@ -1,0 +1,80 @@
+"""torchtitan's Float8 is torchao's, which here is the native block with fp8.enable."""
+
+from torchtitan_like.config.flavors import with_shape
+from torchtitan_like.config.torchtitan.keys import FLOAT8
+from torchtitan_like.config.torchtitan.layers import Layers
+from torchtitan_like.errors import UserError
+from torchtitan_like.log import log
+
+_CONVERTERS, _RECIPE, _FILTER = "model.converters", f"{FLOAT8}.recipe_name", f"{FLOAT8}.filter_fqns"
+_BY_SIZE = "auto_filter_small_kn"
+
+
+def translate_float8(layers: Layers) -> None:
+    if _CONVERTERS not in layers:
+        return
+    for converter in layers[_CONVERTERS]:
+        if converter.lower() not in ("float8", FLOAT8):
+            instead = ' For MXFP8, set fp8.enable and fp8.recipe = "mxfp8".'
+            raise UserError(
+                f"{layers.stated(_CONVERTERS)} asks for something that this trainer lacks: its "
+                f'only converter is "float8". Remove {converter!r}.'
+                + (instead if converter.lower().endswith("mx") else "")
+            )
+    layers.imply(_CONVERTERS, "fp8.enable", bool(layers[_CONVERTERS]))
+    if not layers[_CONVERTERS] or not layers["fp8.enable"]:
+        return
+    layers.imply(_CONVERTERS, "model.block", "native")
+    if layers[_RECIPE]:
+        layers.imply(_RECIPE, "fp8.recipe", layers[_RECIPE].replace("tensorwise", "current"))
+    if layers[f"{FLOAT8}.emulate"]:
+        layers.imply(f"{FLOAT8}.emulate", "fp8.emulate", True)
+    _choose_linears(layers)
+
+
+def _choose_linears(layers: Layers) -> None:
+    """torchtitan converts every linear layer that its filter lets through, the output too."""
+    filters, rowwise = layers[_FILTER] or (), layers["fp8.recipe"] == "rowwise"
+    sizes = _linear_sizes(layers)
+    small = [
+        name for name, size in sizes.items() if _BY_SIZE in filters and _too_small(*size, rowwise)
+    ]
+    if len(small) == len(sizes):
+        log.warning(f"{_BY_SIZE} finds every layer of this model too small for FP8")
+    skipped = [name for name in dict.fromkeys([*filters, *small]) if name != _BY_SIZE]
+    if in_blocks := tuple(name for name in skipped if name != "output"):
+        layers.imply(_FILTER, "fp8.skip_modules", in_blocks)
+
+    output = sizes["output"][1] % 16 == 0 and not any(name in "output" for name in skipped)
+    asked = layers["fp8.output"]
+    if _FILTER in layers or "fp8.output" not in layers:
+        layers.imply(_FILTER if _FILTER in layers else _CONVERTERS, "fp8.output", output)
+    if rowwise and layers["fp8.output"] and not asked:
+        raise UserError(
+            f"{layers.stated('fp8.recipe')} covers the output layer, which has no rowwise FP8 "
+            f'here. Add "output" to {_FILTER}, or set fp8.output = true for one scale a tensor.'
+        )
+
+
+def _linear_sizes(layers: Layers) -> dict[str, tuple[int, int]]:
+    """Inputs and outputs of each whole layer: torchtitan filters before it shards."""
+    values = with_shape(layers.values())
+    dim, ffn_dim = values["model.dim"], values["model.ffn_dim"]
+    q, kv = (values[f"model.{n}"] * values["model.head_dim"] for n in ("n_heads", "n_kv_heads"))
+    return {
+        "attention.wq": (dim, q),
+        "attention.wk": (dim, kv),
+        "attention.wv": (dim, kv),
+        "attention.wo": (q, dim),
+        "feed_forward.w1": (dim, ffn_dim),
+        "feed_forward.w2": (ffn_dim, dim),
+        "feed_forward.w3": (dim, ffn_dim),
+        "output": (dim, values["model.vocab_size"]),
+    }
+
+
+def _too_small(inputs: int, outputs: int, rowwise: bool) -> bool:
+    """torchao's thresholds, restated because a dry run must work without it. A test compares."""
+    if rowwise:
+        return inputs <= 1024 or outputs <= (4096 if inputs <= 2048 else 2048)
+    return inputs <= 4096 and outputs <= 1024
