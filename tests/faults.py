@@ -4,6 +4,7 @@ import logging
 import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -11,7 +12,8 @@ import torch.distributed as dist
 from torch.distributed import _symmetric_memory
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchtitan_like import collectives, model
+from tests.support import write_tokens
+from torchtitan_like import collectives, model, run
 from torchtitan_like.data import IGNORE
 from torchtitan_like.log import log
 from torchtitan_like.parallel import compile as compiling
@@ -175,3 +177,38 @@ def device_syncs():
             yield notes
         finally:
             torch.cuda.set_sync_debug_mode("default")
+
+
+@contextmanager
+def _rank_1_reads(path_for):
+    open_corpus = run.open_corpus
+
+    def redirected(model, training, *args, **kwargs):
+        if dist.get_rank() == 1:
+            training = replace(training, dataset_path=str(path_for(Path(training.dataset_path))))
+        return open_corpus(model, training, *args, **kwargs)
+
+    with patch.object(run, "open_corpus", redirected):
+        yield
+
+
+def other_data_on_rank_1():
+    return _rank_1_reads(lambda path: write_tokens(path.with_name("other.npy"), vocab_size=255))
+
+
+def no_data_on_rank_1():
+    return _rank_1_reads(lambda path: path.with_name("nothing.npy"))
+
+
+@contextmanager
+def qk_norm():
+    """The model as a fork might change it: a norm on each query head."""
+    init = model.Attention.__init__
+
+    def with_norm(self, shape):
+        init(self, shape)
+        self.q_norm = torch.nn.RMSNorm(shape.head_dim, eps=1e-5)
+        self.attend = lambda q, k, v: model.causal_attention(self.q_norm(q), k, v)
+
+    with patch.object(model.Attention, "__init__", with_norm):
+        yield

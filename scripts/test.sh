@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Run the checks, installing what they need if it is missing.
+#
+#   scripts/test.sh              lint, types and all tests
+#   scripts/test.sh quick        the tests that take under a minute together
+#   scripts/test.sh ARGS...      pytest ARGS..., such as tests/gpu
+set -euo pipefail
+ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
+source "$ROOT/scripts/environment.sh"
+use_environment test
+cd "$ROOT"
+
+if [[ "${1:-}" == quick ]]; then
+    exec "$PYTHON" -m pytest -q -m "not slow" --ignore tests/gpu "${@:2}"
+elif [[ $# -gt 0 ]]; then
+    exec "$PYTHON" -m pytest "$@"
+fi
+"$PYTHON" -m ruff check .
+"$PYTHON" -m ruff format --check .
+"$PYTHON" -m mypy
+# A file's tests share their launches, so they stay on one worker.
+exec "$PYTHON" -m pytest -q -n 2 --dist loadfile

@@ -1,0 +1,145 @@
+"""The trainer as people start it: by script, by torchrun on one node or two, and installed."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import ROOT, flags, keys, read_metrics, run_python, small_job, torchrun
+
+pytestmark = pytest.mark.slow
+
+OFF_GPU = {"CUDA_VISIBLE_DEVICES": "", "PYTHON": sys.executable}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def shell(command, cwd, **env):
+    env = os.environ | OFF_GPU | env
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=240)
+
+
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one")
+    done = run_python("train.py", *flags(small_job(folder)))
+    assert done.returncode == 0, done.stderr
+    return read_metrics(folder / "run")
+
+
+def assert_same_metrics(folder, expected):
+    for ours, theirs in zip(read_metrics(folder / "run"), expected, strict=True):
+        assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-5)
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-5)
+
+
+def test_the_script_trains_the_debug_model_on_real_text(tmp_path):
+    done = shell([ROOT / "run_llama_train.sh", "--training.steps", "10"], tmp_path)
+    assert done.returncode == 0, done.stderr
+    lines = read_metrics(tmp_path / "outputs" / "debug_model")
+    assert lines[-1]["loss"] < lines[0]["loss"] - 2
+    assert "warning: Training on the builtin dataset" in done.stderr
+    assert "step 10/10  loss" in done.stderr
+
+
+def test_two_nodes_match_one_process(tmp_path, one_process):
+    job, port = flags(small_job(tmp_path, keys(tp=2, batch=4))), free_port()
+
+    def node(rank):
+        agent = f"--nnodes=2 --node_rank={rank} --nproc_per_node=2 --master_addr=127.0.0.1"
+        launcher = ["-m", "torch.distributed.run", *agent.split(), f"--master_port={port}"]
+        return run_python(*launcher, "train.py", *job)
+
+    with ThreadPoolExecutor(2) as pool:
+        for done in pool.map(node, range(2)):
+            assert done.returncode == 0, done.stderr
+    assert_same_metrics(tmp_path, one_process)
+
+
+def test_the_slurm_script_starts_torchrun(tmp_path, one_process):
+    """Slurm's two commands are stand-ins here; everything from torchrun down is real."""
+    for name, body in {"srun": 'exec "$@"', "scontrol": "echo 127.0.0.1"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    done = shell(
+        [ROOT / "scripts" / "train.slurm", *flags(small_job(tmp_path))],
+        tmp_path,
+        PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
+        SLURM_SUBMIT_DIR=str(ROOT),
+        SLURM_JOB_NODELIST="here",
+        SLURM_JOB_NUM_NODES="1",
+        SLURM_JOB_ID="7",
+        MASTER_PORT=str(free_port()),
+        NGPU="1",
+        CONFIG_FILE=os.devnull,
+    )
+    assert done.returncode == 0, done.stderr
+    assert_same_metrics(tmp_path, one_process)
+
+
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [
+        (keys(tp=4), "parallelism.tensor_parallel_degree"),
+        (keys(batch=4, training__dataset_path="nowhere.txt"), "training.dataset_path"),
+    ],
+)
+def test_a_mistake_ends_all_ranks_with_one_message(tmp_path, settings, key):
+    done = torchrun(2, "train.py", *flags(small_job(tmp_path, settings)))
+    assert done.returncode != 0
+    (message,) = (line for line in done.stderr.splitlines() if line.startswith("error: "))
+    assert key in message
+    assert "torchtitan_like/" not in done.stderr  # no traceback of ours
+
+
+def test_a_model_too_large_for_the_machine_says_what_it_needs(tmp_path):
+    arguments = ["--job.config_file", "llama_8b.toml", "--model.flavor", "405B"]
+    done = run_python(ROOT / "train.py", *arguments, cwd=tmp_path)
+    assert done.returncode == 1
+    assert done.stderr.startswith("error: This job needs at least")
+    assert len(done.stderr.splitlines()) == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_benchmark_runs_the_trainer(tmp_path):
+    job = flags(small_job(tmp_path, keys(training__steps=8, compile__enable=False)))
+    done = run_python("scripts/benchmark.py", "8b-l8", "--alone", "--output", tmp_path, *job)
+    assert done.returncode == 0, done.stderr
+    speeds = sorted(line["tokens_per_second"] for line in read_metrics(tmp_path / "8b-l8-bf16")[5:])
+    assert done.stdout.splitlines()[1].split()[:3] == ["8b-l8", "bf16", f"{speeds[1]:,.0f}"]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_trains_from_outside_the_checkout(tmp_path, source):
+    if source == "wheel":
+        built = run_python("-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT)
+        assert built.returncode == 0, built.stderr
+        (what,) = (tmp_path / "dist").glob("*.whl")  # made from the sdist, so that is whole too
+    elif shutil.which("git") and (ROOT / ".git").exists():
+        what = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("this is not a git checkout")
+    site = tmp_path / "site"
+    options = ["--no-deps", "--no-build-isolation", "--no-index", "--target", site]
+    installed = run_python("-m", "pip", "install", *options, what)
+    assert installed.returncode == 0, installed.stderr
+    assert not (site / "torchtitan_like" / "train.py").is_symlink()
+
+    env = {"PYTHONPATH": str(site)}
+    found = run_python(
+        "-c", "import torchtitan_like as t; print(t.__file__)", env=env, cwd=tmp_path
+    )
+    assert found.stdout.startswith(str(site))
+    job = ["--job.config_file", "debug_model.toml", "--training.steps", "2"]
+    done = run_python("-m", "torchtitan_like.train", *job, env=env, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert len(read_metrics(tmp_path / "outputs" / "debug_model")) == 2
+    assert "prepare_data" in shell([site / "bin" / "torchtitan-like"], tmp_path, **env).stdout

@@ -1,0 +1,135 @@
+"""What must hold across ranks besides equal training: precision, skipped steps, errors, fusion."""
+
+import pytest
+import torch
+
+from tests.support import (
+    Case,
+    assert_ran,
+    assert_same_training,
+    keys,
+    launch,
+    relative_error,
+    small_job,
+)
+
+pytestmark = pytest.mark.slow
+
+BF16 = keys(precision="bfloat16", training__steps=1)
+BF16_LAYOUTS = {"tp": keys(tp=2, batch=4), "pp": keys(pp=2), "fsdp": keys(batch=4)}
+SELDOM_LOGGED = keys(training__steps=5, metrics__log_freq=10)
+ONE_BLOCK = keys(model__n_layers=1, training__steps=1)
+ASYNC_TP = keys(tp=2, async_tp=True, compile__enable=True, compile__components="model")
+
+
+def run(ranks, folder, entries):
+    cases = {
+        name: Case(small_job(folder / name, settings), around and f"tests.faults:{around}")
+        for name, (settings, around) in entries.items()
+    }
+    return launch(ranks, cases, folder)
+
+
+@pytest.fixture(scope="module")
+def one(tmp_path_factory):
+    entries = {
+        "base": ({}, None),
+        "one-block": (ONE_BLOCK, None),
+        "bf16": (BF16, "attention_dtypes"),
+        "nan": (SELDOM_LOGGED, "nan_at_step_3"),
+        "clean": (SELDOM_LOGGED, None),
+    }
+    return run(1, tmp_path_factory.mktemp("one"), entries)
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    entries = {f"bf16-{name}": (BF16 | s, "attention_dtypes") for name, s in BF16_LAYOUTS.items()}
+    entries |= {
+        "nan-replicas": (SELDOM_LOGGED | keys(replicate=2, batch=4), "nan_at_step_3"),
+        "nan-pp": (SELDOM_LOGGED | keys(pp=2), "nan_at_step_3"),
+        "nan-forever": (SELDOM_LOGGED | keys(batch=4), "nan_from_step_3"),
+        "broken": (keys(tp=2), "removed_reduction"),
+        "folded": (ONE_BLOCK | keys(tp=2), "collectives_and_cats"),
+        "unfolded": (ONE_BLOCK | keys(tp=2, fold=False), "collectives_and_cats"),
+        "async-tp": (ONE_BLOCK | ASYNC_TP, "async_tp_on_cpu"),
+        "async-tp-unfolded": (ONE_BLOCK | ASYNC_TP | keys(fold=False), "async_tp_on_cpu"),
+        "async-tp-no-gpu": (ASYNC_TP, None),
+        "other-data": (keys(batch=4), "other_data_on_rank_1"),
+        "missing-data": (keys(batch=4), "no_data_on_rank_1"),
+        "qk-norm-tp": (keys(tp=2, sp=False), "qk_norm"),
+        "qk-norm-fsdp": (keys(batch=4), "qk_norm"),
+    }
+    return run(2, tmp_path_factory.mktemp("two"), entries)
+
+
+@pytest.mark.parametrize("name", BF16_LAYOUTS)
+def test_bf16_computes_in_bf16_with_fp32_masters_and_rope(one, two, name):
+    for outcome in (one["bf16"], two[f"bf16-{name}"]):
+        assert_ran(outcome)
+        for notes in outcome.notes:
+            assert set(notes) == {("torch.bfloat16", "torch.float32")}
+        master = outcome.tensors["master"]["output.weight"]
+        assert not master.equal(master.bfloat16().float())
+    for parameter, moment in one["bf16"].tensors["exp_avg"].items():
+        assert relative_error(two[f"bf16-{name}"].tensors["exp_avg"][parameter], moment) < 0.03
+
+
+@pytest.mark.parametrize("name", ["nan-replicas", "nan-pp"])
+def test_a_nan_on_one_rank_is_applied_by_none(one, two, name):
+    assert_ran(two[name])
+    assert [(line["step"], line["grad_norm"] is None) for line in two[name].metrics] == [
+        (1, False),
+        (3, True),
+        (5, False),
+    ]
+    for parameter, weight in one["nan"].tensors["master"].items():
+        torch.testing.assert_close(
+            two[name].tensors["master"][parameter], weight, atol=1e-5, rtol=0
+        )
+        assert not weight.equal(one["clean"].tensors["master"][parameter])
+
+
+def test_a_removed_reduction_fails_the_layout_check(one, two):
+    assert not any(two["broken"].errors)
+    with pytest.raises(AssertionError):
+        assert_same_training(two["broken"], one["base"])
+    assert abs(two["broken"].metrics[0]["loss"] - one["base"].metrics[0]["loss"]) < 1e-5
+
+
+def test_folding_removes_every_concatenation_around_a_collective(two):
+    assert_ran(two["folded"])
+    assert_ran(two["unfolded"])
+    folded, unfolded = two["folded"].notes[0], two["unfolded"].notes[0]
+    # Forward and backward: eight for the block, two each for the embedding and the output layer.
+    assert unfolded["cats"] == 12
+    assert folded == {"collectives": unfolded["collectives"], "cats": 0}
+    assert folded["collectives"] >= 12
+
+
+@pytest.mark.parametrize("name", ["async-tp", "async-tp-unfolded"])
+def test_async_tp_runs_fused_ops_with_the_same_numbers(one, two, name):
+    assert_same_training(two[name], one["one-block"])
+    notes = two[name].notes[0]
+    assert "async-TP fused 4 of 4 collectives in one of a block's graphs" in notes
+    assert notes.count("fused_all_gather_matmul") >= 2
+    assert notes.count("fused_matmul_reduce_scatter") >= 2
+
+
+def test_a_norm_added_inside_attention_needs_no_change_to_the_plan(two):
+    assert "layers.0.attention.q_norm.weight" in two["qk-norm-tp"].tensors["master"]
+    assert_same_training(two["qk-norm-tp"], two["qk-norm-fsdp"])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("nan-forever", "training.max_skipped_steps"),
+        ("async-tp-no-gpu", "parallelism.enable_async_tensor_parallel needs"),
+        ("other-data", "Rank 1 has other training data"),
+        ("missing-data", "On rank 1: training.dataset_path"),
+    ],
+)
+def test_every_rank_stops_with_the_reason(two, name, message):
+    assert all(message in (error or "") for error in two[name].errors), two[name].errors
+    assert not any("Traceback" in error for error in two[name].errors)

@@ -1,0 +1,145 @@
+"""Initial weights, the update and the learning rate."""
+
+from itertools import combinations
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import BASE_JOB, flags, keys
+from torchtitan_like.config import load_config
+from torchtitan_like.config.schema import LRScheduler
+from torchtitan_like.data import Batch
+from torchtitan_like.optim import initialize, learning_rate
+from torchtitan_like.parallel.context import own_tokens
+from torchtitan_like.shards import piece
+from train import build
+
+
+def built(**settings):
+    return build(load_config(flags(BASE_JOB | keys(**settings))))
+
+
+def masters(trainer):
+    return {weight.name: weight.master for weight in trainer.weights}
+
+
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({"warmup_steps": 0}, [1, 0.8, 0.6, 0.4, 0.2]),
+        ({"warmup_steps": 2}, [0.5, 1, 1, 2 / 3, 1 / 3]),
+        ({"warmup_steps": 5}, [0.2, 0.4, 0.6, 0.8, 1]),
+        ({"warmup_steps": 50}, [0.2, 0.4, 0.6, 0.8, 1]),
+        ({"warmup_steps": 2, "decay_type": "cosine"}, [0.5, 1, 1, 0.75, 0.25]),
+        ({"warmup_steps": 1, "decay_type": "sqrt"}, [1, 1, 0.5, 0.29289322, 0.1339746]),
+        ({"warmup_steps": 1, "decay_ratio": 0.4}, [1, 1, 1, 1, 0.5]),
+        ({"warmup_steps": 1, "decay_ratio": 0}, [1, 1, 1, 1, 1]),
+        ({"warmup_steps": 2, "decay_ratio": 1}, [0.5, 1, 1, 2 / 3, 1 / 3]),
+        ({"warmup_steps": 0, "min_lr_factor": 0.5}, [1, 0.9, 0.8, 0.7, 0.6]),
+        ({"warmup_steps": 0, "total_steps": 10}, [1, 0.9, 0.8, 0.7, 0.6]),
+        ({"warmup_steps": 0, "total_steps": 2}, [1, 0.5, 0.5, 0.5, 0.5]),
+    ],
+)
+def test_learning_rates_equal_a_written_table(settings, rates):
+    found = [learning_rate(step, 2.0, LRScheduler(**settings), 5) for step in range(1, 6)]
+    assert found == pytest.approx([2 * rate for rate in rates])
+
+
+@given(
+    steps=st.integers(1, 40),
+    schedule=st.builds(
+        LRScheduler,
+        warmup_steps=st.integers(0, 50),
+        total_steps=st.none() | st.integers(1, 50),
+        decay_ratio=st.none() | st.floats(0, 1),
+        decay_type=st.sampled_from(["linear", "sqrt", "cosine"]),
+    ),
+)
+def test_no_step_runs_at_rate_zero(steps, schedule):
+    assert all(0 < learning_rate(step, 1, schedule, steps) <= 1 for step in range(1, steps + 1))
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adam"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_clipping_and_update_equal_torchs(name, compiled):
+    trainer = built(
+        model__n_layers=1,
+        optimizer__name=name,
+        compile__enable=compiled,
+        compile__components="optimizer",
+        compile__backend="eager",
+    )
+    theirs = [torch.nn.Parameter(weight.master.clone()) for weight in trainer.weights]
+    optimizer = getattr(torch.optim, name)(theirs, betas=(0.9, 0.95), eps=1e-6, weight_decay=0.1)
+    torch.manual_seed(0)
+    for lr, max_norm in [(1e-2, 0.1), (3e-3, 100), (1e-3, 0.5)]:
+        text = torch.randint(256, (8, 32))
+        trainer.step.forward_backward(Batch(text, text))
+        for parameter, weight in zip(theirs, trainer.weights, strict=True):
+            parameter.grad = weight.grad.clone()
+        norm = trainer.optimizer.grad_norm().item()
+        assert norm == pytest.approx(torch.nn.utils.clip_grad_norm_(theirs, max_norm).item())
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step()
+        trainer.optimizer.step(lr, norm, max_norm)
+        trainer.optimizer.zero_grad()
+    for parameter, weight in zip(theirs, trainer.weights, strict=True):
+        torch.testing.assert_close(weight.master, parameter.data, atol=1e-5, rtol=0)
+
+
+def test_bf16_gradients_accumulate_in_fp32():
+    trainer = built(precision="bfloat16", batch=1, model__n_layers=1)
+    text = torch.randint(256, (8, 32))
+    trainer.step.forward_backward(Batch(text, text))
+    for weight in trainer.weights:
+        assert weight.parameters[0].dtype == torch.bfloat16
+        assert weight.master.dtype == weight.grad.dtype == torch.float32
+        assert not weight.grad.equal(weight.grad.bfloat16().float())
+    trainer.optimizer.step(1e-2, 1, 1)
+    assert all(w.parameters[0].equal(w.master.bfloat16()) for w in trainer.weights)
+
+
+def test_initial_weights_depend_on_the_seed_and_the_name_alone():
+    first = masters(built())
+    for name, weight in masters(built(precision="bfloat16", model__tie_embeddings=True)).items():
+        assert weight.equal(first[name])
+    matrices = [weight for weight in first.values() if weight.dim() == 2]
+    assert not any(a[0, :8].equal(b[0, :8]) for a, b in combinations(matrices, 2))
+    assert not masters(built(debug__seed=1))["output.weight"].equal(first["output.weight"])
+    assert first["output.weight"].std().item() == pytest.approx(0.02, rel=0.03)
+    assert first["layers.0.attention.wo.weight"].std().item() == pytest.approx(
+        0.02 / 8**0.5, rel=0.05
+    )
+    assert first["norm.weight"].eq(1).all()
+
+
+@given(data=st.data(), rows=st.integers(1, 30), columns=st.integers(1, 9))
+def test_any_region_is_a_slice_of_the_whole_draw(data, rows, columns):
+    def draw(region):
+        out = torch.full([len(each) for each in region], torch.nan)
+        with patch.object(initialize, "_BLOCK_VALUES", 16):
+            initialize.fill_normal(out, (rows, columns), region, mean=0, std=1, seed=3, name="w")
+        return out
+
+    bounds = [sorted(data.draw(st.tuples(*[st.integers(0, n)] * 2))) for n in (rows, columns)]
+    whole = draw((range(rows), range(columns)))
+    assert len(whole.unique()) == whole.numel()
+    assert draw(tuple(range(*pair) for pair in bounds)).equal(whole[*(slice(*b) for b in bounds)])
+
+
+@given(start=st.integers(0, 5), size=st.integers(1, 40), count=st.integers(1, 9))
+def test_pieces_are_torchs_chunks(start, size, count):
+    chunks = [chunk.tolist() for chunk in torch.arange(start, start + size).chunk(count)]
+    pieces = [list(piece(range(start, start + size), count, index)) for index in range(count)]
+    assert pieces == chunks + [[]] * (count - len(chunks))
+
+
+@given(degree=st.integers(1, 8), length=st.integers(1, 5))
+def test_context_ranks_split_the_tokens_and_the_causal_work_equally(degree, length):
+    positions = torch.arange(2 * degree * length)[None]
+    shares = [own_tokens(positions, rank, degree) for rank in range(degree)]
+    assert torch.cat(shares, dim=1).sort().values.equal(positions)
+    assert len({share.sum().item() for share in shares}) == 1

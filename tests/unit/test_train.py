@@ -1,0 +1,93 @@
+"""The loop and its reports, in one process."""
+
+import json
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests import faults
+from tests.support import flags, keys, read_metrics, small_job
+from torchtitan_like.config import load_config
+from torchtitan_like.errors import UserError
+from train import train
+
+
+def run(folder, **settings):
+    train(load_config(flags(small_job(folder, keys(model__n_layers=1, **settings)))))
+    return read_metrics(folder / "run")
+
+
+def test_the_run_folder(tmp_path):
+    lines = run(
+        tmp_path,
+        training__steps=12,
+        optimizer__lr=1e-2,
+        metrics__log_freq=5,
+        metrics__enable_tensorboard=True,
+        validation__enable=True,
+        validation__freq=8,
+        data__holdout_fraction=0.1,
+    )
+    assert [line["step"] for line in lines] == [1, 5, 8, 10, 12]
+    assert [line["step"] for line in lines if "val_loss" in line] == [8, 12]
+    for line in lines:
+        assert {"loss", "grad_norm", "lr", "tokens_per_second", "peak_memory_gib"} <= line.keys()
+        assert "mfu" not in line  # a CPU has no known peak
+        assert line["tokens_per_second"] * line["step_seconds"] == pytest.approx(8 * 32)
+    assert lines[0]["loss"] == pytest.approx(5.545, abs=0.1)  # ln 256
+    assert lines[-1]["val_loss"] < lines[0]["loss"] - 1
+
+    events = EventAccumulator(str(tmp_path / "run" / "tb")).Reload()
+    assert [e.value for e in events.Scalars("loss")] == pytest.approx([x["loss"] for x in lines])
+    assert load_config(["--job.config_file", tmp_path / "run" / "config.toml"]).training.steps == 12
+
+
+def test_validation_does_not_change_training(tmp_path):
+    with_it = run(tmp_path / "a", validation__enable=True, validation__freq=1)
+    assert [line["loss"] for line in with_it] == [line["loss"] for line in run(tmp_path / "b")]
+
+
+def test_an_earlier_runs_metrics_are_set_aside(tmp_path):
+    run(tmp_path, training__steps=2)
+    before = (tmp_path / "run" / "metrics.jsonl").read_text()
+    assert len(run(tmp_path, training__steps=1)) == 1
+    assert (tmp_path / "run" / "metrics.1.jsonl").read_text() == before
+
+
+def test_traces_are_written_on_schedule(tmp_path):
+    run(tmp_path, training__steps=9, profiling__enable_profiling=True, profiling__profile_freq=4)
+    traces = sorted((tmp_path / "run" / "profile_traces").glob("*/*"))
+    assert [path.parent.name for path in traces] == ["step-4", "step-8"]
+    assert any(e["name"] == "aten::mm" for e in json.loads(traces[0].read_text())["traceEvents"])
+
+
+def test_non_finite_steps_in_a_row_stop_the_run(tmp_path):
+    with faults.nan_from_step_3(), pytest.raises(UserError, match=r"3 step.* up to step 5"):
+        run(tmp_path, training__steps=10, metrics__log_freq=10)
+    lines = read_metrics(tmp_path / "run")
+    assert [(line["step"], line["grad_norm"]) for line in lines[1:]] == [
+        (3, None),
+        (4, None),
+        (5, None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (keys(profiling__enable_memory_snapshot=True), "enable_memory_snapshot .* no GPU"),
+        (keys(compile__enable=True, compile__backend="fast"), "compile.backend is 'fast'"),
+        (keys(fp8__enable=True, precision="auto"), 'te_modules needs an NVIDIA GPU.*"native"'),
+        (keys(fp8__enable=True, precision="auto", model__block="native"), "needs Ada or Hopper"),
+        (keys(training__seq_len=4096), "training.dataset_path"),
+        (
+            keys(model__dim=2**20, model__ffn_dim=2**20),
+            r"needs at least [\d.]+ GiB .* is [\d.]+ GiB",
+        ),
+        (keys(job__dump_folder="/dev/null/run"), "/dev/null/run"),
+    ],
+)
+def test_what_cannot_run_here_is_refused(tmp_path, settings, message):
+    with pytest.raises(UserError, match=message):
+        train(load_config(flags(small_job(tmp_path, settings))))
+    assert not (tmp_path / "run").exists()
