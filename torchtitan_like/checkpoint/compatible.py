@@ -19,6 +19,8 @@ def check_model(source: Source, model: Model) -> None:
         for name, value in source.shape.items()
         if getattr(model, name) != value
     }
+    if model.rope_scaling_factor == source.shape["rope_scaling_factor"] == 1:
+        differences.pop("rope_original_seq_len", None)  # it means nothing without scaling
     fatal = [text for name, text in differences.items() if not name.startswith(("rope_", "norm_"))]
     if fatal:
         fix = "Use its shape, or a new job.dump_folder"

@@ -56,8 +56,11 @@ def read_shape(folder: Path) -> dict[str, Any]:
     theirs = _DEFAULTS | theirs | rope
     scaled = _rope_type(rope) == "llama3"
     shape: dict[str, Any] = {} if scaled else dict(_NO_SCALING)
+    names = _SHAPE | (_ROPE_SCALING if scaled else {})
+    if not scaled and "max_position_embeddings" in theirs:  # it only waits there for an export
+        names["rope_original_seq_len"] = "max_position_embeddings"
     keys = {key.name: key for key in keys_of(Model, "model.")}
-    for ours, name in (_SHAPE | (_ROPE_SCALING if scaled else {})).items():
+    for ours, name in names.items():
         if name in theirs:
             shape[ours] = typed_value(keys[f"model.{ours}"], Setting(theirs[name], str(path)))
         elif ours == "n_kv_heads":
@@ -99,6 +102,8 @@ def config_json(model: Model, seq_len: int) -> dict[str, Any]:
     theirs = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **_FIXED}
     theirs |= {name: getattr(model, ours) for ours, name in _SHAPE.items()}
     theirs |= {"max_position_embeddings": seq_len, "rope_scaling": None}
+    if model.flavor == "hf":  # tuning on short samples does not shorten its context
+        theirs["max_position_embeddings"] = max(seq_len, model.rope_original_seq_len)
     if model.rope_scaling_factor != 1:
         scaling = {name: getattr(model, ours) for ours, name in _ROPE_SCALING.items()}
         stretched = round(model.rope_original_seq_len * model.rope_scaling_factor)

@@ -37,6 +37,8 @@ def open_trained(path: str | Path, tokenizer_path: str | None = None) -> Trained
     stored = Stored(folder)
     stored.verify(weights_only=True)
     flags = [f"--model.{name}={value}" for name, value in stored.shape.items()]
+    if stored.settings.get("model.flavor") == "hf":
+        flags.append("--model.flavor=hf")
     seq_len = stored.settings.get("training.seq_len")
     try:
         config = load_config([*flags, f"--training.seq_len={seq_len}"], world_size=1)

@@ -1,0 +1,85 @@
+"""kill -9 at any moment loses nothing. CHECKPOINT_KILLS=20 runs that many in each mode."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import ROOT, Case, keys, launch, small_job
+from tests.unit.checkpoint.helpers import SAVING, assert_identical, checkpoints, listing
+
+pytestmark = pytest.mark.slow
+
+KILLS = int(os.environ.get("CHECKPOINT_KILLS", "2"))
+JOB = SAVING | keys(model__n_layers=2, batch=4, checkpoint__interval=2, checkpoint__keep_latest_k=1)
+JOB |= keys(lr_scheduler__total_steps=1000, training__steps=1000)
+
+
+@contextmanager
+def started(log, *arguments):
+    env, command = os.environ | {"CUDA_VISIBLE_DEVICES": ""}, [sys.executable, *map(str, arguments)]
+    with log.open("a") as file:
+        process = subprocess.Popen(command, cwd=ROOT, env=env, stderr=file, start_new_session=True)
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+        process.wait()
+
+
+def wait_until(condition, process, log):
+    deadline = time.monotonic() + 180
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-4000:]
+        time.sleep(0.002)
+
+
+def logged(job):
+    path = Path(job["job.dump_folder"], "metrics.jsonl")
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def half_written(job):
+    with suppress(FileNotFoundError):
+        return any(checkpoints(job).glob(".unfinished-*/*.distcp"))
+
+
+@pytest.mark.parametrize("mode", ["disabled", "async"])
+def test_kills_at_random_moments(tmp_path, mode):
+    job, log = small_job(tmp_path, JOB | keys(checkpoint__async_mode=mode)), tmp_path / "log"
+    (tmp_path / "cases.json").write_text(json.dumps([asdict(Case(job))]))
+    rng, in_saves = random.Random(mode), 0
+    for kill in range(KILLS):
+        goal = logged(job) + rng.randint(1, 5) + (4 if kill == 0 else 0)
+        with started(log, "-m", "tests.ranks", 2, tmp_path, 180) as launcher:
+            wait_until(lambda goal=goal: logged(job) >= goal, launcher, log)
+            ranks = psutil.Process(launcher.pid).children()
+            if kill % 2 == 0:
+                wait_until(lambda: half_written(job), launcher, log)
+            time.sleep(rng.uniform(0, 0.3 if kill % 2 else 0.02))
+            for rank in rng.sample(ranks, rng.randint(1, 2)):
+                with suppress(psutil.NoSuchProcess):  # it has followed the other
+                    rank.kill()
+            assert launcher.wait(60) != 0
+        in_saves += bool(half_written(job))
+    print(f"{in_saves} of {KILLS} kills left a half-written checkpoint")
+
+    steps = logged(job) + 3
+    job |= keys(training__steps=steps)
+    whole = job | keys(job__dump_folder=str(tmp_path / "whole"), checkpoint__enable=False)
+    cases = {"killed": Case(job, "tests.faults:messages"), "whole": Case(whole)}
+    outcomes = launch(2, cases, tmp_path / "last")
+    assert any(line.startswith("Resuming") for line in outcomes["killed"].notes[0])
+    assert_identical(outcomes["killed"], outcomes["whole"])
+    assert listing(job) == [f"step-{steps}"] and "damaged" not in log.read_text()
