@@ -40,7 +40,8 @@ def launcher(tmp_path_factory, launches, job=GRADIENT_JOB):
         cases = {}
         for case, entry in entries.items():
             settings, around = entry if isinstance(entry, tuple) else (entry, "messages")
-            cases[case] = Case(small_job(folder / case, job | settings), f"tests.faults:{around}")
+            own = folder / case.partition("+")[0]  # "a+b" goes on in the run folder of "a"
+            cases[case] = Case(small_job(own, job | settings), f"tests.faults:{around}")
         return launch(ranks, cases, folder, device="cuda")
 
     with ThreadPoolExecutor(len(launches)) as pool:

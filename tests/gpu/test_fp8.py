@@ -82,7 +82,29 @@ TRAINS = FP8 | keys(
     training__steps=4,
     debug__deterministic=True,
 )
+SAVES = keys(checkpoint__enable=True, batch=4, lr_scheduler__total_steps=4)
+# One checkpoint, handed from each to the next. Only the first changes the weights.
+HANDOVERS = {
+    "moved": keys(optimizer__lr=1e-3),
+    "moved+te_modules": FP8 | keys(fp8__params=True),
+    "moved+te_layer-tp": FP8 | keys(model__block="te_layer", tp=2),
+    "moved+te_layer-bf16": keys(model__block="te_layer"),
+    "moved+native-fp8-tp": NATIVE | keys(tp=2),
+    "moved+native": {},
+}
 LAUNCHES = {
+    "resume": (
+        2,
+        {
+            name: SAVES | settings | keys(training__steps=4 + index)
+            for index, (name, settings) in enumerate(HANDOVERS.items())
+        }
+        | {
+            "whole": SAVES | TRAINS,
+            "halves": SAVES | TRAINS | keys(training__steps=2),
+            "halves+rest": SAVES | TRAINS,
+        },
+    ),
     "one": (
         1,
         {"fp32": FP32, "fp32-other": FP32 | OTHER_MATHS}
@@ -174,6 +196,29 @@ def test_the_log_names_the_attention_kernel(run, block, name, kernel):
     (line,) = (note for note in notes if note.startswith("attention kernel"))
     assert line.endswith(kernel)
     assert ("FP8" in line) == (name != "delayed")
+
+
+def test_a_checkpoint_moves_between_blocks_precisions_and_degrees(run):
+    first, *later = (run("resume")[name] for name in HANDOVERS)
+    assert_ran(first)
+    assert first.metrics[-1]["val_loss"] < first.metrics[0]["val_loss"] - 0.1
+    for step, outcome in enumerate(later, start=5):
+        assert_ran(outcome)
+        assert [line["step"] for line in outcome.metrics] == list(range(1, step + 1))
+        assert outcome.metrics[-1]["val_loss"] == pytest.approx(first.metrics[-1]["val_loss"], 5e-3)
+        for name, weight in first.tensors["master"].items():
+            assert outcome.tensors["master"][name].equal(weight), name
+    assert any("reset" in note for note in run("resume")["moved+te_layer-tp"].notes[0])
+
+
+def test_delayed_scales_resume(run):
+    whole, resumed = run("resume")["whole"], run("resume")["halves+rest"]
+    assert_ran(whole)
+    assert_ran(resumed)
+    assert any("first FP8 scales" in note for note in whole.notes[0])
+    assert not any("first FP8 scales" in note for note in resumed.notes[0])
+    for name, weight in whole.tensors["master"].items():
+        assert resumed.tensors["master"][name].equal(weight), name
 
 
 def test_fp8_parameters_halve_a_blocks_all_gather(run):

@@ -79,7 +79,7 @@ def test_non_finite_steps_in_a_row_stop_the_run(tmp_path):
         (keys(compile__enable=True, compile__backend="fast"), "compile.backend is 'fast'"),
         (keys(fp8__enable=True, precision="auto"), 'te_modules needs an NVIDIA GPU.*"native"'),
         (keys(fp8__enable=True, precision="auto", model__block="native"), "needs Ada or Hopper"),
-        (keys(training__seq_len=4096), "training.dataset_path"),
+        (keys(training__seq_len=4096), "tokens.npy has 6,000 tokens, but .* needs 32,769"),
         (
             keys(model__dim=2**20, model__ffn_dim=2**20),
             r"needs at least [\d.]+ GiB .* is [\d.]+ GiB",
