@@ -24,6 +24,7 @@ _ENCODINGS = {
 _KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
 _LONG_KEY = re.compile(rf"^[ \t\[]*+(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{MAX_NESTING}}}", re.MULTILINE)
 _CAUSES = {  # what a line that does not parse may look like
+    "^```": "That is a Markdown code fence. Remove it.",
     r"^(<{7}|={7}|>{7})": "That marks a merge conflict. Resolve it.",
     f'^[^"\'#]*[{CURLY_QUOTES}]|^[^"#]*"[^"]*[{CURLY_QUOTES}][^"]*$': (
         "It has curly quotes, as a word processor makes them. Use straight ones."

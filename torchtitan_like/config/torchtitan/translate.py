@@ -99,12 +99,16 @@ def _drop_what_is_idle_there(layers: Layers) -> list[str]:
     idle = {
         "checkpoint.export_dtype": whole_saves or not layers["checkpoint.enable"],
         "checkpoint.initial_load_model_only": not loads,
+        "parallelism.enable_async_tensor_parallel": (
+            layers["parallelism.tensor_parallel_degree"] == 1
+        ),
     }
     dropped = []
     for name in idle:
         if idle[name] and layers[name] != DEFAULTS[name]:
             source = layers.source_of(name)
             dropped.append(written(source, name))
+            layers.read_as.pop(dropped[-1], None)
             source[name] = Setting(DEFAULTS[name], source[name].origin)
     return dropped
 

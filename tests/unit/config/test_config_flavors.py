@@ -1,0 +1,37 @@
+import pytest
+
+from tests.unit.config.configs import load, refusal
+from torchtitan_like.config.flavors import FLAVORS
+from torchtitan_like.estimate import parameter_count
+
+# The sizes of Meta's released weights: Llama 2, 3.1, and 3.2 for 1B and 3B.
+PUBLISHED = {
+    ("llama2", "7B"): 6_738_415_616,
+    ("llama2", "13B"): 13_015_864_320,
+    ("llama2", "70B"): 68_976_648_192,
+    ("llama3", "1B"): 1_235_814_400,
+    ("llama3", "3B"): 3_212_749_824,
+    ("llama3", "8B"): 8_030_261_248,
+    ("llama3", "70B"): 70_553_706_496,
+    ("llama3", "405B"): 405_853_388_800,
+    ("llama3", "debugmodel"): 6_163_712,  # torchtitan v0.2.2's
+}
+
+
+@pytest.mark.parametrize(("family", "flavor"), [(f, name) for f in FLAVORS for name in FLAVORS[f]])
+def test_a_flavor_has_the_published_number_of_parameters(family, flavor):
+    model = load(f"--model.name {family} --model.flavor {flavor}").model
+    assert parameter_count(model) == PUBLISHED[family, flavor]
+
+
+def test_the_head_size_and_kv_heads_follow_an_overridden_shape():
+    model = load("--model.dim 96 --model.n_heads 4").model
+    assert (model.head_dim, model.n_kv_heads) == (24, 4)
+    model = load("--model.flavor 8B --model.n_heads 16 --model.head_dim 64").model
+    assert (model.head_dim, model.n_kv_heads) == (64, 8)
+
+
+def test_a_shape_that_cannot_be_is_refused():
+    assert "model.dim (66) does not divide" in refusal("--model.dim 66 --model.n_heads 4")
+    assert "Choose from 7B, 13B, 70B" in refusal("--model.name llama2 --model.flavor 8B")
+    assert "model.hf_assets_path" in refusal("--model.flavor hf")

@@ -1,0 +1,167 @@
+"""A row for each message of the rules: flags that break it, and a flag that mends them."""
+
+import ast
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.unit.config.configs import load, refusal
+from torchtitan_like.config import fp8_rules, rules
+
+P = "--parallelism."
+TP, CP, PP = (f"{P}{name}_parallel_degree=2" for name in ("tensor", "context", "pipeline"))
+SCHEDULE, MICRO = f"{P}pipeline_parallel_schedule", f"{P}pipeline_parallel_microbatch_size"
+ASYNC = f"{P}enable_async_tensor_parallel --compile.enable"
+BY_OP = "--activation_checkpoint.mode=selective --activation_checkpoint.selective_ac_option=op"
+NATIVE, TE = "--model.block=native", "--model.block=te_modules"
+FP8, FP32 = "--fp8.enable", "--training.mixed_precision_param=float32"
+UNFOLDED = f"{P}no-fold_batch_sequence"
+
+# On two ranks: (flags, part of the message, mend)
+ROWS = [
+    (f"{TP} {CP}", "multiply to 4: parallelism.context_parallel_degree (2) x", f"{CP[:-1]}1"),
+    (f"{P}data_parallel_shard_degree=1", "shard_degree (1)", f"{P}data_parallel_shard_degree=2"),
+    (f"{P}data_parallel_shard_degree=0", "shard_degree (0)", f"{P}data_parallel_shard_degree=-1"),
+    ("--model.n_kv_heads=3", "divide by model.n_kv_heads (3)", "--model.n_kv_heads=4"),
+    ("--model.head_dim=7", "model.head_dim is 7", "--model.head_dim=6"),
+    ("--model.rope_low_freq_factor=4", "rope_low_freq_factor", "--model.rope_high_freq_factor=5"),
+    ("--training.global_batch_size=24", "global_batch_size (24)", "--training.local_batch_size=4"),
+    ("--training.global_batch_size=0", "global_batch_size (0)", "--training.global_batch_size=16"),
+    ("--validation.steps=0", "validation.steps is 0", "--validation.steps=1"),
+    (f"{CP} --training.seq_len=34", "training.seq_len (34) does not", "--training.seq_len=36"),
+    (
+        f"{CP} --validation.enable --validation.seq_len=34",
+        "validation.seq_len (34) does not",
+        "--validation.no-enable",
+    ),
+    (f"{TP} {UNFOLDED} --training.seq_len=33", "seq_len (33) leaves", f"{P}no-sequence_parallel"),
+    (f"{TP} --model.dim=48 --model.n_heads=3", "model.n_heads (3)", "--model.n_heads=4"),
+    (f"{TP} --model.n_kv_heads=1", "model.n_kv_heads (1)", "--model.n_kv_heads=2"),
+    (f"{TP} --model.ffn_dim=33", "model.ffn_dim (33)", "--model.ffn_dim=34"),
+    (ASYNC, "async_tensor_parallel needs parallelism.tensor_parallel_degree", TP),
+    (
+        f"{TP} {ASYNC} {P}no-sequence_parallel",
+        "needs parallelism.sequence_parallel",
+        f"{P}sequence_parallel",
+    ),
+    (f"{TP} {ASYNC} --compile.no-enable", "needs compile.enable", "--compile.enable"),
+    (f"{TP} {ASYNC} --compile.backend=eager", "needs compile.back", "--compile.backend=inductor"),
+    (
+        f"{PP} {P}pipeline_parallel_split_points=layers.2 {P}pipeline_parallel_layers_per_stage=4",
+        "split_points and parallelism.pipeline_parallel_layers_per_stage",
+        f"{P}pipeline_parallel_split_points=",
+    ),
+    (f"{PP} {SCHEDULE}=ZBVZeroBubble {BY_OP}", "selective_ac_option", f"{SCHEDULE}=GPipe"),
+    (f"{PP} {MICRO}=3", "microbatch_size (3) is not a whole number", f"{MICRO}=4"),
+    (f"{PP} {MICRO}=8", "microbatch_size (8) is 1 microbatch", f"{SCHEDULE}=GPipe"),
+    (
+        f"{PP} {SCHEDULE}=Interleaved1F1B --training.local_batch_size=5",
+        "microbatch_size (1) is 5 microbatches",
+        "--training.local_batch_size=6",
+    ),
+    ("--checkpoint.load_step=3", "checkpoint.load_step needs", "--checkpoint.enable"),
+    ("--checkpoint.initial_load_in_hf", "initial_load_in_hf has no", "--model.hf_assets_path=a"),
+    (
+        "--checkpoint.no-initial_load_model_only",
+        "checkpoint.initial_load_model_only is off",
+        "--checkpoint.initial_load_path=a",
+    ),
+    ("--checkpoint.export_dtype=bfloat16", "export_dtype is", "--checkpoint.last_save_model_only"),
+    ("--checkpoint.folder=", "checkpoint.folder is empty", "--checkpoint.folder=a"),
+    (
+        "--activation_checkpoint.selective_ac_option=0",
+        "selective_ac_option is '0'",
+        "--activation_checkpoint.selective_ac_option=3",
+    ),
+    (
+        "--compile.enable --optimizer.implementation=foreach",
+        "optimizer.implementation is 'foreach'",
+        "--compile.components=model",
+    ),
+    (
+        "--profiling.enable_profiling --profiling.profile_freq=3",
+        "profiling.profile_freq (3)",
+        "--profiling.profile_freq=4",
+    ),
+    ("--data.mixture a b --training.dataset_path=c", "data.mixture and", "--data.mixture="),
+    ("--job.dump_folder=", "job.dump_folder is empty", "--job.dump_folder=a"),
+    (f"{TE} {TP} {ASYNC}", "with parallelism.enable_async_tensor_parallel", NATIVE),
+    (f"{TE} {PP} {SCHEDULE}=ZBVZeroBubble", "with parallelism.pipeline_parallel_schedule", NATIVE),
+    (f"{TE} {BY_OP}", "with activation_checkpoint.selective_ac_option", NATIVE),
+    (f"{TE} {FP32}", "with training.mixed_precision_param", NATIVE),
+    (f"--model.block=te_layer {TP} --training.seq_len=33", "so training.seq_len (33)", TE),
+    (f"{FP8} {NATIVE} --fp8.recipe=delayed", "no fp8.recipe = delayed", TE),
+    (f"{FP8} {NATIVE} --fp8.attention=dpa --model.head_dim=128", "no fp8.attention", TE),
+    (f"{FP8} {NATIVE} --fp8.params", "no fp8.params", TE),
+    (f"{FP8} {NATIVE} --fp8.recipe=rowwise --fp8.format=hybrid", "fp8.format", "--fp8.format=auto"),
+    (f"{FP8} --fp8.recipe=rowwise", "fp8.recipe = rowwise is torchao's", NATIVE),
+    (f"{FP8} --fp8.emulate", "fp8.emulate is torchao's", NATIVE),
+    (f"{FP8} --fp8.skip_modules=wk", "fp8.skip_modules is torchao's", NATIVE),
+    (f"{FP8} --fp8.params --fp8.recipe=block", "fp8.params keeps", "--fp8.recipe=current"),
+    (f"{FP8} --fp8.attention=dpa", "fp8.attention needs model.head_dim", "--model.head_dim=128"),
+    (f"{FP8} {NATIVE} {FP32}", "fp8.enable goes with BF16", "--fp8.emulate"),
+    (f"{FP8} --fp8.first_layers_bf16=6", "fp8.first_layers_bf16 and", "--model.n_layers=7"),
+    (
+        f"{FP8} --fp8.attention_backward=fp8 --model.head_dim=128",
+        "fp8.attention_backward = fp8 needs",
+        "--fp8.attention=dpa",
+    ),
+    (f"{FP8} --fp8.recipe=current --fp8.margin=1", "fp8.margin is for", "--fp8.recipe=delayed"),
+    (f"{FP8} --model.dim=264 --model.head_dim=16", "model.dim comes to 264", "--model.dim=272"),
+    (f"{FP8} {TP} --model.ffn_dim=48", "model.ffn_dim comes to 24", "--model.ffn_dim=64"),
+    (f"{FP8} --fp8.recipe=block --model.ffn_dim=64", "multiple of 128", "--fp8.recipe=mxfp8"),
+    (f"{FP8} --training.seq_len=33", "training.seq_len x", "--training.seq_len=34"),
+    (f"{FP8} --fp8.output --model.vocab_size=257", "model.vocab_size comes", "--fp8.no-output"),
+    (f"{FP8} --fp8.output --training.loss_chunk_tokens=9", "chunk_tokens comes", "--fp8.no-output"),
+]
+CASES = [(2, *row) for row in ROWS] + [
+    (4, f"{TP[:-1]}4 --model.vocab_size=6", "model.vocab_size (6) leaves", "--model.vocab_size=7")
+]
+
+
+@pytest.mark.parametrize(("ranks", "flags", "part", "mend"), CASES, ids=[row[2] for row in CASES])
+def test_a_rule_names_its_key_and_lets_the_mended_config_pass(ranks, flags, part, mend):
+    assert part in refusal(flags, ranks=ranks)
+    load(f"{flags} {mend}", ranks=ranks)
+
+
+def test_every_message_has_a_row():
+    files = {rules.__file__, fp8_rules.__file__}
+    reached = set()
+
+    def trace(frame, event, argument):
+        if frame.f_code.co_filename not in files:
+            return None
+        reached.add((frame.f_code.co_filename, frame.f_lineno))
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        for ranks, flags, _, _ in CASES:
+            refusal(flags, ranks=ranks)
+    finally:
+        sys.settrace(before)
+    without_row = [
+        f"{Path(file).name}:{node.lineno} {textwrap.shorten(ast.unparse(node), 80)}"
+        for file in files
+        for node in ast.walk(ast.parse(Path(file).read_text()))
+        if isinstance(node, ast.Yield | ast.Raise) and (file, node.lineno) not in reached
+    ]
+    assert without_row == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "resolved"),
+    [
+        ("", ("native", "auto", "auto")),
+        (FP8, ("te_modules", "delayed", "hybrid")),
+        (f"{FP8} {NATIVE}", ("native", "current", "hybrid")),
+        (f"{FP8} --fp8.recipe=block", ("te_modules", "block", "e4m3")),
+    ],
+)
+def test_what_auto_means(flags, resolved):
+    config = load(flags)
+    assert (config.model.block, config.fp8.recipe, config.fp8.format) == resolved
