@@ -71,7 +71,8 @@ def test_kills_at_random_moments(tmp_path, mode):
             for rank in rng.sample(ranks, rng.randint(1, 2)):
                 with suppress(psutil.NoSuchProcess):  # it has followed the other
                     rank.kill()
-            assert launcher.wait(60) != 0
+            launcher.wait(60)
+        assert logged(job) < job["training.steps"]
         in_saves += bool(half_written(job))
     print(f"{in_saves} of {KILLS} kills left a half-written checkpoint")
 
