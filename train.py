@@ -22,10 +22,10 @@ from torchtitan_like.config.stages import plan_stages
 from torchtitan_like.errors import UserError, exit_on_user_error
 from torchtitan_like.log import log
 from torchtitan_like.loss import make_loss
-from torchtitan_like.machine import compute_dtype
+from torchtitan_like.machine import compute_dtype, offload_share
 from torchtitan_like.metrics import open_metrics
 from torchtitan_like.model import Llama
-from torchtitan_like.optim import AdamW, Weight, learning_rate, make_weights
+from torchtitan_like.optim import Optimizer, Weight, learning_rate, make_optimizer, make_weights
 from torchtitan_like.parallel.compile import apply_compile
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.fsdp import apply_fsdp
@@ -45,7 +45,7 @@ class Trainer:
     parts: list[Llama]  # its pipeline stages; without a pipeline, the whole model
     weights: list[Weight]
     step: Step
-    optimizer: AdamW
+    optimizer: Optimizer
     # Small tensors of this rank's own, such as FP8 scales. A resume fills them in place if the
     # tag, which names the block and the layout, is the one that they were saved under.
     extras: dict[str, torch.Tensor]
@@ -58,7 +58,6 @@ def build(config: Config, world: World | None = None) -> Trainer:
     fp8.check_fp8(config, world.device)
     layout = config.parallelism
     dtype = compute_dtype(config.training, world.device)
-    reduce_dtype = getattr(torch, config.training.mixed_precision_reduce)
 
     plan = plan_stages(config.model, layout, config.training.seq_len)
     parts = {}
@@ -73,16 +72,16 @@ def build(config: Config, world: World | None = None) -> Trainer:
         apply_context_parallel(model, world.cp)
         apply_recompute(model, config.activation_checkpoint)
         apply_compile(model, world, config.compile, layout)
-        apply_fsdp(model, world.fsdp, layout, dtype, reduce_dtype)
+        apply_fsdp(model, world.fsdp, layout, config.training, dtype)
         parts[stage] = model
 
-    weights = make_weights(list(parts.values()), world, config.debug.seed, config.accumulates)
+    weights = make_weights(list(parts.values()), config, world, offload_share(config, world))
     step = make_step(parts, plan, config, world, dtype)
     return Trainer(
         parts=list(parts.values()),
         weights=weights,
         step=step,
-        optimizer=AdamW(weights, world, config.optimizer, config.compile),
+        optimizer=make_optimizer(weights, list(parts.values()), config, world),
         extras=fp8.attach_to_step(step, weights, config),
         extras_tag=fp8.state_tag(config),
     )
@@ -140,6 +139,7 @@ def train(config: Config) -> Trainer:
                     world.set_timeout(config.comm.train_timeout_seconds)
                 if step == start + 1 or step % training.gc_freq == 0:
                     gc.collect(1)
+        trainer.optimizer.wait()
     return trainer
 
 

@@ -16,6 +16,7 @@ from tests.support import write_tokens
 from torchtitan_like import collectives, model, run
 from torchtitan_like.data import IGNORE
 from torchtitan_like.log import log
+from torchtitan_like.optim import offload
 from torchtitan_like.parallel import compile as compiling
 from torchtitan_like.step import Step
 
@@ -211,4 +212,17 @@ def qk_norm():
         self.attend = lambda q, k, v: model.causal_attention(self.q_norm(q), k, v)
 
     with patch.object(model.Attention, "__init__", with_norm):
+        yield
+
+
+@contextmanager
+def slow_offload():
+    """Many chunks, each slow to move, so that a missing wait reads stale values."""
+    copy = offload._copy
+
+    def slowly(targets, sources):
+        torch.cuda._sleep(2_000_000)
+        copy(targets, sources)
+
+    with patch.multiple(offload, _copy=slowly, OFFLOAD_CHUNK_VALUES=2**17):
         yield

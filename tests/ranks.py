@@ -26,6 +26,7 @@ from torchtitan_like import world
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log, start_logging
+from torchtitan_like.optim import offload
 from train import train
 
 
@@ -77,6 +78,8 @@ def run_case(case):
 def run_rank(rank, ranks, folder):
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     torch.set_num_threads(1)
+    if not torch.cuda.is_available():
+        offload.OFFLOAD_CHUNK_VALUES = 5000  # so that a small weight takes several chunks
     start_logging()
     if torch.cuda.is_available():
         use_gpu(rank, ranks)

@@ -7,6 +7,9 @@ from torchtitan_like.config.schema import Model
 from torchtitan_like.config.stages import Stage, plan_stages
 
 GIB = 2**30
+STATE_BYTES = 12  # of a parameter: an fp32 master and two moments
+# Offloaded state streams through this many buffers on the GPU, each for this many parameters.
+OFFLOAD_BUFFERS, OFFLOAD_CHUNK_VALUES = 4, 2**24
 
 # Dense BF16 FLOP/s from NVIDIA's datasheets, by words in the GPU's name. The first match counts.
 _PEAK_FLOPS = {
@@ -57,10 +60,11 @@ def flops_per_token(model: Model, seq_len: int) -> int:
 class Memory:
     """Bytes on one rank. A floor: buffers and the allocator's slack come on top."""
 
-    weights: float  # masters and compute copies
-    optimizer: float
+    weights: float  # what the model computes with, or FSDP's shards
+    optimizer: float  # the moments, and masters that are not the weights themselves
     gradients: float
     activations: float
+    host: float  # what is offloaded; not part of the total
     accumulates: bool
 
     @property
@@ -70,15 +74,32 @@ class Memory:
         return self.weights + self.optimizer + (sum(both) if self.accumulates else max(both))
 
 
-def memory_floor(config: Config, compute_bytes: int, pipeline_rank: int) -> Memory:
-    model, layout = config.model, config.parallelism
+def offload_share(config: Config, compute_bytes: int, pipeline_rank: int, room: float) -> float:
+    """How much of a rank's optimizer state goes to the host, on a GPU with `room` bytes."""
+    if config.optimizer.offload != "auto":
+        return float(config.optimizer.offload == "cpu")
+    none, whole = (memory_floor(config, compute_bytes, pipeline_rank, share) for share in (0, 1))
+    excess = none.total + 0.25 * none.activations + 8 * GIB - room
+    return min(max(excess / (none.total - whole.total), 0), 1)
+
+
+def memory_floor(
+    config: Config, compute_bytes: int, pipeline_rank: int, offloaded: float | None = None
+) -> Memory:
+    """`offloaded` is the share of the state on the host; by default, the most that may be."""
+    model, layout, training = config.model, config.parallelism, config.training
+    if offloaded is None:
+        offloaded = float(config.optimizer.offload != "none")
     tp, cp = layout.tensor_parallel_degree, layout.context_parallel_degree
-    plan = plan_stages(model, layout, config.training.seq_len)
+    plan = plan_stages(model, layout, training.seq_len)
     stages = [stage for stage in plan if stage.rank == pipeline_rank]
     shards = layout.data_parallel_shard_degree * cp
     held = sum(parameter_count(model, stage) for stage in stages) / tp / shards
-    separate_copy = compute_bytes < 4 and config.data_parallel_degree * cp == 1
-    lone_gradient = separate_copy and not config.accumulates
+    weight_bytes = gradient_bytes = 4 if training.gradient_dtype == "float32" else 2
+    if config.data_parallel_degree * cp == 1 and not training.enable_cpu_offload:  # no FSDP
+        weight_bytes = compute_bytes
+        gradient_bytes = gradient_bytes if config.accumulates else compute_bytes
+    resident_bytes = STATE_BYTES - 4 * (weight_bytes == 4)
 
     # What a block's backward needs even when compiled: its input and the stream after attention,
     # queries, keys, values, attention's result and the feed-forward layer's two products.
@@ -89,11 +110,15 @@ def memory_floor(config: Config, compute_bytes: int, pipeline_rank: int) -> Memo
         for stage in stages
         for layer in stage.layers
     )
-    tokens = config.microbatch_size * config.training.seq_len / cp
+    activations = per_token * config.microbatch_size * training.seq_len / cp * compute_bytes
+    if training.enable_cpu_offload:
+        everything = held * (weight_bytes + resident_bytes + gradient_bytes)
+        return Memory(0, 0, 0, activations, everything, config.accumulates)
     return Memory(
-        weights=held * (4 + compute_bytes * separate_copy),
-        optimizer=held * 8,
-        gradients=held * (compute_bytes if lone_gradient else 4),
-        activations=per_token * tokens * compute_bytes,
+        weights=held * weight_bytes,
+        optimizer=held * resident_bytes * (1 - offloaded),
+        gradients=held * gradient_bytes,
+        activations=activations,
+        host=held * STATE_BYTES * offloaded,
         accumulates=config.accumulates,
     )

@@ -31,3 +31,15 @@ def start_logging() -> None:
     log.handlers = [handler]
     log.propagate = False
     log.setLevel(logging.INFO if rank in ranks else logging.ERROR)
+
+
+class SlowWork:
+    """Says how far some work has come, every ten seconds. Quick work says nothing."""
+
+    def __init__(self, what: str, total: int) -> None:
+        self.what, self.total, self.last_time = what, total, time.monotonic()
+
+    def show(self, done: int) -> None:
+        if time.monotonic() - self.last_time > 10:
+            self.last_time = time.monotonic()
+            log.info(f"{self.what}: {done / self.total:.0%}")

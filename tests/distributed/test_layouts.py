@@ -16,6 +16,7 @@ VALIDATE = keys(
 )
 COMPILE = keys(compile__enable=True, compile__backend="aot_eager")
 BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="op")
+OFFLOAD = keys(optimizer__offload="cpu")
 WHOLE_LOGITS = keys(parallelism__disable_loss_parallel=True)
 
 # What is trained. One process runs each of these, and every layout is compared with that.
@@ -53,6 +54,9 @@ LAYOUTS = {
         "recompute-op": ("base", BY_OP),
         "foreach": ("clipped", keys(optimizer__implementation="foreach")),
         "for-loop": ("clipped", keys(optimizer__implementation="for-loop")),
+        "offload": ("clipped", OFFLOAD | keys(batch=2)),
+        "offload-compile": ("tied", OFFLOAD | COMPILE | keys(compile__components="optimizer")),
+        "offload-everything": ("tied", keys(training__enable_cpu_offload=True, batch=2)),
         "compile": ("tied", COMPILE | keys(batch=4)),
     },
     2: {
@@ -79,6 +83,10 @@ LAYOUTS = {
         "pp-zero-bubble": ("base", keys(pp=2, schedule=ZERO_BUBBLE, recompute="full")),
         "pp-v-shape": ("tied", keys(pp=2, schedule=V_SHAPE, batch=4)),
         "pp-v-shape-compile": ("clipped", keys(pp=2, schedule=V_SHAPE) | COMPILE),
+        "offload-fsdp": ("tied", OFFLOAD | keys(batch=1)),
+        "offload-pp": ("clipped", OFFLOAD | keys(pp=2, batch=2)),
+        "offload-v-shape": ("tied", OFFLOAD | keys(pp=2, batch=2, schedule=V_SHAPE)),
+        "offload-everything-fsdp": ("clipped", keys(training__enable_cpu_offload=True, batch=2)),
         "pp-bare-output": ("base", keys(pp=2, parallelism__pipeline_parallel_split_points="norm")),
     },
     3: {
@@ -99,6 +107,8 @@ LAYOUTS = {
         "fsdp-pp": ("masked", keys(pp=2, batch=2)),
         "fsdp-pp-v-shape": ("tied", keys(pp=2, schedule=V_SHAPE, batch=4)),
         "cp-pp-compile": ("clipped", keys(cp=2, pp=2, microbatch=4) | COMPILE),
+        "offload-hsdp": ("clipped", OFFLOAD | keys(replicate=2, batch=1)),
+        "offload-tp-cp": ("tied257", OFFLOAD | keys(tp=2, cp=2, batch=2)),
         "pp4": ("tied", keys(pp=4)),
     },
     6: {"fsdp2-tp3": ("thirds", keys(tp=3, batch=3, fold=False) | WHOLE_LOGITS)},

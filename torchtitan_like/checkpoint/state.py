@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchtitan_like.config.schema import Model
 from torchtitan_like.model import Llama
-from torchtitan_like.optim import AdamW, Weight
+from torchtitan_like.optim import Optimizer, Weight
 
 PIECE_VALUES = 2**24  # what saving and loading handle at a time, and so all the memory they need
 
@@ -27,7 +27,7 @@ class State(Protocol):
     @property
     def weights(self) -> list[Weight]: ...
     @property
-    def optimizer(self) -> AdamW: ...
+    def optimizer(self) -> Optimizer: ...
     @property
     def extras(self) -> dict[str, Tensor]: ...
     @property
@@ -61,6 +61,7 @@ def row_blocks(region: tuple[range, ...]) -> Iterator[tuple[range, ...]]:
 
 
 def weight_shards(state: State) -> list[Shard]:
+    state.optimizer.wait()
     return [Shard("weights", w.name, w.shape, w.region, w.master) for w in state.weights]
 
 

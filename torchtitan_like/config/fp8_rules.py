@@ -96,6 +96,8 @@ def _te_fp8(config: Config) -> Iterator[str]:
             f"fp8.params keeps one scale for each weight, and fp8.recipe = {fp8.recipe} wants one "
             "for each block of it. Use delayed or current scaling, or turn fp8.params off."
         )
+    if fp8.params and config.training.enable_cpu_offload:
+        yield "fp8.params does not work with training.enable_cpu_offload. Use optimizer.offload."
     if fp8.attention != "off" and config.model.head_dim != 128:
         yield (
             f"fp8.attention needs model.head_dim = 128, and it is {config.model.head_dim}. "

@@ -205,6 +205,21 @@ def _options(config: Config) -> Iterator[str]:
             f"optimizer.implementation is {config.optimizer.implementation!r}, but a compiled "
             'update is fused. Set it to "fused", or take optimizer out of compile.components.'
         )
+    if config.compile.enable and not config.compile.components:
+        yield "compile.components is empty, so compile.enable does nothing. List some, or drop it."
+    if config.training.enable_cpu_offload and config.optimizer.offload != "none":
+        yield (
+            "training.enable_cpu_offload already keeps the optimizer on the host. Set "
+            'optimizer.offload = "none", or turn it off.'
+        )
+    if (config.training.gradient_dtype, config.training.mixed_precision_param) == (
+        "bfloat16",
+        "float32",
+    ):
+        yield (
+            "training.gradient_dtype = bfloat16 needs BF16 compute. Set "
+            'training.mixed_precision_param = "bfloat16", or keep gradients in float32.'
+        )
     profiling = config.profiling
     cycle = profiling.profiler_warmup + profiling.profiler_active
     if profiling.enable_profiling and profiling.profile_freq < cycle:

@@ -49,7 +49,7 @@ class Model:
         "auto is te_modules where FP8 is on, and native otherwise.",
     )
     dim: int = key(FROM_FLAVOR, "Width of the residual stream.", at_least=1)
-    n_layers: int = key(FROM_FLAVOR, "Number of transformer blocks.", at_least=1)
+    n_layers: int = key(FROM_FLAVOR, "Number of transformer blocks.", at_least=1, at_most=10000)
     n_heads: int = key(FROM_FLAVOR, "Query heads.", at_least=1)
     n_kv_heads: int = key(
         FROM_FLAVOR, "Key and value heads; n_heads where the flavor has none.", at_least=1
@@ -100,6 +100,14 @@ class Training:
     mixed_precision_reduce: Literal["float32", "bfloat16"] = key(
         "float32", "Precision in which gradients are summed across data-parallel ranks."
     )
+    gradient_dtype: Literal["float32", "bfloat16"] = key(
+        "float32", "Precision in which gradients are kept and summed over a step's microbatches."
+    )
+    enable_cpu_offload: bool = key(
+        False,
+        "FSDP's own offload, of weights and gradients too, with the update on the CPU. It saves "
+        "more GPU memory than optimizer.offload, and is much slower.",
+    )
     loss_chunk_tokens: int = key(
         4096, "Tokens whose logits exist at one time. Fewer take less memory.", at_least=1
     )
@@ -123,6 +131,11 @@ class Optimizer:
     weight_decay: float = key(0.1, "Weight decay, on all parameters.", at_least=0)
     implementation: Literal["fused", "foreach", "for-loop"] = key(
         "fused", "torch's kernels for the update. Only fused can be compiled."
+    )
+    offload: Literal["none", "cpu", "auto"] = key(
+        "none",
+        "Keep masters and moments in host memory: cpu all of them, auto only those that do not fit "
+        "on the GPU.",
     )
 
 

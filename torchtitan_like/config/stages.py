@@ -90,7 +90,7 @@ def _balanced_cuts(model: Model, layout: Parallelism, seq_len: int) -> list[int]
     if count > model.n_layers + 2:
         raise UserError(
             f"model.n_layers ({model.n_layers}) is too few for the {count} stages of {schedule} "
-            f"with parallelism.pipeline_parallel_degree = {degree}. Lower the degree."
+            f"with parallelism.pipeline_parallel_degree = {degree}. Use fewer stages."
         )
 
     # Costs are multiply-adds for a token, in units of one block. The embedding is only a lookup.

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 import transformer_engine.pytorch as te
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from torchtitan_like.fp8.fp8_bytes import Fp8Bytes
 from torchtitan_like.fp8.fused import MATRICES, stack_rows
+from torchtitan_like.optim import Weight
 from torchtitan_like.shards import local
 
 _E4M3_MAX = 448.0
@@ -29,6 +31,25 @@ class Fp8Params:
             for key, scale in zip(MATRICES, self.scales.split(1), strict=True)
         }
 
+    @torch.no_grad()
+    def cast(self, weights: dict[str, Weight], group: ProcessGroup) -> None:
+        """Rewrite the bytes from the masters of the block's `weights`, which may be offloaded."""
+        names = [name for names in MATRICES.values() for name in names]
+        masters = {
+            name: weights[name].master.to(self.scales.device, non_blocking=True) for name in names
+        }
+        # A rank's shard may be empty.
+        filled = [each if each.numel() else each.new_zeros(1) for each in masters.values()]
+        amaxes = torch.stack(torch._foreach_norm(filled, torch.inf))
+        if group.size() > 1:
+            torch.distributed.all_reduce(amaxes, torch.distributed.ReduceOp.MAX, group)
+        shared = [each.max() for each in amaxes.split([len(each) for each in MATRICES.values()])]
+        self.scales.copy_(_E4M3_MAX / torch.stack(shared).clamp(min=1e-12))
+        for key, quantizer in self.quantizers.items():
+            for name in (name for name in MATRICES[key] if masters[name].numel()):
+                bytes = local(weights[name].parameters[0].detach()).bytes  # type: ignore[attr-defined]
+                quantizer.quantize(masters[name], out=quantizer.create_tensor_from_data(bytes))
+
     def matrix(self, key: str, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
         """TE's own FP8 tensor, from this rank's gathered parameters."""
         quantizer = self.quantizers[key].copy()
@@ -46,31 +67,3 @@ class _AsTeTensor(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         return None, None, *grad.split(ctx.rows)
-
-
-@torch.no_grad()
-def cast_masters(
-    blocks: dict[str, Fp8Params], shards: dict[str, tuple[Tensor, nn.Parameter]], group: Any
-) -> None:
-    """Rewrite the bytes. `blocks` is by name, and `shards` has each name's master and parameter."""
-    matrices = [
-        (params.quantizers[key], [shards[f"{block}.{name}"] for name in names])
-        for block, params in blocks.items()
-        for key, names in MATRICES.items()
-    ]
-    nothing = next(iter(blocks.values())).scales.new_zeros(1)  # a rank's shard may be empty
-    masters = [
-        master if master.numel() else nothing for _, parts in matrices for master, _ in parts
-    ]
-    amaxes = torch.stack(torch._foreach_norm(masters, torch.inf))
-    if group.size() > 1:
-        torch.distributed.all_reduce(amaxes, torch.distributed.ReduceOp.MAX, group)
-    shared = torch.stack([each.max() for each in amaxes.split([len(p) for _, p in matrices])])
-    scales = _E4M3_MAX / shared.clamp(min=1e-12)
-    for params, own in zip(blocks.values(), scales.split(len(MATRICES)), strict=True):
-        params.scales.copy_(own)
-    for quantizer, parts in matrices:
-        for master, parameter in parts:
-            if master.numel():
-                bytes = local(parameter.detach()).bytes  # type: ignore[attr-defined]
-                quantizer.quantize(master, out=quantizer.create_tensor_from_data(bytes))

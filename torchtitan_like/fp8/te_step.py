@@ -6,7 +6,6 @@ from torch import Tensor
 from torchtitan_like.config.fp8 import Fp8
 from torchtitan_like.data import Batch
 from torchtitan_like.fp8.te_block import TeBlock
-from torchtitan_like.fp8.te_params import cast_masters
 from torchtitan_like.log import log
 from torchtitan_like.optim import Weight
 from torchtitan_like.step import Step
@@ -23,7 +22,11 @@ def attach_te(step: Step, weights: list[Weight], fp8: Fp8) -> dict[str, Tensor]:
         for name, block in part.layers.items()
         if isinstance(block, TeBlock)
     }
-    params = {name: block.params for name, block in blocks.items() if block.params}
+    casts = [
+        (block.params, {w.name.removeprefix(f"{name}."): w for w in weights})
+        for name, block in blocks.items()
+        if block.params
+    ]
     state = {f"{name}.{key}": t for name, block in blocks.items() for key, t in block.state.items()}
     delayed = fp8.recipe == "delayed" or fp8.attention != "off"
     if delayed:
@@ -31,9 +34,9 @@ def attach_te(step: Step, weights: list[Weight], fp8: Fp8) -> dict[str, Tensor]:
         state["has_scales"] = torch.tensor(0)
 
     def prepare(batch: Batch | None) -> None:
-        if params:  # just before use, so that it follows an update and a loaded checkpoint alike
-            shards = {weight.name: (weight.master, weight.parameters[0]) for weight in weights}
-            cast_masters(params, shards, step.world.stage.get_group())
+        # Just before use, so that it follows an update and a loaded checkpoint alike.
+        for block_params, own_weights in casts:
+            block_params.cast(own_weights, step.world.stage.get_group())
         if delayed and batch is not None and not state["has_scales"]:
             log.info(f"finding the first FP8 scales, in {_REHEARSALS} passes that are not applied")
             for _ in range(_REHEARSALS):

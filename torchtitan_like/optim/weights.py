@@ -1,12 +1,16 @@
 """The trainer's own record of each parameter, under Llama's names, whatever the layout."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.config import Config
+from torchtitan_like.log import SlowWork
 from torchtitan_like.model import Llama, initial_distribution
+from torchtitan_like.optim.adamw import STATE
 from torchtitan_like.optim.initialize import fill_normal
+from torchtitan_like.optim.offload import host_zeros
 from torchtitan_like.shards import local, region, shard_count
 from torchtitan_like.world import World
 
@@ -21,7 +25,8 @@ class Weight:
     holders: int  # how many ranks hold that same part
     parameters: list[nn.Parameter]  # two, for a tied embedding in two of this rank's stages
     separate_master: Tensor | None  # None where the parameter is fp32, and so its own master
-    state: dict[str, Tensor] = field(default_factory=dict)  # the optimizer's, shaped like master
+    state: dict[str, Tensor]  # the optimizer's, shaped like the master
+    offloaded: bool  # the master and the state are in host memory
 
     @property
     def master(self) -> Tensor:
@@ -53,33 +58,64 @@ def _is_plain(shard: Tensor) -> bool:
     return type(shard) is Tensor
 
 
-def make_weights(parts: list[Llama], world: World, seed: int, accumulates: bool) -> list[Weight]:
-    """Give the meta-device stages their memory and their initial values."""
-    shape = parts[0].shape
+def first_user(name: str) -> str:
+    """The path of the module before whose forward a parameter has to be ready."""
+    top, *rest = name.split(".")
+    if top == "layers":
+        return f"layers.{rest[0]}"
+    return top if top == "output" else ""  # FSDP gathers the others as the whole model starts
+
+
+def make_weights(
+    parts: list[Llama], config: Config, world: World, offload_share: float
+) -> list[Weight]:
+    """Give the meta-device stages their memory and their initial values.
+
+    The weights come in the order that a forward needs them, and the last ones are offloaded.
+    """
+    device = torch.device("cpu") if config.training.enable_cpu_offload else world.device
     named: dict[str, list[nn.Parameter]] = {}
     for part in parts:
-        part.to_empty(device=world.device)
+        part.to_empty(device=device)
         for name, parameter in part.named_parameters():
             named.setdefault(name, []).append(parameter)
+    named = dict(sorted(named.items(), key=lambda item: first_user(item[0]) != ""))
     has_both_ends = any(part.first for part in parts) and any(part.last for part in parts)
+    shards = {name: local(parameters[0].detach()) for name, parameters in named.items()}
+    total = sum(shard.numel() for shard in shards.values())
 
-    weights = []
+    weights, done = [], 0
+    progress = SlowWork("initializing weights", total)
     for name, parameters in named.items():
-        first, master = parameters[0], None
-        shard = local(first.detach())
-        if shard.dtype != torch.float32 or not _is_plain(shard):
-            master = torch.empty(shard.shape, device=world.device)
-            # Gradients are summed in fp32. A lone bf16 gradient loses nothing by staying bf16.
-            for parameter in parameters if accumulates else ():
+        first, shard = parameters[0], shards[name]
+        done += shard.numel()
+        offloaded = offload_share > 0 and done >= total * (1 - offload_share)
+        master: Tensor | None
+        if offloaded:
+            master, *moments = host_zeros((1 + len(STATE), *shard.shape), device).unbind()
+        else:
+            separate = shard.dtype != torch.float32 or not _is_plain(shard)
+            master = torch.empty(shard.shape, device=device) if separate else None
+            moments = [torch.zeros(shard.shape, device=device) for _ in STATE]
+        # A lone bf16 gradient loses nothing by staying bf16.
+        if config.accumulates and config.training.gradient_dtype == "float32":
+            for parameter in parameters:
                 parameter.grad_dtype = torch.float32
         holders = world.size // world.pp.size() // shard_count(first)
-        if name == "tok_embeddings.weight" and shape.tie_embeddings and not has_both_ends:
+        if name == "tok_embeddings.weight" and config.model.tie_embeddings and not has_both_ends:
             holders *= 2
-        weight = Weight(name, tuple(first.shape), region(first), holders, parameters, master)
-        mean, std = initial_distribution(shape, name)
-        fill_normal(
-            weight.master, weight.shape, weight.region, mean=mean, std=std, seed=seed, name=name
+        state = dict(zip(STATE, moments, strict=True))
+        weight = Weight(
+            name, tuple(first.shape), region(first), holders, parameters, master, state, offloaded
         )
-        weight.refresh_copies()
+        _initialize(weight, config)
         weights.append(weight)
+        progress.show(done)
     return weights
+
+
+def _initialize(weight: Weight, config: Config) -> None:
+    mean, std = initial_distribution(config.model, weight.name)
+    where = (weight.master, weight.shape, weight.region)
+    fill_normal(*where, mean=mean, std=std, seed=config.debug.seed, name=weight.name)
+    weight.refresh_copies()

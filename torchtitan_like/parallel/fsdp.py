@@ -3,22 +3,33 @@
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 
-from torchtitan_like.config.schema import Parallelism
+from torchtitan_like.config.schema import Parallelism, Training
 from torchtitan_like.model import Llama
 
 
 def apply_fsdp(
-    model: Llama, mesh: DeviceMesh, layout: Parallelism, compute: torch.dtype, reduce: torch.dtype
+    model: Llama, mesh: DeviceMesh, layout: Parallelism, training: Training, compute: torch.dtype
 ) -> None:
-    """Make the model compute in `compute`. Sharded weights stay fp32, and are cast as gathered."""
-    if mesh.size() == 1:
+    """Make the model compute in `compute`. FSDP casts its shards to that as it gathers them."""
+    if mesh.size() == 1 and not training.enable_cpu_offload:
         # FSDP would only copy each weight and gradient to itself. The optimizer keeps the masters.
         model.to(compute)
         return
+    model.to(getattr(torch, training.gradient_dtype))  # FSDP gives a gradient its shard's dtype
     if mesh["dp_replicate"].size() == 1:
         mesh = mesh["fsdp"]
+    offload = OffloadPolicy()
+    if training.enable_cpu_offload:
+        offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda")
+    reduce = getattr(torch, training.mixed_precision_reduce)
     # RoPE's tables are inputs of a block, and must stay fp32.
     policy = MixedPrecisionPolicy(compute, reduce, cast_forward_inputs=False)
     # A pipeline would gather again for each microbatch.
@@ -27,7 +38,11 @@ def apply_fsdp(
 
     def shard(module: nn.Module, reshard_after_forward: bool) -> None:
         fully_shard(
-            module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard_after_forward
+            module,
+            mesh=mesh,
+            mp_policy=policy,
+            offload_policy=offload,
+            reshard_after_forward=reshard_after_forward,
         )
 
     untied = not model.shape.tie_embeddings

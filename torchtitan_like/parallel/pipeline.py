@@ -78,9 +78,9 @@ def sum_tied_gradients(parts: dict[Stage, Llama], plan: list[Stage], world: Worl
         others[0].copy_(ours.add_(others[0]))
     elif ours.numel():
         peer = plan[-1 if ends[0].first else 0].rank
-        theirs = torch.empty_like(ours)
-        transfer(world, peer, send=ours, receive=theirs)
-        ours.add_(theirs)
+        theirs = torch.empty_like(ours, device=world.device)
+        transfer(world, peer, send=ours.to(world.device), receive=theirs)
+        ours.add_(theirs.to(ours.device))
 
 
 def transfer(

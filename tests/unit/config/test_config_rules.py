@@ -61,6 +61,27 @@ ROWS = [
         "microbatch_size (1) is 5 microbatches",
         "--training.local_batch_size=6",
     ),
+    ("--compile.enable --compile.components=", "components is empty", "--compile.components=loss"),
+    (
+        "--data.mixture=a,b --training.dataset_path=c",
+        "data.mixture and",
+        "--training.dataset_path=",
+    ),
+    (
+        "--training.enable_cpu_offload --optimizer.offload=cpu",
+        "training.enable_cpu_offload already",
+        "--optimizer.offload=none",
+    ),
+    (
+        f"{FP32} --training.gradient_dtype=bfloat16",
+        "training.gradient_dtype = bfloat16 needs",
+        "--training.mixed_precision_param=auto",
+    ),
+    (
+        f"{FP8} --fp8.params --training.enable_cpu_offload",
+        "fp8.params does not work with",
+        "--fp8.no-params",
+    ),
     ("--checkpoint.load_step=3", "checkpoint.load_step needs", "--checkpoint.enable"),
     ("--checkpoint.initial_load_in_hf", "initial_load_in_hf has no", "--model.hf_assets_path=a"),
     (

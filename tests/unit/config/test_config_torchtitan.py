@@ -160,7 +160,6 @@ LACKING = [  # a setting, and what must be on for it to matter
     ('experimental.custom_import = "mine"', ""),
     ('job.save_config_file = "job.json"', ""),
     ("optimizer.early_step_in_backward = true", ""),
-    ("training.enable_cpu_offload = true", ""),
     ('training.dtype = "bfloat16"', ""),
     ("training.dataloader.num_workers = 4", ""),
     ("parallelism.expert_parallel_degree = 2", ""),

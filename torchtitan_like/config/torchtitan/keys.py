@@ -143,7 +143,6 @@ FOREIGN = TRANSLATED | {
         "Weights and optimizer state are always float32; training.mixed_precision_param sets the "
         "precision of the compute",
     ),
-    "training.enable_cpu_offload": _switch("Weights and gradients cannot be offloaded to the CPU"),
     "training.gc_debug": _switch("There are no garbage-collection diagnostics"),
     **{
         f"{section}.dataloader.{name}": Foreign(kind, (idle,), _LOADER, when)

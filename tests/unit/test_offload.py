@@ -1,0 +1,91 @@
+"""Offload in one process. tests/distributed/test_layouts.py has it on the other layouts."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import train as entry
+from tests.support import flags, keys, relative_error, small_job
+from torchtitan_like import machine
+from torchtitan_like.config import load_config
+from torchtitan_like.errors import UserError
+from torchtitan_like.optim import offload
+
+JOB = keys(model__n_layers=2, batch=2, training__max_norm=0.01, lr_scheduler__total_steps=3)
+OFFLOAD = keys(optimizer__offload="cpu")
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(offload, "OFFLOAD_CHUNK_VALUES", 5000)
+
+
+def trained(folder, settings):
+    return entry.train(load_config(flags(small_job(folder, JOB | settings)))).weights
+
+
+def assert_same(ours, theirs):
+    for mine, other in zip(ours, theirs, strict=True):
+        torch.testing.assert_close(mine.master, other.master, atol=1e-7, rtol=0)
+        assert relative_error(mine.state["exp_avg_sq"], other.state["exp_avg_sq"]) < 1e-5
+        assert mine.parameters[0].equal(mine.master)
+
+
+def test_offloaded_state_is_separate_and_twelve_bytes_a_parameter(tmp_path):
+    for weight in trained(tmp_path, OFFLOAD | keys(training__steps=1)):
+        assert weight.master.data_ptr() != weight.parameters[0].data_ptr()
+        storages = [each.untyped_storage() for each in (weight.master, *weight.state.values())]
+        assert (
+            sum({s.data_ptr(): s.nbytes() for s in storages}.values()) == 12 * weight.master.numel()
+        )
+
+
+def test_a_share_of_the_state_is_offloaded_from_the_end(tmp_path, monkeypatch):
+    resident = trained(tmp_path / "resident", {})
+    monkeypatch.setattr(entry, "offload_share", lambda config, world: 0.4)
+    weights = trained(tmp_path / "split", keys(optimizer__offload="auto"))
+    assert_same(weights, resident)
+    assert [w.offloaded for w in weights] == sorted(w.offloaded for w in weights)
+    sizes = [
+        sum(w.master.numel() for w in weights if w.offloaded == side) for side in (True, False)
+    ]
+    assert 0.4 <= sizes[0] / sum(sizes) < 0.5
+
+
+def test_a_checkpoint_moves_between_offload_on_and_off(tmp_path):
+    for steps, settings in enumerate([OFFLOAD, {}, OFFLOAD], start=1):
+        saving = keys(checkpoint__enable=True, training__steps=steps)
+        resumed = trained(tmp_path / "resumed", settings | saving)
+    assert_same(resumed, trained(tmp_path / "whole", {}))
+
+
+def test_each_module_waits_for_its_own_weights(tmp_path, monkeypatch):
+    waits = []
+    monkeypatch.setattr(offload.Offload, "wait_for", lambda self, names, *_: waits.append(names))
+    weights = trained(tmp_path, OFFLOAD | keys(batch=8, training__steps=1))
+    assert [name for names in waits for name in names] == [weight.name for weight in weights]
+    assert [len(names) for names in waits] == [2, 9, 9, 1]
+
+
+def test_bf16_gradients_are_an_explicit_choice(tmp_path):
+    bf16 = keys(precision="bfloat16", training__steps=1, model__n_layers=1)
+    exact = trained(tmp_path / "a", bf16)
+    rounded = trained(tmp_path / "b", bf16 | keys(training__gradient_dtype="bfloat16"))
+    for ours, theirs in zip(rounded, exact, strict=True):
+        assert 1e-4 < relative_error(ours.state["exp_avg"], theirs.state["exp_avg"]) < 1e-2
+
+
+def test_too_little_host_memory_is_found_before_allocating(tmp_path, monkeypatch):
+    memory = SimpleNamespace(total=2**40, available=2**30)
+    monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(machine, "_CONTAINER_LIMITS", ())
+    with pytest.raises(UserError, match=r"needs 13\.8 GiB of host memory .* 1\.0 GiB is free"):
+        entry.train(load_config(["--model.flavor=1B", "--optimizer.offload=cpu"]))
+
+
+def test_a_containers_limit_counts(tmp_path, monkeypatch):
+    (tmp_path / "none").write_text("max\n")
+    (tmp_path / "limit").write_text("1048576\n")
+    monkeypatch.setattr(machine, "_CONTAINER_LIMITS", [tmp_path / "none", tmp_path / "limit"])
+    assert machine.host_memory() == 2**20
