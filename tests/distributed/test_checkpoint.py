@@ -25,7 +25,11 @@ MOVES = {
     "tp, hsdp": (ASYNC, keys(tp=2), keys(replicate=2, batch=2)),
     "replicas, tp x pp": ({}, keys(replicate=2, batch=4), keys(tp=2, pp=2)),
     "tied pp, tp x cp": (TIED | ASYNC, keys(pp=2), keys(tp=2, cp=2)),
-    "tied v-shape, fsdp x pp": (TIED, keys(pp=2, schedule="ZBVZeroBubble"), keys(pp=2, batch=4)),
+    "tied interleaved, fsdp x pp": (
+        TIED,
+        keys(pp=2, schedule="Interleaved1F1B"),
+        keys(pp=2, batch=4),
+    ),
 }
 
 
