@@ -1,6 +1,8 @@
 """The device, the process group, and this rank's place among the others."""
 
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -155,4 +157,32 @@ def _start_process_group(size: int, fake: bool, timeout: timedelta) -> None:
             "WORLD_SIZE to run one process."
         )
     else:
-        dist.init_process_group(backend, timeout=timeout)
+        store, rank, ranks = next(dist.rendezvous("env://", timeout=timeout))
+        store.set_timeout(timeout)
+        store = _store_of_this_start(store, rank, ranks, timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
+
+
+def _store_of_this_start(
+    store: dist.Store, rank: int, ranks: int, timeout: timedelta
+) -> dist.Store:
+    """torchrun (to 2.13 at least) keeps its store over a restart, with the dead ranks' addresses.
+
+    Nodes need not agree on the number of restarts, so rank 0 hands out a new prefix instead.
+    """
+    if rank != 0:
+        prefix = store.get(f"start/{store.add('start/asked', 1)}").decode()
+        store.add(f"{prefix}/joined", 1)
+        return dist.PrefixStore(prefix, store)
+    prefix, answered, began = uuid.uuid4().hex, 0, time.monotonic()
+    while (joined := 1 + store.add(f"{prefix}/joined", 0)) < ranks:
+        if time.monotonic() - began > timeout.total_seconds():
+            raise UserError(
+                f"Only {joined} of {ranks} ranks started within comm.init_timeout_seconds. Look at "
+                "the other nodes' logs, or raise it."
+            )
+        for _ in range(store.add("start/asked", 0) - answered):
+            answered += 1
+            store.set(f"start/{answered}", prefix)
+        time.sleep(0.01)
+    return dist.PrefixStore(prefix, store)

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import ROOT, Case, keys, launch, small_job
+from tests.support import ROOT, Case, flags, keys, launch, read_metrics, small_job
 from tests.unit.checkpoint.helpers import SAVING, assert_identical, checkpoints, listing
 
 pytestmark = pytest.mark.slow
@@ -84,3 +85,19 @@ def test_kills_at_random_moments(tmp_path, mode):
     assert any(line.startswith("Resuming") for line in outcomes["killed"].notes[0])
     assert_identical(outcomes["killed"], outcomes["whole"])
     assert listing(job) == [f"step-{steps}"] and "damaged" not in log.read_text()
+
+
+def test_torchrun_restarts_a_killed_rank_and_passes_on_sigterm(tmp_path):
+    job, log = small_job(tmp_path, JOB | keys(checkpoint__async_mode="async")), tmp_path / "log"
+    options = ["--standalone", "--nproc_per_node=2", "--max-restarts=1"]
+    with started(log, "-m", "torch.distributed.run", *options, "train.py", *flags(job)) as torchrun:
+        wait_until(lambda: logged(job) >= 5, torchrun, log)
+        psutil.Process(torchrun.pid).children()[-1].kill()
+        wait_until(lambda: "Resuming from" in log.read_text(), torchrun, log)
+        goal = logged(job) + 3
+        wait_until(lambda: logged(job) >= goal, torchrun, log)
+        torchrun.send_signal(signal.SIGTERM)
+        torchrun.wait(60)
+    steps = [line["step"] for line in read_metrics(job["job.dump_folder"])]
+    assert steps == list(range(1, len(steps) + 1)) and listing(job) == [f"step-{steps[-1]}"]
+    assert f"got SIGTERM: saving step {steps[-1]} and stopping" in log.read_text()
