@@ -55,7 +55,6 @@ class Trainer:
 def build(config: Config, world: World | None = None) -> Trainer:
     """Compose the model on the meta device, so that a rank only ever holds its own shards."""
     world = world or join_world(config.parallelism, config.comm)
-    fp8.check_fp8(config, world.device)
     layout = config.parallelism
     dtype = compute_dtype(config.training, world.device)
 

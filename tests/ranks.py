@@ -108,11 +108,10 @@ def main(ranks, folder, timeout):
     for process in processes:
         process.start()
     deadline = time.monotonic() + timeout
-    while not any(p.exitcode for p in processes) and time.monotonic() < deadline:
-        running = [p.sentinel for p in processes if p.exitcode is None]
-        if not running:
+    while not any(codes := [p.exitcode for p in processes]) and time.monotonic() < deadline:
+        if None not in codes:
             return
-        wait(running, timeout=1)
+        wait([p.sentinel for p, code in zip(processes, codes, strict=True) if code is None], 1)
     for process in processes:
         process.kill()
     sys.exit(f"exit codes: {[process.exitcode for process in processes]}")
