@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import get_schedule_class
 
@@ -31,6 +32,32 @@ def cut_to_stage(model: Llama, stage: Stage) -> Llama:
     return model
 
 
+class _Runner(PipelineStage):
+    """torch's stage, with two of torch 2.11's faults mended."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._graphs: dict[int, GradientEdge] = {}
+
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        # In a V shape this warm-up sends to the sender itself. gloo cannot, and needs no warming.
+        return [] if self.device.type == "cpu" else super()._get_init_p2p_neighbors_ops()
+
+    def backward_one_chunk(  # type: ignore[override]
+        self, chunk: int, loss: Any = None, full_backward: bool = True, last_backward: bool = False
+    ) -> None:
+        # Between a zero-bubble schedule's two backwards, nothing else keeps the nodes of
+        # autograd.Functions alive, and the second one starts from those.
+        if not full_backward:
+            outputs, _inputs = self.fwd_cache[chunk]
+            self._graphs[chunk] = get_gradient_edge(outputs[0])
+        super().backward_one_chunk(chunk, loss, full_backward, last_backward)
+
+    def backward_weight_one_chunk(self, chunk: int, last_backward: bool = False) -> None:  # type: ignore[override]
+        super().backward_weight_one_chunk(chunk, last_backward)
+        del self._graphs[chunk]
+
+
 def make_schedule(
     name: str,
     parts: dict[Stage, Llama],
@@ -46,7 +73,7 @@ def make_schedule(
     hidden = hidden.requires_grad_()
     for stage, part in parts.items():
         # Given the shapes, torch does not run the model on made-up inputs to find them.
-        runner = PipelineStage(
+        runner = _Runner(
             part,
             stage.index,
             stage_count,
@@ -55,10 +82,6 @@ def make_schedule(
             output_args=torch.empty((), requires_grad=True) if stage.last else hidden,
             group=world.pp.get_group(),
         )
-        if world.device.type == "cpu":
-            # torch 2.11 warms NCCL up with a send that, in a V shape, goes to the sender itself.
-            # gloo cannot do that, and needs no warming.
-            runner._get_init_p2p_neighbors_ops = list
         stages.append(runner)
     return get_schedule_class(name)(
         stages[0] if name in ONE_STAGE_SCHEDULES else stages,
