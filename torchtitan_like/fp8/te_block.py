@@ -22,6 +22,7 @@ from torchtitan_like.log import log
 from torchtitan_like.shards import local
 from torchtitan_like.world import World
 
+_LINEARS = (te.Linear, te.LayerNormLinear, te.LayerNormMLP)
 _CUDNN_FP8 = 2  # among TE's fused attention backends
 
 
@@ -50,6 +51,10 @@ class TeBlock(nn.Module):
         split_tokens = world.tp.size() > 1 and config.parallelism.sequence_parallel
         self.norm_parts = Group.of(world.tp) if split_tokens else None
 
+        # Stacked and FP8 copies of the weights, kept for the backward, would undo FSDP's sharding,
+        # and pile up with a pipeline's microbatches.
+        self.drops_copies = world.fsdp.size() * world.pp.size() > 1 and not self.recompute
+
         if world.cp.size() > 1:
             # TE's ring gives a rank the same two pieces of a sample as parallel/context.py does.
             attention: Any = layer if kind is TeLayer else layer.core_attention
@@ -58,25 +63,37 @@ class TeBlock(nn.Module):
         for module in layer.modules():
             if isinstance(module, te.DotProductAttention):
                 module.forward = partial(self._attend, module.forward)
+            elif self.drops_copies and isinstance(module, _LINEARS):
+                module._is_fsdp2 = True  # TE 2.21 then casts its weights again in the backward
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if self.recompute:
-            # torch's own checkpoint would recompute outside the FP8 autocast, with newer scales.
-            return te.checkpoint(self._compute, x, cos, sin, use_reentrant=False)
-        return self._compute(x, cos, sin)
+        if not self.recompute:
+            return self._compute(x, cos, sin)
+        # torch's own checkpoint would recompute outside the FP8 autocast, with newer scales. The
+        # idle autocast around TE's stops it from updating all scales after each recomputed block.
+        contexts = (nullcontext(), self.recipes.autocast(None))
+        return te.checkpoint(
+            self._compute, x, cos, sin, use_reentrant=False, context_fn=lambda: contexts
+        )
 
     def _compute(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        weights = {}
+        weights, remake = {}, {}
         for key, name in NORMS.items():
             weights[key] = local(self.get_parameter(name))
             if self.norm_parts is not None:
                 weights[key] = ShareForParts.apply(weights[key], self.norm_parts)
         for key, names in MATRICES.items():
             parts = [local(self.get_parameter(name)) for name in names]
-            params = self.params
-            weights[key] = params.matrix(key, parts, x.dtype) if params else stack_rows(parts)
+            make = partial(self.params.matrix, key) if self.params else stack_rows
+            weights[key] = make(parts)
+            remake[id(weights[key])] = partial(make, parts)
+            if self.params and not torch.is_grad_enabled():  # validation is in BF16
+                weights[key] = weights[key].dequantize()
         lent = {name: weights[key] for name, key in self.te_names.items()}
-        with nullcontext() if self.in_fp8 else self.recipes.autocast(None):
+        with (
+            nullcontext() if self.in_fp8 else self.recipes.autocast(None),
+            _remade_in_backward(remake) if self.drops_copies else nullcontext(),
+        ):
             return self.call_layer(lent, (x, cos, sin), tie_weights=False)
 
     def _attend(self, forward: Callable, *args: Any, **kwargs: Any) -> Tensor:
@@ -95,6 +112,14 @@ class TeBlock(nn.Module):
         if torch.is_grad_enabled():
             say_once(_attention_kernel())
         return out
+
+
+def _remade_in_backward(remake: dict[int, Callable[[], Tensor]]) -> Any:
+    """Where a tensor with one of these ids is saved, save the way to make it instead."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: remake.get(id(tensor)) or tensor.detach(),
+        lambda saved: saved() if callable(saved) else saved,
+    )
 
 
 def _check_parameters(native: nn.Module, block: str) -> None:

@@ -50,20 +50,19 @@ class Fp8Params:
                 bytes = local(weights[name].parameters[0].detach()).bytes  # type: ignore[attr-defined]
                 quantizer.quantize(masters[name], out=quantizer.create_tensor_from_data(bytes))
 
-    def matrix(self, key: str, parts: list[Tensor], dtype: torch.dtype) -> Tensor:
-        """TE's own FP8 tensor, from this rank's gathered parameters."""
-        quantizer = self.quantizers[key].copy()
-        quantizer.set_usage(rowwise=True, columnwise=torch.is_grad_enabled())
-        matrix = _AsTeTensor.apply(quantizer, dtype, *parts)
-        return matrix if torch.is_grad_enabled() else matrix.dequantize()
+    def matrix(self, key: str, parts: list[Tensor]) -> Tensor:
+        """TE's own FP8 tensor, from the gathered parameters. Its backward adds the transpose."""
+        return _AsTeTensor.apply(self.quantizers[key], *parts)
 
 
 class _AsTeTensor(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, quantizer: Any, dtype: torch.dtype, *parts: Fp8Bytes) -> Tensor:
+    def forward(ctx: Any, quantizer: Any, *parts: Fp8Bytes) -> Tensor:
         ctx.rows = [len(part) for part in parts]
-        return quantizer.create_tensor_from_data(stack_rows([p.bytes for p in parts]), dtype)
+        return quantizer.create_tensor_from_data(
+            stack_rows([p.bytes for p in parts]), torch.bfloat16
+        )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return None, None, *grad.split(ctx.rows)
+        return None, *grad.split(ctx.rows)
