@@ -74,16 +74,13 @@ def build(config: Config, world: World | None = None) -> Trainer:
         apply_fsdp(model, world.fsdp, layout, config.training, dtype)
         parts[stage] = model
 
-    weights = make_weights(list(parts.values()), config, world, offload_share(config, world))
+    models = list(parts.values())
+    weights = make_weights(models, config, world, offload_share(config, world))
+    optimizer = make_optimizer(weights, models, config, world)
     step = make_step(parts, plan, config, world, dtype)
-    return Trainer(
-        parts=list(parts.values()),
-        weights=weights,
-        step=step,
-        optimizer=make_optimizer(weights, list(parts.values()), config, world),
-        extras=fp8.attach_to_step(step, weights, config),
-        extras_tag=fp8.state_tag(config),
-    )
+    masters = {weight.name: weight.master for weight in weights}
+    step.prepare, scales = fp8.preparation(models, masters, config, world)
+    return Trainer(models, weights, step, optimizer, scales, fp8.state_tag(config))
 
 
 def train(config: Config) -> Trainer:

@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
+# The jobs are tiny and run side by side, where threads that spin for each other only slow them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

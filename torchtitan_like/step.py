@@ -1,6 +1,7 @@
 """A step's forward and backward passes, by plain accumulation or through a pipeline."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -29,26 +30,20 @@ class Step:
         self.parts, self.world = parts, world
         self.local_batch_size = config.training.local_batch_size
         self.fold = config.parallelism.fold_batch_sequence
-        # Runs before the passes, with their batch or, for an evaluation, None. FP8 has work there.
-        self.prepare: Callable[[Batch | None], None] = lambda batch: None
+        # Runs before the passes, where FP8 has work. Unless they only evaluate, it is given a way
+        # to run the first local batch and throw its gradients away.
+        self.prepare: Callable[[Callable[[], None] | None], None] = lambda rehearse: None
 
     def forward_backward(self, batch: Batch) -> Tensor:
         """Leave the gradients of the step's mean loss on the parameters, and return that loss.
 
         `batch` is this rank's slice of the global batch. All ranks return the same value.
         """
-        self.prepare(batch)
         inputs = self._split(batch, self.local_batch_size)
         # The one normaliser: every token of the step counts the same, on any layout.
-        loss = self._run(inputs, normaliser=self._count_tokens(inputs))
-        return self.world.sum(loss) / self.world.tp.size()
-
-    def rehearse(self, batch: Batch) -> None:
-        """The step's first local batch as the step would run it, with its gradients thrown away."""
-        inputs = self._split(batch, self.local_batch_size)
-        self._run(inputs[:1], normaliser=self._count_tokens(inputs))
-        for part in self.parts.values():
-            part.zero_grad()
+        normaliser = self._count_tokens(inputs)
+        self.prepare(partial(self._rehearse, inputs[0], normaliser))
+        return self.world.sum(self._run(inputs, normaliser)) / self.world.tp.size()
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
@@ -63,6 +58,11 @@ class Step:
         for part in self.parts.values():
             reshard(part)
         return (self.world.sum(loss) / self.world.tp.size() / count).item()
+
+    def _rehearse(self, inputs: Inputs, normaliser: Tensor) -> None:
+        self._run([inputs], normaliser)
+        for part in self.parts.values():
+            part.zero_grad()
 
     def _run(self, inputs: list[Inputs], normaliser: Tensor) -> Tensor:
         (model,) = self.parts.values()

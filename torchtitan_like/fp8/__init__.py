@@ -4,6 +4,8 @@ Only this package imports TE or torchao, and only when the config asks for them.
 function here changes nothing.
 """
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from torchtitan_like.config import Config
@@ -12,11 +14,9 @@ from torchtitan_like.fp8.output import Fp8Matmuls
 from torchtitan_like.fp8.support import check_fp8
 from torchtitan_like.loss import Matmuls
 from torchtitan_like.model import Llama
-from torchtitan_like.optim import Weight
-from torchtitan_like.step import Step
 from torchtitan_like.world import World
 
-__all__ = ["apply_blocks", "attach_to_step", "check_fp8", "output_matmuls", "state_tag"]
+__all__ = ["apply_blocks", "check_fp8", "output_matmuls", "preparation", "state_tag"]
 
 
 def apply_blocks(model: Llama, config: Config, world: World) -> None:
@@ -35,13 +35,15 @@ def output_matmuls(config: Config) -> type[Matmuls]:
     return Fp8Matmuls if config.fp8.enable and config.fp8.output else Matmuls
 
 
-def attach_to_step(step: Step, weights: list[Weight], config: Config) -> dict[str, Tensor]:
-    """Returns the scales that a checkpoint should keep: this rank's, and live."""
+def preparation(
+    parts: list[Llama], masters: dict[str, Tensor], config: Config, world: World
+) -> tuple[Callable, dict[str, Tensor]]:
+    """A `Step`'s `prepare`, and the scales that a checkpoint should keep: this rank's, and live."""
     if config.model.block == "native" or not config.fp8.enable:
-        return {}
-    from torchtitan_like.fp8.te_step import attach_te
+        return lambda rehearse: None, {}
+    from torchtitan_like.fp8.te_step import te_preparation
 
-    return attach_te(step, weights, config.fp8)
+    return te_preparation(parts, masters, config.fp8, world)
 
 
 def state_tag(config: Config) -> str:

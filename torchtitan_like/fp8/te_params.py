@@ -9,7 +9,6 @@ from torch.distributed import ProcessGroup
 
 from torchtitan_like.fp8.fp8_bytes import Fp8Bytes
 from torchtitan_like.fp8.fused import MATRICES, stack_rows
-from torchtitan_like.optim import Weight
 from torchtitan_like.shards import local
 
 _E4M3_MAX = 448.0
@@ -32,11 +31,11 @@ class Fp8Params:
         }
 
     @torch.no_grad()
-    def cast(self, weights: dict[str, Weight], group: ProcessGroup) -> None:
-        """Rewrite the bytes from the masters of the block's `weights`, which may be offloaded."""
+    def cast(self, weights: dict[str, tuple[Tensor, nn.Parameter]], group: ProcessGroup) -> None:
+        """Rewrite the bytes from each name's (master, parameter). The master may be offloaded."""
         names = [name for names in MATRICES.values() for name in names]
         masters = {
-            name: weights[name].master.to(self.scales.device, non_blocking=True) for name in names
+            name: weights[name][0].to(self.scales.device, non_blocking=True) for name in names
         }
         # A rank's shard may be empty.
         filled = [each if each.numel() else each.new_zeros(1) for each in masters.values()]
@@ -47,7 +46,7 @@ class Fp8Params:
         self.scales.copy_(_E4M3_MAX / torch.stack(shared).clamp(min=1e-12))
         for key, quantizer in self.quantizers.items():
             for name in (name for name in MATRICES[key] if masters[name].numel()):
-                bytes = local(weights[name].parameters[0].detach()).bytes  # type: ignore[attr-defined]
+                bytes = local(weights[name][1].detach()).bytes  # type: ignore[attr-defined]
                 quantizer.quantize(masters[name], out=quantizer.create_tensor_from_data(bytes))
 
     def matrix(self, key: str, parts: list[Tensor]) -> Tensor:

@@ -1,0 +1,82 @@
+"""What TE blocks rely on and needs no TE: the weight mapping, FP8 storage, and the checks."""
+
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support import BASE_JOB, flags
+from torchtitan_like.config import load_config
+from torchtitan_like.errors import UserError
+from torchtitan_like.fp8 import support
+from torchtitan_like.fp8.fp8_bytes import Fp8Bytes
+from torchtitan_like.fp8.fused import MATRICES, NORMS, TE_NAMES, stack_rows
+from torchtitan_like.model import Block
+
+
+@pytest.fixture
+def block():
+    torch.manual_seed(0)
+    return Block(load_config(flags(BASE_JOB)).model)
+
+
+@pytest.mark.parametrize("kind", TE_NAMES)
+def test_each_parameter_is_lent_exactly_once(block, kind):
+    sources = MATRICES | {key: (name,) for key, name in NORMS.items()}
+    lent = [name for key in TE_NAMES[kind].values() for name in sources[key]]
+    assert sorted(lent) == sorted(dict(block.named_parameters()))
+
+
+def test_stacked_matrices_split_as_te_splits_them(block):
+    """TE takes queries, keys and values in that order, and gates with fc1's first half."""
+    qkv, fc1, fc2 = (
+        stack_rows([block.get_parameter(name) for name in MATRICES[key]])
+        for key in ("qkv", "fc1", "fc2")
+    )
+    x = torch.randn(5, 64)
+    gate, value = F.linear(x, fc1).chunk(2, dim=-1)
+    torch.testing.assert_close(F.linear(F.silu(gate) * value, fc2), block.feed_forward(x))
+    layers = (block.attention.wq, block.attention.wk, block.attention.wv)
+    for part, layer in zip(F.linear(x, qkv).split([64, 32, 32], dim=-1), layers, strict=True):
+        torch.testing.assert_close(part, layer(x))
+
+
+def test_fp8_bytes_stay_bytes_and_refuse_arithmetic():
+    linear = torch.nn.Linear(4, 6, bias=False, device="meta")
+    bytes = torch.empty(6, 4, dtype=torch.uint8, device="meta")
+    linear.weight = torch.nn.Parameter(Fp8Bytes(bytes, torch.float32))
+    weight = linear.to(torch.bfloat16).to_empty(device="cpu").weight
+    assert (weight.dtype, weight.bytes.dtype, weight.bytes.nbytes) == (
+        torch.bfloat16,
+        torch.uint8,
+        24,
+    )
+    weight.bytes.copy_(torch.arange(24).view(6, 4))
+    assert weight.detach().chunk(2)[1].bytes.flatten().tolist() == list(range(12, 24))
+    for misuse in (lambda: weight.sum(), lambda: weight.detach().copy_(torch.ones(6, 4))):
+        with pytest.raises(TypeError, match="fp32 master"):
+            misuse()
+
+
+@pytest.mark.parametrize(
+    ("failure", "advice"),
+    [
+        ("raise ImportError('no such module')", "pip install --no-build-isolation"),
+        ("raise OSError('undefined symbol: cublasLtGroupedMatrixLayoutInit')", "newer cuBLAS"),
+    ],
+)
+def test_a_te_that_does_not_import_gets_advice(tmp_path, monkeypatch, failure, advice):
+    (tmp_path / "transformer_engine.py").write_text(failure)
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("transformer_engine", "transformer_engine.pytorch"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    with pytest.raises(UserError, match=f'{advice}.*model.block = "native"'):
+        support.import_te()
+
+
+@pytest.mark.parametrize("version", ["1.13.0", "2.9.0+abc", "3.0.0"])
+def test_an_unsupported_te_is_refused(version):
+    support.check_te_version("2.21.0+abc")
+    with pytest.raises(UserError, match=r"needs 2\.21 or a later 2\.x"):
+        support.check_te_version(version)
