@@ -114,7 +114,7 @@ class TeBlock(nn.Module):
         return out
 
 
-def _remade_in_backward(remake: dict[int, Callable[[], Tensor]]) -> Any:
+def _remade_in_backward(remake: dict[int, partial[Tensor]]) -> Any:
     """Where a tensor with one of these ids is saved, save the way to make it instead."""
     return torch.autograd.graph.saved_tensors_hooks(
         lambda tensor: remake.get(id(tensor)) or tensor.detach(),
