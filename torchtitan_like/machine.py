@@ -14,6 +14,7 @@ from torchtitan_like.config import Config
 from torchtitan_like.config.schema import Training
 from torchtitan_like.errors import UserError
 from torchtitan_like.estimate import GIB
+from torchtitan_like.estimate.advice import ways_to_fit
 from torchtitan_like.log import log
 from torchtitan_like.world import World
 
@@ -57,44 +58,80 @@ def peak_memory(device: torch.device) -> int:
 
 def offload_share(config: Config, world: World) -> float:
     """How much of this rank's optimizer state lives on the host."""
-    if (
-        world.device.type != "cuda"
-    ):  # there is nowhere else to put it, so `auto` has nothing to gain
+    if world.device.type != "cuda":  # there is nowhere else to put it, so `auto` gains nothing
         return float(config.optimizer.offload == "cpu")
     itemsize = compute_dtype(config.training, world.device).itemsize
-    room = torch.cuda.get_device_properties(world.device).total_memory
-    return estimate.offload_share(config, itemsize, world.pp.get_local_rank(), room)
+    return estimate.offload_share(config, itemsize, world.pp.get_local_rank(), _room(world))
 
 
 def check_memory(config: Config, world: World) -> None:
-    """Refuse a job that cannot fit, before any time is spent on it."""
+    """Refuse a job that surely cannot fit, and warn of one that is estimated not to."""
     itemsize = compute_dtype(config.training, world.device).itemsize
-    share = offload_share(config, world)
-    need = estimate.memory_floor(config, itemsize, world.pp.get_local_rank(), share)
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    share, room = offload_share(config, world), _room(world)
+    floor = estimate.memory_floor(config, itemsize, world.pp.get_local_rank(), share)
+    peak = estimate.peak_memory(config, itemsize, world.pp.get_local_rank(), share)
     if world.device.type == "cuda":
-        total, room = need.total, torch.cuda.get_device_properties(world.device).total_memory
+        least, usable = floor.total, estimate.usable_memory(config, room)
+        # Of any rank, since only the first one's warnings are shown.
+        likely = estimate.worst_memory(config, itemsize, room).total
         where = f"the {device_name(world.device)} has"
     else:
-        total, room = need.total + need.host, host_memory() // ranks_here
+        least, likely, usable = floor.total + floor.host, peak.total + peak.host, room
         where = "there is no GPU, and a rank's share of this machine's memory is"
-    if total > room:
+    if least > room:
         raise UserError(
-            f"This job needs at least {total / GIB:.1f} GiB on each of its {world.size} "
-            f"rank(s), but {where} {room / GIB:.1f} GiB. Its "
-            f"{estimate.parameter_count(config.model) / 1e9:.2f} billion parameters take "
-            f"{need.weights / GIB:.1f} GiB of a rank for weights, {need.optimizer / GIB:.1f} for "
-            f"the optimizer and {need.gradients / GIB:.1f} for gradients; activations take "
-            f"{need.activations / GIB:.1f}. {WAYS_TO_FIT}"
+            f"This job needs at least {least / GIB:.1f} GiB on each of its {world.size} "
+            f"rank(s), but {where} {room / GIB:.1f} GiB. It has "
+            f"{estimate.parameter_count(config.model) / 1e9:.2f} billion parameters, and a rank's "
+            f"estimated peak is {peak}. {_ways_to_fit(config, world)}"
         )
     free = min(host_memory(), psutil.virtual_memory().available)
-    if need.host * ranks_here > free:
+    if floor.host * _ranks_here() > free:
         raise UserError(
-            f"Offload needs {need.host * ranks_here / GIB:.1f} GiB of host memory for this node's "
-            f"{ranks_here} rank(s), but {free / GIB:.1f} GiB is free, within any limit on the "
-            'container. Free some, use more nodes, or set optimizer.offload = "auto".'
+            f"Offload needs {floor.host * _ranks_here() / GIB:.1f} GiB of host memory for this "
+            f"node's {_ranks_here()} rank(s), but {free / GIB:.1f} GiB is free, within any limit "
+            'on the container. Free some, use more nodes, or set optimizer.offload = "auto".'
+        )
+    if likely > usable:
+        log.warning(
+            f"This job will probably run out of memory: a rank needs an estimated "
+            f"{likely / GIB:.1f} GiB, and can use {usable / GIB:.1f}. {_ways_to_fit(config, world)}"
         )
     if config.optimizer.offload != "none":
         log.info(
-            f"offloading {share:.0%} of the optimizer's state: {need.host / GIB:.1f} GiB a rank"
+            f"offloading {share:.0%} of the optimizer's state: {floor.host / GIB:.1f} GiB a rank"
         )
+
+
+def after_out_of_memory(config: Config, world: World) -> str:
+    """What to do about it. Whatever the estimate said, the advice needs less than this job."""
+    itemsize = compute_dtype(config.training, world.device).itemsize
+    room = _room(world)
+    need = estimate.worst_memory(config, itemsize, room).total
+    scale = max(1, estimate.usable_memory(config, room) / (0.9 * need))
+    said = f"The estimate for this job was {need / GIB:.1f} of {room / GIB:.1f} GiB"
+    if need < 0.7 * room:
+        said += ", so look for another process on the device"
+    return f"{said}. {_ways_to_fit(config, world, scale)}"
+
+
+def _ways_to_fit(config: Config, world: World, scale: float = 1) -> str:
+    return ways_to_fit(
+        config,
+        compute_dtype(config.training, world.device).itemsize,
+        _room(world),
+        on_gpu=world.device.type == "cuda",
+        host_room=host_memory() / _ranks_here(),
+        scale=scale,
+    )
+
+
+def _room(world: World) -> int:
+    """Bytes of this rank's GPU, or of its share of the machine if it has none."""
+    if world.device.type == "cuda":
+        return torch.cuda.get_device_properties(world.device).total_memory
+    return host_memory() // _ranks_here()
+
+
+def _ranks_here() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

@@ -7,10 +7,11 @@ from torchtitan_like.config.help import help_text
 from torchtitan_like.config.load import load_config, to_toml
 from torchtitan_like.config.schema import Config
 from torchtitan_like.errors import exit_on_user_error
-from torchtitan_like.estimate import GIB, memory_floor
+from torchtitan_like.estimate import GIB, memory_floor, usable_memory, worst_memory
+from torchtitan_like.estimate.advice import ways_to_fit
+from torchtitan_like.estimate.constants import GPUS
+from torchtitan_like.estimate.share import distinct_ranks, gpu_itemsize
 from torchtitan_like.log import log, start_logging
-
-_COMMON_GPU_GIB = 80
 
 
 def read_command_line() -> Config:
@@ -31,10 +32,11 @@ def read_command_line() -> Config:
 
 def _report_memory(config: Config) -> None:
     """Never an error: the job may be meant for a machine that we know nothing about."""
-    compute_bytes = 4 if config.training.mixed_precision_param == "float32" else 2
-    ranks = range(config.parallelism.pipeline_parallel_degree)
-    need = max(memory_floor(config, compute_bytes, rank).total for rank in ranks) / GIB
-    if need > _COMMON_GPU_GIB:
-        log.warning(f"A rank needs at least {need:,.1f} GiB, more than a GPU of 80 GB has.")
+    itemsize, room = gpu_itemsize(config), GPUS["H100"].memory
+    least = max(memory_floor(config, itemsize, rank).total for rank in distinct_ranks(config))
+    peak = worst_memory(config, itemsize, room)
+    report = f"A rank needs at least {least / GIB:,.1f} GiB. Its estimated peak is {peak}"
+    if peak.total > usable_memory(config, room):
+        log.warning(f"{report}, too much for a GPU of 80 GB. {ways_to_fit(config, itemsize, room)}")
     else:
-        log.info(f"A rank needs at least {need:.1f} GiB.")
+        log.info(f"{report}.")

@@ -1,0 +1,99 @@
+"""The memory estimate beside the CPU allocator's own record of real steps."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.profiler import ProfilerActivity, profile
+
+from tests.support import Case, assert_ran, flags, keys, launch, small_job
+from torchtitan_like.config import load_config
+from torchtitan_like.estimate import memory_floor, peak_memory
+from torchtitan_like.optim import Optimizer
+
+pytestmark = pytest.mark.slow
+
+JOB = keys(
+    model__dim=128,
+    model__ffn_dim=448,
+    model__vocab_size=2048,
+    training__seq_len=64,
+    training__loss_chunk_tokens=128,
+    training__steps=1,
+)
+TWICE = keys(batch=4, training__global_batch_size=16)
+LAUNCHES = {
+    1: {
+        "plain": {},
+        "whole-logits-tied": keys(training__loss_chunk_tokens=4096, model__tie_embeddings=True),
+        "bf16-accumulated": keys(precision="bfloat16", batch=1, training__global_batch_size=2),
+        "recompute-full": keys(recompute="full"),
+        "recompute-by-op": keys(
+            recompute="selective", activation_checkpoint__selective_ac_option="op"
+        ),
+    },
+    2: {
+        "fsdp": TWICE,
+        "tp": keys(tp=2),
+        "cp": keys(cp=2, training__global_batch_size=16),
+        "1f1b": keys(pp=2, microbatch=2),
+        "interleaved": keys(pp=2, microbatch=2, schedule="Interleaved1F1B"),
+    },
+}
+
+
+class _FusedNorm(torch.autograd.Function):
+    """RMSNorm that keeps only its input, as the GPU's kernel does and the CPU's steps do not."""
+
+    @staticmethod
+    def forward(ctx, x, shape, weight, eps):
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return torch.rms_norm(x, shape, weight, eps)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = (each.detach().requires_grad_() for each in ctx.saved_tensors)
+        with torch.enable_grad():
+            out = torch.rms_norm(x, weight.shape, weight, ctx.eps)
+        x_grad, weight_grad = torch.autograd.grad(out, (x, weight), grad)
+        return x_grad, None, weight_grad, None
+
+
+@contextmanager
+def peak_bytes():
+    """The most that the allocator held, from before the model until `train` waits at its end."""
+    notes, profiler = [], profile(activities=[ProfilerActivity.CPU], profile_memory=True)
+    with (
+        patch.object(F, "rms_norm", _FusedNorm.apply),
+        patch.object(Optimizer, "wait", lambda self: profiler.stop()),
+    ):
+        profiler.start()
+        yield notes
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    notes.append(peak)
+
+
+@pytest.mark.parametrize("ranks", LAUNCHES)
+def test_the_estimate_is_near_the_real_peak_and_the_floor_below_it(ranks, tmp_path):
+    jobs = {name: small_job(tmp_path / name, JOB | s) for name, s in LAUNCHES[ranks].items()}
+    probe = "tests.distributed.test_estimate_memory:peak_bytes"
+    outcomes = launch(ranks, {name: Case(job, probe) for name, job in jobs.items()}, tmp_path)
+    ratios = {}
+    for name, job in jobs.items():
+        assert_ran(outcomes[name])
+        config = load_config(flags(job), ranks)
+        itemsize = 2 if config.training.mixed_precision_param == "bfloat16" else 4
+        for stage in range(config.parallelism.pipeline_parallel_degree):
+            (real,) = outcomes[name].notes[stage]
+            assert memory_floor(config, itemsize, stage).total < real, name
+            estimated = peak_memory(config, itemsize, stage, offloaded=0)
+            ratios[name, stage] = round((estimated.total - estimated.overhead) / real, 3)
+    print(ratios)
+    assert all(abs(ratio - 1) < 0.1 for ratio in ratios.values()), ratios

@@ -1,0 +1,63 @@
+"""The collectives that the planner predicts are those that real ranks run, to the byte."""
+
+import pytest
+
+from tests.support import Case, assert_ran, flags, keys, launch, small_job
+from torchtitan_like.config import load_config
+from torchtitan_like.estimate.share import share_of
+from torchtitan_like.estimate.traffic import traffic
+
+pytestmark = pytest.mark.slow
+
+RANKS = 4
+BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="op")
+LAYOUTS = {
+    "fsdp-padded": keys(batch=1, model__vocab_size=257, model__ffn_dim=90),
+    "fsdp-bf16-tied": keys(batch=2, precision="bfloat16", model__tie_embeddings=True),
+    "fsdp-never": keys(batch=2, parallelism__fsdp_reshard_after_forward="never"),
+    "hsdp-always": keys(
+        batch=1,
+        replicate=2,
+        parallelism__fsdp_reshard_after_forward="always",
+        training__mixed_precision_reduce="bfloat16",
+    ),
+    "tp": keys(tp=2, batch=2),
+    "tp-recomputed": keys(tp=2, batch=4, recompute="selective", fold=False),
+    "tp-by-op": keys(tp=2, batch=4, replicate=2) | BY_OP,
+    "tp-plain": keys(
+        tp=2, batch=4, sp=False, recompute="full", parallelism__disable_loss_parallel=True
+    ),
+    "cp": keys(cp=2, batch=4, recompute="selective"),
+    "pp-fsdp": keys(pp=2, batch=2, model__tie_embeddings=True),
+    "pp-always": keys(
+        pp=2, batch=4, schedule="GPipe", parallelism__fsdp_reshard_after_forward="always"
+    ),
+    "pp-interleaved": keys(pp=2, batch=4, schedule="Interleaved1F1B"),
+    "pp-v-tp": keys(pp=2, tp=2, microbatch=4, schedule="ZBVZeroBubble"),
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder, small = tmp_path_factory.mktemp("traffic"), keys(training__steps=2, model__n_layers=2)
+    jobs = {name: small_job(folder / name, small | layout) for name, layout in LAYOUTS.items()}
+    probe = "torchtitan_like.tools.ablate.counted:counting_one_step"
+    return jobs, launch(RANKS, {name: Case(job, probe) for name, job in jobs.items()}, folder)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_predicted_calls_and_bytes_are_the_counted_ones(runs, name):
+    job, outcome = (each[name] for each in runs)
+    assert_ran(outcome)
+    config = load_config(flags(job), RANKS)
+    itemsize = 2 if config.training.mixed_precision_param == "bfloat16" else 4
+    stages = config.parallelism.pipeline_parallel_degree
+    for stage in range(stages):
+        predicted = {}
+        for axis, op, calls, size in traffic(share_of(config, itemsize, stage)):
+            entry = predicted.setdefault(axis, {}).setdefault(op, [0, 0])
+            entry[:] = entry[0] + calls, entry[1] + round(calls * size)
+        counted = dict(outcome.notes[0][stage * RANKS // stages])
+        # The step's count of tokens, and its loss.
+        assert counted.pop("other") == {"all_reduce": [2, 12]}
+        assert predicted == counted

@@ -1,0 +1,32 @@
+"""What a job costs, by arithmetic alone. Nothing here imports torch.
+
+The trainer uses the counts and the memory. `traffic` and `speed` are the planner's.
+"""
+
+from torchtitan_like.estimate.constants import GIB, peak_flops
+from torchtitan_like.estimate.counts import flops_per_token, parameter_count
+from torchtitan_like.estimate.memory import (
+    OFFLOAD_BUFFERS,
+    OFFLOAD_CHUNK_VALUES,
+    Memory,
+    memory_floor,
+    offload_share,
+    peak_memory,
+    usable_memory,
+    worst_memory,
+)
+
+__all__ = [
+    "GIB",
+    "OFFLOAD_BUFFERS",
+    "OFFLOAD_CHUNK_VALUES",
+    "Memory",
+    "flops_per_token",
+    "memory_floor",
+    "offload_share",
+    "parameter_count",
+    "peak_flops",
+    "peak_memory",
+    "usable_memory",
+    "worst_memory",
+]

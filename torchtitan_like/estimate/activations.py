@@ -1,0 +1,91 @@
+"""What a forward keeps for its backward, tensor by tensor, and for how many microbatches."""
+
+from torchtitan_like.estimate.share import BlockKind, Share
+
+
+def block_bytes(share: Share, fp8: bool) -> float:
+    """What a block that is not recomputed keeps of one microbatch."""
+    config, size = share.config, share.itemsize
+    dim, layout = config.model.dim, config.parallelism
+    # Every kind keeps the stream before attention and after it, queries, keys, values,
+    # attention's result, and the feed-forward layer's two products.
+    kept = size * (2 * share.stream + 2 * share.q + 2 * share.kv + 2 * share.ffn)
+    weights = 0.0
+    if share.te:
+        # The matmuls' inputs. TE keeps a norm's result split, and gathers it again.
+        inputs = 2 * share.stream + share.ffn
+        kept += inputs + share.q if fp8 else size * inputs
+        stacked = dim * (share.q + 2 * share.kv + 2 * share.ffn)
+        if fp8 and config.fp8.params:
+            weights = stacked + share.block  # and each matrix's transpose
+        else:
+            weights = size * stacked + (2 * share.block if fp8 else 0)
+        return share.tokens * kept + weights
+    if not share.compiled:
+        kept += size * (2 * dim + 2 * share.ffn)  # the norms' results; the gate, and its product
+    elif not fp8:
+        kept += size * (2 * dim + share.ffn)
+    elif share.stream < dim:
+        kept += 2 * dim  # Inductor casts a matmul's input again, unless a collective made it
+    cp = layout.context_parallel_degree
+    if cp > 1:  # all ranks' keys and values, and attention's result once more in one piece
+        kept += size * (2 * share.kv * (cp - 1) + share.q)
+    return share.tokens * kept
+
+
+def kept_bytes(share: Share, kind: BlockKind) -> float:
+    if not kind.recomputed:
+        return block_bytes(share, kind.fp8)
+    config, kept = share.config, share.stream
+    if config.activation_checkpoint.by_op:
+        scatters = share.stream if share.stream < config.model.dim else 0
+        kept += 2 * share.q + share.kv + share.ffn + scatters
+        if not share.compiled:  # the compiler sees that no backward reads w2's result
+            kept += config.model.dim + scatters
+    return share.tokens * share.itemsize * kept
+
+
+def backward_bytes(share: Share) -> float:
+    """The gradients of activations that are alive at once, in a block's backward."""
+    wide = 2 if share.compiled or share.te else 3
+    return share.tokens * share.itemsize * (wide * share.ffn + share.config.model.dim)
+
+
+def loss_bytes(share: Share) -> tuple[float, float]:
+    """What the loss keeps of a microbatch, and the most that it needs on top of that."""
+    config, size = share.config, share.itemsize
+    layout, dim = config.parallelism, config.model.dim
+    hidden = share.tokens * size * dim
+    kept = 4 * share.table + hidden + share.tokens * size * share.stream
+    chunk = min(share.tokens, config.training.loss_chunk_tokens)
+    gathered = layout.tensor_parallel_degree if layout.disable_loss_parallel else 1
+    # Compiled: logits and their gradient. Eager: also a mask and the softmax's steps in fp32.
+    each = 2 * size if config.compile.covers("loss") else size + 16 + 4 * (size < 4)
+    logits = chunk * share.vocab * gathered * each
+    if chunk == share.tokens:  # the weight's gradient comes only when the logits have gone
+        logits = max(logits - 4 * share.table, chunk * share.vocab * size)
+    if config.fp8.enable and config.fp8.output:
+        # The weight and the logits' gradient in both layouts, and a chunk's part of the sum.
+        logits += 2 * share.table + (size * share.table if chunk < share.tokens else 0)
+    return kept, max(logits, size * share.table) + hidden
+
+
+def in_flight(share: Share) -> list[float]:
+    """For each of the rank's stages, the microbatches between their forward and their backward."""
+    layout, count, stages = share.config.parallelism, share.microbatches, len(share.parts)
+    degree, schedule = layout.pipeline_parallel_degree, layout.pipeline_parallel_schedule
+    if degree == 1 or schedule == "GPipe":
+        return [count]
+    behind = degree - 1 - share.rank
+    if schedule == "1F1B":
+        return [min(count, behind + 1)]
+    if schedule == "ZBVZeroBubble":
+        return [min(count, 2 * degree - 1 - share.rank), min(count, share.rank + 1)]
+    a_round = count // max(1, count // degree)
+    # A zero-bubble schedule warms up for less, and puts the weights' backward off for longer.
+    ahead = degree if layout.zero_bubble else 2 * behind + 1
+    total = min((stages - 1) * a_round + ahead, stages * count)
+    if not share.parts[-1].stage.last:
+        return [total / stages] * stages
+    last = min(count, ahead)
+    return [(total - last) / (stages - 1)] * (stages - 1) + [last]

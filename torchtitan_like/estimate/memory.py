@@ -1,0 +1,178 @@
+"""A rank's memory: a floor that it surely needs, and an estimate of its peak."""
+
+from dataclasses import dataclass
+
+from torchtitan_like.config import Config
+from torchtitan_like.estimate import activations, constants
+from torchtitan_like.estimate.share import Share, distinct_ranks, reshards, share_of
+
+STATE_BYTES = 12  # of a parameter: an fp32 master and two moments
+# Offloaded state streams through this many buffers on the GPU, each for this many parameters.
+OFFLOAD_BUFFERS, OFFLOAD_CHUNK_VALUES = 4, 2**24
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one rank, at the moment of a step when they add up to the most."""
+
+    weights: float  # what the model computes with, or FSDP's shards
+    optimizer: float  # the moments, and masters that are not the weights themselves
+    gradients: float
+    activations: float  # with the loss's logits
+    buffers: float  # FSDP's gathered weights, and what collectives, pipelines and offload move
+    overhead: float  # libraries' workspaces and the allocator's slack
+    host: float  # what is offloaded; not part of the total
+
+    @property
+    def total(self) -> float:
+        state = self.weights + self.optimizer + self.gradients
+        return state + self.activations + self.buffers + self.overhead
+
+    def __str__(self) -> str:
+        kinds = (f"{k} {v / constants.GIB:,.1f}" for k, v in vars(self).items() if k != "host")
+        return f"{self.total / constants.GIB:,.1f} GiB ({', '.join(kinds)})"
+
+
+def usable_memory(config: Config, capacity: float) -> float:
+    """What torch's allocator can have of a GPU with `capacity` bytes."""
+    layout = config.parallelism
+    others = layout.tensor_parallel_degree * layout.context_parallel_degree
+    alone = config.data_parallel_degree * others * layout.pipeline_parallel_degree == 1
+    return capacity - constants.CUDA_CONTEXT - (0 if alone else constants.NCCL_BUFFERS)
+
+
+def offload_share(config: Config, compute_bytes: int, pipeline_rank: int, room: float) -> float:
+    """How much of a rank's optimizer state goes to the host, on a GPU with `room` bytes."""
+    if config.optimizer.offload != "auto":
+        return float(config.optimizer.offload == "cpu")
+    target = usable_memory(config, room) - constants.OFFLOAD_MARGIN * room
+    if peak_memory(config, compute_bytes, pipeline_rank, 0).total <= target:
+        return 0.0
+    whole = peak_memory(config, compute_bytes, pipeline_rank, 1)
+    state = _state(share_of(config, compute_bytes, pipeline_rank), 0)[1]
+    stays = (target - whole.total) / (state * (1 + constants.ALLOCATOR_SLACK))
+    return 1 - min(max(stays, 0), 1)
+
+
+def worst_memory(config: Config, compute_bytes: int, room: float) -> Memory:
+    """Of the rank that needs the most, on GPUs with `room` bytes."""
+    ranks = (
+        peak_memory(config, compute_bytes, rank, offload_share(config, compute_bytes, rank, room))
+        for rank in distinct_ranks(config)
+    )
+    return max(ranks, key=lambda memory: memory.total)
+
+
+def memory_floor(
+    config: Config, compute_bytes: int, pipeline_rank: int, offloaded: float | None = None
+) -> Memory:
+    """`offloaded` is the share of the state on the host; by default, the most that may be."""
+    if offloaded is None:
+        offloaded = float(config.optimizer.offload != "none")
+    share = share_of(config, compute_bytes, pipeline_rank)
+    weights, optimizer, gradients, host = _state(share, offloaded)
+    whole = 2 * (share.stream + share.q + share.kv + share.ffn)
+    kept = (share.tokens * compute_bytes) * sum(
+        count * (share.stream if kind.recomputed else whole)
+        for part in share.parts
+        for kind, count in part.blocks
+    )
+    if not config.accumulates:  # gradients appear only as the activations go
+        gradients, kept = (gradients, 0) if gradients > kept else (0, kept)
+    return Memory(weights, optimizer, gradients, kept, 0, 0, host)
+
+
+def peak_memory(config: Config, compute_bytes: int, pipeline_rank: int, offloaded: float) -> Memory:
+    """An estimate of what the allocator reserves, which is what `peak_memory_gib` reports."""
+    share = share_of(config, compute_bytes, pipeline_rank)
+    weights, optimizer, gradients, host = _state(share, offloaded)
+    gradients, kept, buffers = max(_moments(share, gradients), key=sum)
+    buffers += _standing_buffers(share)
+    if offloaded:
+        buffers += OFFLOAD_BUFFERS * STATE_BYTES * min(OFFLOAD_CHUNK_VALUES, _largest(share))
+    tensors = weights + optimizer + gradients + kept + buffers
+    overhead = constants.WORKSPACES + constants.ALLOCATOR_SLACK * tensors
+    return Memory(weights, optimizer, gradients, kept, buffers, overhead, host)
+
+
+def _state(share: Share, offloaded: float) -> tuple[float, float, float, float]:
+    """Bytes of weights, optimizer and gradients on the device, and of all that is on the host."""
+    config = share.config
+    held, in_fp8 = share.parameters / share.shards, share.fp8_parameters / share.shards
+    weight_bytes = gradient_bytes = 4 if config.training.gradient_dtype == "float32" else 2
+    if not share.fsdp:
+        weight_bytes = share.itemsize
+        gradient_bytes = gradient_bytes if config.accumulates else share.itemsize
+    weights = (held - in_fp8) * weight_bytes + in_fp8
+    own_masters = held - in_fp8 if weight_bytes == 4 else 0
+    optimizer, gradients = held * STATE_BYTES - 4 * own_masters, held * gradient_bytes
+    if config.training.enable_cpu_offload:
+        return 0, 0, 0, weights + optimizer + gradients
+    return weights, optimizer * (1 - offloaded), gradients, held * STATE_BYTES * offloaded
+
+
+def _moments(share: Share, gradients: float) -> list[tuple[float, float, float]]:
+    """(gradients, activations, buffers) at each point of a step where the peak can be."""
+    config, size = share.config, share.itemsize
+    kept = rebuilt = first_block = 0.0
+    loss_kept, loss_work = activations.loss_bytes(share)
+    losses = 0.0
+    for (stage, blocks), flying in zip(share.parts, activations.in_flight(share), strict=True):
+        kept += flying * share.tokens * 4 * config.model.head_dim  # RoPE's tables
+        losses += flying * stage.last
+        for kind, count in blocks:
+            kept += flying * count * activations.kept_bytes(share, kind)
+            first_block = max(first_block, activations.block_bytes(share, kind.fp8))
+            rebuilt = first_block if kind.recomputed else rebuilt
+    working = activations.backward_bytes(share) if first_block else 0
+
+    # FSDP makes its shards of the gradients on a stream of its own, whose memory the activations
+    # cannot use. So the allocator holds both, even when they are not alive together.
+    early = gradients if config.accumulates or share.fsdp else 0
+    table = share.table if any(s.first or s.last for s, _ in share.parts) else 0
+    # A new gradient, before it is added to the sum or reduced; and FSDP's weights of the moment.
+    wide = 4 if share.fsdp or (config.accumulates and size < 4) else 0
+    fresh = size * (config.accumulates or share.fsdp)
+    gathers = share.fsdp and config.parallelism.pipeline_parallel_degree == 1
+    gathered = size * (gathers and reshards(config.parallelism))
+    tied = size * table * config.model.tie_embeddings  # its gradient waits for the embedding's
+    after_loss = max(losses - 1, 0) * loss_kept
+    in_block = (fresh + gathered) * share.block + tied + gathers * 4 * max(table, share.block)
+    moments: list[tuple[float, float, float]] = [
+        (early or size * table, kept + after_loss + rebuilt + working, in_block),
+        (early or max(gradients - size * table, 0), first_block + working, in_block),
+        (gradients, 0, (fresh + wide) * table + tied),
+    ]
+    if losses:
+        moments.append((early, kept + after_loss + loss_kept + loss_work, gathered * table))
+    if size < 4 and not (share.fsdp or config.accumulates or config.compile.covers("optimizer")):
+        moments.append((gradients, 0, 4 * _largest(share)))  # the update widens each gradient
+    return moments
+
+
+def _standing_buffers(share: Share) -> float:
+    config, size = share.config, share.itemsize
+    layout, total = config.parallelism, 0.0
+    pipeline = layout.pipeline_parallel_degree > 1
+    if share.fsdp:
+        if not reshards(layout) or pipeline:
+            total += size * (share.parameters - share.fp8_parameters) + share.fp8_parameters
+        unit = max(share.block, share.table * any(s.first or s.last for s, _ in share.parts))
+        if pipeline:  # a schedule sums whole gradients, and reduces them when it ends
+            reduce_bytes = 4 if config.training.mixed_precision_reduce == "float32" else 2
+            total += reduce_bytes * share.parameters
+        if share.shards > 1:  # two all-gathers in flight, and a reduce-scatter's result
+            total += size * (unit + share.block) + 4 * unit / share.shards * config.accumulates
+    if pipeline:
+        # torch gives each microbatch a buffer of its own to receive into, in both directions.
+        # All schedules but 1F1B also hold what they have sent, until they end.
+        borders = sum(2 - stage.first - stage.last for stage, _ in share.parts)
+        copies = 1 if layout.pipeline_parallel_schedule == "1F1B" else 2
+        total += copies * borders * share.microbatches * share.tokens * share.stream * size
+    return total
+
+
+def _largest(share: Share) -> float:
+    """Values in the rank's largest shard of a parameter."""
+    ends = any(stage.first or stage.last for stage, _ in share.parts)
+    return max(share.table * ends, share.ffn * share.config.model.dim) / share.shards

@@ -1,0 +1,195 @@
+"""An estimate of a step's time: compute, the communication that it cannot hide, and the bubble."""
+
+from dataclasses import dataclass
+
+from torchtitan_like.config import Config
+from torchtitan_like.estimate import constants
+from torchtitan_like.estimate.constants import Gpu
+from torchtitan_like.estimate.memory import STATE_BYTES, offload_share
+from torchtitan_like.estimate.share import (
+    BlockKind,
+    Share,
+    distinct_ranks,
+    gpu_itemsize,
+    reshards,
+    share_of,
+)
+from torchtitan_like.estimate.traffic import AXES, Transfer, bytes_by_axis, traffic
+
+
+@dataclass(frozen=True)
+class Cluster:
+    gpu: Gpu
+    node_size: int = 8
+    network: float = 50e9  # bytes/s each way between nodes, for each GPU
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds of a step, on the slowest rank."""
+
+    compute: float
+    communication: float  # only what compute does not hide
+    bubble: float
+    update: float
+    traffic: dict[str, float]  # bytes by axis, each on the rank that moves the most
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.communication + self.bubble + self.update
+
+
+def step_time(config: Config, cluster: Cluster) -> Timing:
+    moved, ranks = dict.fromkeys(AXES, 0.0), []
+    for rank in distinct_ranks(config):
+        share = share_of(config, gpu_itemsize(config), rank)
+        transfers = traffic(share)
+        for axis, size in bytes_by_axis(transfers).items():
+            moved[axis] = max(moved[axis], size)
+        ranks.append(_rank_time(share, transfers, cluster))
+    return Timing(*max(ranks, key=sum), traffic=moved)
+
+
+def _rank_time(
+    share: Share, transfers: list[Transfer], cluster: Cluster
+) -> tuple[float, float, float, float]:
+    config, gpu = share.config, cluster.gpu
+    layout, passes = config.parallelism, share.runs * share.microbatches
+    compute = passes * _microbatch_seconds(share, gpu)
+    wire = dict.fromkeys(AXES, 0.0)
+    for transfer in transfers:
+        wire[transfer.axis] += transfer.calls * _seconds_on_wire(transfer, config, cluster)
+
+    hidden = constants.ASYNC_TP_HIDES * layout.enable_async_tensor_parallel
+    in_line = wire["tp"] * (1 - hidden) + wire["pp"]
+    # TE's ring runs beside its attention. The native block waits for its all-gather.
+    attention = passes * sum(len(p.stage.layers) for p in share.parts) * _attention(share, gpu)
+    in_line += max(wire["cp"] - attention * share.te, 0)
+    busy = compute + in_line
+    if layout.pipeline_parallel_degree > 1:  # before and after the schedule, with nothing beside it
+        around = wire["fsdp"] + wire["replicate"]
+    else:
+        # Each block's transfers run beside its neighbour's compute, but for those at the ends.
+        ends = max(share.table, share.block) / share.parameters
+        around = max(wire["fsdp"] - busy, wire["fsdp"] * ends)
+        around += max(wire["replicate"] - busy / passes * 2 / 3, wire["replicate"] * ends)
+    return compute, in_line + around, busy * _bubble(share), _update(share, cluster, busy / passes)
+
+
+def _microbatch_seconds(share: Share, gpu: Gpu) -> float:
+    config, size = share.config, share.itemsize
+    bandwidth = gpu.bandwidth * constants.MEMORY_EFFICIENCY
+    seconds = 0.0
+    for stage, blocks in share.parts:
+        seconds += sum(count * _block_seconds(share, kind, gpu) for kind, count in blocks)
+        if stage.last:
+            fp8 = config.fp8.enable and config.fp8.output
+            seconds += 6 * share.tokens * share.table / _matmul_rate(share, fp8, gpu)
+            each = (3 * size if config.compile.covers("loss") else 90) + 8 * fp8
+            chunks = -(-share.tokens // config.training.loss_chunk_tokens)
+            sums = (14 if fp8 else 4) * chunks * share.table  # of the weight's gradient
+            seconds += (each * share.tokens * share.vocab + sums) / bandwidth
+    # Bytes moved for each parameter: FSDP copies it in and out, and a sum widens and adds.
+    each = 0
+    if share.fsdp and config.parallelism.pipeline_parallel_degree == 1:
+        each = 2 * size * (1 + reshards(config.parallelism)) + size + 4
+    elif config.accumulates:
+        each = 3 * size if config.training.gradient_dtype == "bfloat16" else size + 16
+    return seconds + each * share.parameters / bandwidth
+
+
+def _block_seconds(share: Share, kind: BlockKind, gpu: Gpu) -> float:
+    config = share.config
+    if share.te:
+        name = config.fp8.recipe.replace("mxfp8", "block") if kind.fp8 else "te"
+    elif kind.fp8:
+        name = "torchao" if share.compiled else "torchao-eager"
+    else:
+        name = "compiled" if share.compiled else "eager"
+    values = share.tokens * (4 * share.stream + 2 * share.q + 2 * share.kv + 3 * share.ffn)
+    moved = constants.PASSES[name] * values * share.itemsize
+    if share.te and not (kind.fp8 and config.fp8.params):
+        moved += 1.5 * share.itemsize * share.block  # stacking three quarters of the weights
+    rest = moved / (gpu.bandwidth * constants.MEMORY_EFFICIENCY)
+    matmuls = 6 * share.tokens * share.block / _matmul_rate(share, kind.fp8, gpu)
+    attention = _attention(share, gpu)
+
+    seconds = matmuls + attention + rest
+    if config.parallelism.zero_bubble and share.compiled:  # its backward runs whole, twice
+        seconds *= 5 / 3
+    if kind.recomputed:
+        by_op = config.activation_checkpoint.by_op
+        again = 1.0
+        if not share.te:  # it stops before w2; by op, it also keeps half
+            again = (1 if by_op else 2) * (share.kv + share.q + share.ffn) * config.model.dim
+            again /= share.block
+        seconds += (again * matmuls + rest + (0 if by_op else attention)) / 3
+    return max(seconds, constants.BLOCK_LAUNCH_SECONDS)
+
+
+def _matmul_rate(share: Share, fp8: bool, gpu: Gpu) -> float:
+    if share.itemsize == 4:
+        return gpu.flops * constants.FP32_MATMUL
+    return gpu.flops * (constants.FP8_MATMUL if fp8 else constants.BF16_MATMUL)
+
+
+def _attention(share: Share, gpu: Gpu) -> float:
+    config = share.config
+    flash = config.parallelism.context_parallel_degree > 1 and not share.te
+    rate = constants.FLASH_ATTENTION if flash else constants.ATTENTION
+    rate = constants.FP32_MATMUL if share.itemsize == 4 else rate
+    return 6 * share.tokens * share.q * config.training.seq_len / (gpu.flops * rate)
+
+
+def _seconds_on_wire(transfer: Transfer, config: Config, cluster: Cluster) -> float:
+    """As a ring, which crosses between nodes on the network links of all its ranks there."""
+    layout = config.parallelism
+    tp, cp = layout.tensor_parallel_degree, layout.context_parallel_degree
+    shards = layout.data_parallel_shard_degree * cp
+    replicas = layout.data_parallel_replicate_degree
+    ranks, stride = {
+        "tp": (tp, 1),
+        "cp": (cp, tp),
+        "fsdp": (shards, tp),
+        "replicate": (replicas, tp * shards),
+        "pp": (layout.pipeline_parallel_degree, tp * shards * replicas),
+    }[transfer.axis]
+    one_node = tp * shards * replicas * layout.pipeline_parallel_degree <= cluster.node_size
+    speed, hop = cluster.gpu.link, constants.HOP_SECONDS["node"]
+    if not one_node and cluster.node_size % (ranks * stride):
+        links = 1 if transfer.op == "send" else min(ranks, max(cluster.node_size // stride, 1))
+        speed, hop = min(speed, links * cluster.network), constants.HOP_SECONDS["network"]
+    speed *= constants.LINK_EFFICIENCY
+    if transfer.op == "send":
+        return constants.COLLECTIVE_SECONDS + transfer.size / speed
+    hops = (ranks - 1) * (2 if transfer.op == "all_reduce" else 1)
+    return constants.COLLECTIVE_SECONDS + hops * (hop + transfer.size / ranks / speed)
+
+
+def _bubble(share: Share) -> float:
+    """Idle time over busy time, if the other ranks were as slow as this one."""
+    layout, count, stages = share.config.parallelism, share.microbatches, len(share.parts)
+    degree = layout.pipeline_parallel_degree
+    filling = (degree - 1) / stages
+    if layout.zero_bubble and count >= degree:  # the weights' backwards fill the rest
+        filling /= 3
+    # Too few microbatches to go round: the first still has to pass through every stage.
+    return max(filling, degree + (count - 1) / stages - count) / count
+
+
+def _update(share: Share, cluster: Cluster, microbatch_seconds: float) -> float:
+    config, gpu = share.config, cluster.gpu
+    held = share.parameters / share.shards
+    if config.training.enable_cpu_offload:  # fp32 weights go up twice, and gradients down
+        moving = 12 * held * share.runs / constants.HOST_LINK
+        return moving + held * cluster.node_size / constants.HOST_ADAM
+    # The norm reads the gradients. The update reads them again, and rewrites the state.
+    each = 2 * STATE_BYTES + (8 if config.compile.covers("optimizer") else 24)
+    seconds = each * held / (gpu.bandwidth * constants.MEMORY_EFFICIENCY)
+    offloaded = offload_share(config, share.itemsize, share.rank, gpu.memory)
+    streaming = offloaded * held * STATE_BYTES / constants.HOST_LINK
+    if share.fp8_parameters:  # their masters come up once more, to be cast
+        streaming *= 4 / 3
+    elif config.parallelism.pipeline_parallel_degree == 1:
+        streaming = max(streaming - microbatch_seconds / 3, 0)  # beside the next forward
+    return seconds * (1 - offloaded) + streaming

@@ -1,0 +1,148 @@
+"""The collectives of one rank's step, by mesh axis."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchtitan_like.estimate.share import BlockKind, Share, reshards
+
+AXES = ("fsdp", "replicate", "tp", "cp", "pp")
+
+
+class Transfer(NamedTuple):
+    """`size` is of the whole tensor: an all-gather's result, or a reduce-scatter's input."""
+
+    axis: str
+    op: str  # all_gather, reduce_scatter, all_reduce or send
+    calls: int
+    size: float  # bytes, for each call
+
+
+def traffic(share: Share) -> list[Transfer]:
+    """All but the few scalars that a step sums over the whole world."""
+    transfers = (*_data(share), *_tensor(share), *_context(share), *_pipeline(share))
+    return [transfer for transfer in transfers if transfer.calls]
+
+
+def bytes_by_axis(transfers: list[Transfer]) -> dict[str, float]:
+    totals = dict.fromkeys(AXES, 0.0)
+    for transfer in transfers:
+        totals[transfer.axis] += transfer.calls * transfer.size
+    return totals
+
+
+def _data(share: Share) -> Iterator[Transfer]:
+    config, shards, size = share.config, share.shards, share.itemsize
+    layout, dim = config.parallelism, config.model.dim
+    if not share.fsdp:
+        return
+
+    def padded(rows: int) -> int:  # FSDP gives each rank the same number of a parameter's rows
+        return -(-rows // shards) * shards
+
+    matrices = dim * (padded(share.q) + 2 * padded(share.kv) + 2 * padded(share.ffn))
+    matrices += padded(dim) * (share.q + share.ffn)
+    norm, table = padded(dim), dim * padded(share.vocab)
+    pipeline = layout.pipeline_parallel_degree > 1
+    # A pipeline gathers once for each run of its schedule, unless it is told to reshard.
+    again = share.microbatches if reshards(layout) else 0
+    units = []  # (how many, values, bytes when gathered, gathers in a local batch)
+    for stage, blocks in share.parts:
+        for kind, count in blocks:
+            each = 1 if kind.fp8 and config.fp8.params else size
+            units.append((count, matrices + 2 * norm, each * matrices + 2 * size * norm, 1 + again))
+        rest = norm * stage.last
+        if config.model.tie_embeddings:
+            rest += table * (stage.first or stage.last)
+        else:
+            always = layout.fsdp_reshard_after_forward == "always"
+            units.append((int(stage.first), table, size * table, 1 + again))
+            units.append((int(stage.last), table, size * table, 1 + again * always))
+        units.append((int(rest > 0), rest, size * rest, 1))
+
+    reduce_bytes = 4 if config.training.mixed_precision_reduce == "float32" else 2
+    for count, values, gathered, gathers in units:
+        if shards > 1:
+            yield Transfer("fsdp", "all_gather", count * gathers * share.runs, gathered)
+            yield Transfer("fsdp", "reduce_scatter", count * share.runs, reduce_bytes * values)
+        if layout.data_parallel_replicate_degree > 1:
+            calls = count * (share.runs if pipeline else 1)
+            yield Transfer("replicate", "all_reduce", calls, reduce_bytes * values / shards)
+
+
+def _tensor(share: Share) -> Iterator[Transfer]:
+    config, size = share.config, share.itemsize
+    layout, dim = config.parallelism, config.model.dim
+    tp, passes = layout.tensor_parallel_degree, share.runs * share.microbatches
+    if tp == 1:
+        return
+    whole = share.tokens * dim * size
+    for stage, blocks in share.parts:
+        for kind, count in blocks:
+            for op, calls, each in _block_collectives(share, kind):
+                yield Transfer("tp", op, passes * count * calls, share.tokens * dim * each)
+        ends = passes * (stage.first + stage.last)
+        if layout.sequence_parallel:
+            yield Transfer("tp", "all_gather", ends, whole)
+            yield Transfer("tp", "reduce_scatter", ends, whole)
+            norms = 2 * len(stage.layers) + stage.last
+            yield Transfer("tp", "all_reduce", passes * norms, dim * size)
+        else:
+            yield Transfer("tp", "all_reduce", ends, whole)
+        if stage.last:
+            chunks = -(-share.tokens // config.training.loss_chunk_tokens)
+            calls, tokens = passes * chunks, share.tokens / chunks
+            if layout.disable_loss_parallel:
+                yield Transfer("tp", "all_gather", calls, tokens * share.vocab * tp * size)
+            else:
+                yield Transfer("tp", "all_gather", calls, tokens * tp * 4)
+                yield Transfer("tp", "all_reduce", calls, tokens * 4)
+
+
+def _block_collectives(share: Share, kind: BlockKind) -> list[tuple[str, int, int]]:
+    """(op, calls, bytes of a value) for one microbatch."""
+    config, size = share.config, share.itemsize
+    # torch's recomputation stops at the last tensor that the backward needs, before the last sum.
+    sums_again = kind.recomputed * (2 if share.te else 1)
+    if not config.parallelism.sequence_parallel:
+        return [("all_reduce", 4 + sums_again, size)]
+    if config.activation_checkpoint.by_op:
+        sums_again = 0
+    inputs = 2 + 2 * kind.recomputed + 2 * share.te  # TE gathers them again for its backward
+    in_fp8 = kind.fp8 and config.fp8.recipe in ("current", "delayed")
+    return [
+        ("all_gather", inputs, 1 if in_fp8 else size),
+        ("all_gather", 2, 1 if in_fp8 and share.te else size),
+        ("reduce_scatter", 4 + sums_again, size),
+    ]
+
+
+def _context(share: Share) -> Iterator[Transfer]:
+    cp = share.config.parallelism.context_parallel_degree
+    if cp == 1:
+        return
+    whole, passes = (
+        2 * share.kv * share.tokens * cp * share.itemsize,
+        share.runs * share.microbatches,
+    )
+    for part in share.parts:
+        for kind, count in part.blocks:
+            # TE's ring passes keys and values round again in its backward.
+            gathers = 1 + kind.recomputed + share.te
+            yield Transfer("cp", "all_gather", passes * count * gathers, whole)
+            yield Transfer("cp", "reduce_scatter", passes * count, whole)
+
+
+def _pipeline(share: Share) -> Iterator[Transfer]:
+    stages = [part.stage for part in share.parts]
+    ours = {stage.index for stage in stages}
+    borders = sum(
+        (not stage.first and stage.index - 1 not in ours)
+        + (not stage.last and stage.index + 1 not in ours)
+        for stage in stages
+    )
+    hidden = share.tokens * share.stream * share.itemsize
+    yield Transfer("pp", "send", borders * share.runs * share.microbatches, hidden)
+    if share.config.model.tie_embeddings and sum(s.first + s.last for s in stages) == 1:
+        each = 4 if share.config.training.gradient_dtype == "float32" else 2
+        rows = -(-share.vocab // share.shards)
+        yield Transfer("pp", "send", 1, rows * share.config.model.dim * each)
