@@ -20,11 +20,6 @@ from torchtitan_like.world import World
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
-WAYS_TO_FIT = (
-    "Use more GPUs or a smaller model, lower training.local_batch_size or training.seq_len, or "
-    'set activation_checkpoint.mode = "full" or optimizer.offload = "auto".'
-)
-
 
 def compute_dtype(training: Training, device: torch.device) -> torch.dtype:
     if training.mixed_precision_param != "auto":

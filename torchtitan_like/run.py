@@ -54,7 +54,8 @@ def open_run(config: Config) -> Iterator[Run]:
             yield Run(world, folder, corpus, held_out, start, saver)
         except torch.OutOfMemoryError as error:
             facts = ". ".join(str(error).split(". ")[:3])
-            raise UserError(f"Rank {world.rank}: {facts}. {machine.WAYS_TO_FIT}") from None
+            advice = machine.after_out_of_memory(config, world)
+            raise UserError(f"Rank {world.rank}: {facts}. {advice}") from None
 
 
 def _lock(config: Config, world: World, stack: ExitStack) -> str:

@@ -7,9 +7,11 @@ from torchtitan_like.errors import UserError, did_you_mean, exit_on_user_error
 from torchtitan_like.log import start_logging
 
 COMMANDS = {
+    "ablate": "run the variants of a study, and compare them",
     "benchmark": "time the trainer on a named workload",
     "export_hf": "write a checkpoint as a Hugging Face folder",
     "generate": "sample text from a checkpoint",
+    "plan": "rank a job's layouts on some GPUs, without having them",
     "prepare_data": "tokenize text into a token store",
 }
 

@@ -1,0 +1,133 @@
+"""One variant's run: its folder, its processes, and how it ended."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+
+from torchtitan_like.config import to_toml
+from torchtitan_like.errors import writing
+from torchtitan_like.tools.ablate.study import Options, Variant
+
+_ENTRY = "torchtitan_like.tools.ablate.counted"
+_OTHER_LAUNCHES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Literal["finished", "illegal", "failed", "timed out", "not run"]
+    reason: str = ""
+    steps: list[dict[str, Any]] = field(default_factory=list)  # the lines of metrics.jsonl
+    facts: dict[str, Any] = field(default_factory=dict)  # collectives.json
+
+
+def folder_of(variant: Variant, options: Options, output: Path) -> Path:
+    """Named by the whole job, so that a changed one runs again and the old run is kept."""
+    assert variant.config is not None
+    job = to_toml(replace(variant.config, job=replace(variant.config.job, dump_folder="")))
+    digest = hashlib.sha256(f"{variant.name}\n{options.cpu}\n{job}".encode()).hexdigest()
+    words = re.findall("[a-z0-9]+", variant.name.lower())
+    return output / "runs" / "-".join(filter(None, ["-".join(words)[:60], digest[:10]]))
+
+
+def read_finished(variant: Variant, folder: Path) -> Outcome | None:
+    """collectives.json is the last thing that a run writes."""
+    assert variant.config is not None
+    try:
+        facts = json.loads((folder / "collectives.json").read_bytes())
+        steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
+        whole = [line["step"] for line in steps] == [*range(1, variant.config.training.steps + 1)]
+        return Outcome("finished", "", steps, facts) if whole and facts["ranks"] else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def run_variant(variant: Variant, options: Options, folder: Path) -> Outcome:
+    assert variant.config is not None
+    package_parent = str(Path(__file__).parents[3])
+    env = {name: value for name, value in os.environ.items() if name not in _OTHER_LAUNCHES}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [package_parent, env.get("PYTHONPATH")]))
+    env.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    if options.cpu:
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={variant.ranks}"]
+    if variant.config.comm.mode == "fake_backend":  # one process stands for all of the ranks
+        launcher, env["WORLD_SIZE"] = [], str(variant.ranks)
+    command = [sys.executable, *launcher, "-m", _ENTRY, *variant.flags]
+    command.append(f"--job.dump_folder={folder}")
+
+    with writing(folder):
+        shutil.rmtree(folder, ignore_errors=True)  # an earlier attempt at this same job
+        folder.mkdir(parents=True)
+        with (folder / "log.txt").open("wb") as output:
+            status = run_within(command, env, output, options.timeout_seconds)
+    if status is None:
+        return Outcome(
+            "timed out",
+            f"It had not finished after {options.timeout_seconds:g} s. Raise timeout_seconds.",
+        )
+    if status == 0 and (outcome := read_finished(variant, folder)):
+        return outcome
+    text = (folder / "log.txt").read_text(encoding="utf-8", errors="replace")
+    return Outcome("failed", failure_reason(text, status))
+
+
+def run_within(command: list[str], env: dict[str, str], output: Any, seconds: float) -> int | None:
+    """The exit status, or None after `seconds`. However this ends, none of its processes is left.
+
+    torchrun gives each rank a session of its own, so no process group holds them all.
+    """
+    launcher = psutil.Popen(
+        command,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        start_new_session=True,
+    )
+    family: set[psutil.Process] = {launcher}
+    deadline = time.monotonic() + seconds
+    try:
+        while (left := deadline - time.monotonic()) > 0:
+            with suppress(psutil.TimeoutExpired):
+                return launcher.wait(min(left, 1))
+            with suppress(psutil.Error):  # noted now, in case they outlive the launcher
+                family.update(launcher.children(recursive=True))
+        return None
+    finally:
+        _end(family)
+
+
+def _end(family: set[psutil.Process]) -> None:
+    waiting = list(family)
+    for process in waiting:
+        with suppress(psutil.Error):
+            process.suspend()  # so that it starts no more
+            waiting += [child for child in process.children() if child not in waiting]
+    for process in waiting:
+        with suppress(psutil.Error):  # psutil checks that the id is still this process's
+            process.kill()
+    psutil.wait_procs(waiting, timeout=10)  # the next variant needs their GPUs
+
+
+def failure_reason(log_text: str, status: int | None) -> str:
+    """The trainer's own message, or else a rank's exception, or else the signal that ended it."""
+    patterns = (
+        r"^error: (.+)",
+        r"^(?:\[rank\d+\]: )?((?!\S*ChildFailedError)[\w.]+(?:Error|Exception)\b.*)",
+        r"(Signal \d+ \(\w+\)) received",
+    )
+    for pattern in patterns:
+        if found := re.search(pattern, log_text, re.MULTILINE):
+            return found[1].strip()[:1000]
+    return f"It ended with status {status}, before its last step."

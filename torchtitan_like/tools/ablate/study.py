@@ -1,0 +1,247 @@
+"""A study file, and the jobs that its variants come to."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from torchtitan_like.config import Config, load_config
+from torchtitan_like.config.keys import Key, key, keys_of
+from torchtitan_like.config.load import KEYS
+from torchtitan_like.config.sources import SHIPPED_CONFIGS, Setting, find_config, read_flags
+from torchtitan_like.config.toml_file import read_toml, shorten
+from torchtitan_like.config.torchtitan import THEIR_KEYS, present_name
+from torchtitan_like.config.values import typed_value
+from torchtitan_like.errors import UserError, did_you_mean
+from torchtitan_like.estimate.advice import Changes, as_flags
+from torchtitan_like.log import log
+
+MAX_VARIANTS = 1000
+SHIPPED_STUDIES = SHIPPED_CONFIGS / "ablations"
+
+_ACCEPTED = THEIR_KEYS | KEYS
+# Variants that differed in these would not see the same samples.
+_SHARED = ("debug.seed", "data.", "model.tokenizer_path", "model.hf_assets_path")
+_SHARED_TRAINING = ("dataset", "dataset_path", "global_batch_size", "seq_len", "steps")
+_NOT_FOR_A_STUDY = {
+    "job.dump_folder": "each variant gets a folder under --output",
+    "job.dry_run": "a study trains",
+    "metrics.log_freq": "a study logs every step",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keys at the top of a study file."""
+
+    description: str = key("", "What the study compares, for its report.")
+    config_file: str | None = key(None, "The job: relative to the study, or a shipped config.")
+    ranks: int = key(1, "Processes of a variant that names none.", at_least=1, at_most=2**20)
+    cpu: bool = key(False, "Run on the CPU, even where there are GPUs.")
+    baseline: str | None = key(None, "The variant to compare with. Default: the first.")
+    timeout_seconds: float = key(1800.0, "For each variant, with its start.", above=0)
+    untimed_steps: int = key(2, "Steps at the start, for warming up and counting.", at_least=2)
+    loss_tolerance: float = key(0.01, "A larger gap in any step is flagged.", at_least=0)
+    grad_norm_tolerance: float = key(0.05, "The same, as a share of the baseline's.", at_least=0)
+
+
+_OPTIONS = {each.name: each for each in keys_of(Options)}
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    ranks: int
+    changes: Changes  # what sets it apart
+    flags: tuple[str, ...] = ()  # all of its job
+    config: Config | None = None  # None if the trainer refuses the job
+    refusal: str = ""
+
+
+@dataclass(frozen=True)
+class Study:
+    path: Path
+    options: Options
+    variants: list[Variant]
+    baseline: str
+
+
+def read_study(name: str, words: list[str]) -> Study:
+    """`words` are flags of the trainer's, which win over the study's [settings]."""
+    path = _find(name)
+    table = read_toml(path)
+    shared = _changes(_flat(table.pop("settings", {}), f"[settings] of {path}"), str(path))
+    listed, grid = _listed(table.pop("variant", []), path), _grid(table.pop("grid", {}), path)
+    options = Options(**{name: _option(name, value, path) for name, value in table.items()})
+    if not listed and not grid:
+        raise UserError(f"{path} has no variants. Give it [[variant]] tables, a [grid], or both.")
+    count = max(len(listed), 1) * math.prod(map(len, grid.values()))
+    if count > MAX_VARIANTS:
+        raise UserError(
+            f"{path} makes {count:,} variants. The limit is {MAX_VARIANTS:,}: split it."
+        )
+    variants = list(_cross(listed or [Variant("", 0, {})], grid, options.ranks, path))
+
+    names = [variant.name for variant in variants]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise UserError(f"{path} has two variants named {twice!r}. Rename or remove one.")
+    baseline = options.baseline or names[0]
+    if baseline not in names:
+        raise UserError(
+            f"baseline in {path} is {baseline!r}, which is no variant's name."
+            + (did_you_mean(baseline, names) or f" The first is {names[0]!r}.")
+        )
+    for flag, setting in read_flags(words).items():
+        typed_value(_key(flag, "the command line"), setting)
+        if any(flag in variant.changes for variant in variants):
+            raise UserError(f"--{flag} is what variants of {path} differ in. Drop the flag.")
+
+    common = as_flags({"checkpoint.enable": False, "metrics.log_freq": 1})
+    if options.config_file:
+        file = find_config(options.config_file, path.parent, f"config_file in {path}")
+        common.append(f"--job.config_file={file}")
+    common += [*as_flags(shared), *words]
+    return Study(path, options, _with_jobs(variants, common, baseline, options), baseline)
+
+
+def _find(name: str) -> Path:
+    for path in (Path(os.path.expanduser(name)), SHIPPED_STUDIES / name):
+        if os.path.exists(path):
+            return path
+    shipped = sorted(path.name for path in SHIPPED_STUDIES.glob("*.toml"))
+    raise UserError(
+        f"There is no study {shorten(name)}.{did_you_mean(Path(name).name, shipped)} Give a path, "
+        f"or one of the shipped studies: {', '.join(shipped)}."
+    )
+
+
+def _option(name: str, value: Any, path: Path) -> Any:
+    if name not in _OPTIONS:
+        hint = did_you_mean(name, [*_OPTIONS, "settings", "variant", "grid"])
+        if any(known.startswith(f"{name}.") for known in KEYS):
+            hint = " The trainer's keys go under [settings], or in the file that config_file names."
+        raise UserError(
+            f"{shorten(ascii(name))} in {path} is not a key of a study."
+            + (hint or f" Those are {', '.join(_OPTIONS)}, [settings], [[variant]] and [grid].")
+        )
+    if name == "description":  # like the job's, it may have several lines
+        return typed_value(KEYS["job.description"], Setting(value, str(path)))
+    return typed_value(_OPTIONS[name], Setting(value, str(path)))
+
+
+def _flat(table: Any, where: str, prefix: str = "") -> dict[str, Any]:
+    if not isinstance(table, dict):
+        raise UserError(f"{where} is not a table. Write it as section.key = value, line by line.")
+    flat: dict[str, Any] = {}
+    for last, value in table.items():
+        name = prefix + last.strip().lower().replace("-", "_")
+        more = _flat(value, where, f"{name}.") if isinstance(value, dict) else {name: value}
+        if twice := flat.keys() & more.keys():
+            raise UserError(f"{where} sets {shorten(min(twice))} twice. Remove one.")
+        flat |= more
+    return flat
+
+
+def _key(name: str, where: str, varies: bool = False) -> Key:
+    if name not in _ACCEPTED:
+        whole = [known for known in KEYS if known.endswith(f".{name}")]
+        hint = f" Did you mean {whole[0]}?" if whole else did_you_mean(name, KEYS)
+        if name in _OPTIONS:
+            hint = " A study's own keys go at the top of its file, above every table."
+        raise UserError(
+            f"{shorten(ascii(name))} in {where} is not a key of the trainer's."
+            + (hint or " train.py --help lists them.")
+        )
+    ours = present_name(name)
+    if ours in _NOT_FOR_A_STUDY:
+        raise UserError(f"{name} is set in {where}, but {_NOT_FOR_A_STUDY[ours]}. Remove it.")
+    shared = ours.startswith(_SHARED) or ours.removeprefix("training.") in _SHARED_TRAINING
+    if varies and (shared or ours in ("job.config_file", "job.extends")):
+        raise UserError(
+            f"{name} is set in {where}, but all variants have the same job, seed, data and global "
+            "batch. Move it to [settings]."
+        )
+    return _ACCEPTED[name]
+
+
+def _changes(flat: dict[str, Any], where: str, varies: bool = False) -> Changes:
+    return {
+        name: typed_value(_key(name, where, varies), Setting(value, where))
+        for name, value in flat.items()
+    }
+
+
+def _listed(tables: Any, path: Path) -> list[Variant]:
+    if not isinstance(tables, list):
+        raise UserError(f"variant in {path} is not a list. Start each one with [[variant]].")
+    variants = []
+    for number, table in enumerate(tables, start=1):
+        where = f"variant {number} of {path}"
+        flat = _flat(table, where)
+        name = flat.pop("name", "")
+        if not isinstance(name, str) or not name.isprintable() or len(name) > 200:
+            raise UserError(f"name in {where} must be one line of text, of up to 200 characters.")
+        ranks = 0
+        if "ranks" in flat:
+            ranks = typed_value(_OPTIONS["ranks"], Setting(flat.pop("ranks"), where))
+        variants.append(Variant(name.strip(), ranks, _changes(flat, where, varies=True)))
+    return variants
+
+
+def _grid(table: Any, path: Path) -> dict[str, list[Any]]:
+    where, grid = f"[grid] of {path}", {}
+    for name, values in _flat(table, where).items():
+        declared = _OPTIONS[name] if name == "ranks" else _key(name, where, varies=True)
+        if not isinstance(values, list) or not values:
+            raise UserError(f"{name} in {where} must list its values, as in {name} = [a, b].")
+        grid[name] = [typed_value(declared, Setting(value, where)) for value in values]
+    return grid
+
+
+def _cross(
+    listed: list[Variant], grid: dict[str, list[Any]], ranks: int, path: Path
+) -> Iterator[Variant]:
+    for variant, *values in product(listed, *grid.values()):
+        own = variant.changes | ({"ranks": variant.ranks} if variant.ranks else {})
+        if both := own.keys() & grid.keys():
+            raise UserError(f"{path} sets {min(both)} in a variant and in its grid. Keep one.")
+        point = dict(zip(grid, values, strict=True))
+        # A variant with no name is called by what it sets.
+        changes = own | point
+        named = (point if variant.name else changes).items()
+        words = [as_flags({key.rpartition(".")[2]: value})[0][2:] for key, value in named]
+        name = ", ".join(filter(None, [variant.name, *words])) or "unchanged"
+        yield Variant(name, changes.pop("ranks", ranks), changes)
+
+
+def _with_jobs(
+    variants: list[Variant], common: list[str], baseline: str, options: Options
+) -> list[Variant]:
+    """Each at the baseline's global batch, or at the first legal variant's."""
+    ordered = sorted(variants, key=lambda variant: variant.name != baseline)
+    jobs = (_with_job(variant, common).config for variant in ordered)
+    first, level = next(filter(None, jobs), None), log.level
+    if first is not None:
+        if first.training.steps <= options.untimed_steps:
+            raise UserError(
+                f"training.steps is {first.training.steps}, but a study does not time the first "
+                f"{options.untimed_steps} (untimed_steps). Train for more steps."
+            )
+        common = [*common, f"--training.global_batch_size={first.training.global_batch_size}"]
+    log.setLevel(logging.ERROR)  # how the job's file is read has been said
+    try:
+        return [_with_job(variant, common) for variant in variants]
+    finally:
+        log.setLevel(level)
+
+
+def _with_job(variant: Variant, common: list[str]) -> Variant:
+    flags = (*common, *as_flags(variant.changes))
+    try:
+        return replace(variant, flags=flags, config=load_config(flags, variant.ranks))
+    except UserError as error:
+        return replace(variant, refusal=str(error))

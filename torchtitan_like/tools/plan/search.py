@@ -1,0 +1,205 @@
+"""The legal layouts of a job on some GPUs, each with its estimates."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from torchtitan_like.config import Config
+from torchtitan_like.errors import UserError
+from torchtitan_like.estimate import Memory, usable_memory, worst_memory
+from torchtitan_like.estimate.advice import Changes, changed
+from torchtitan_like.estimate.share import gpu_itemsize
+from torchtitan_like.estimate.speed import Cluster, Timing, step_time
+
+REPLICATE = "parallelism.data_parallel_replicate_degree"
+SHARD = "parallelism.data_parallel_shard_degree"
+TP = "parallelism.tensor_parallel_degree"
+CP = "parallelism.context_parallel_degree"
+PP = "parallelism.pipeline_parallel_degree"
+ASYNC_TP = "parallelism.enable_async_tensor_parallel"
+SCHEDULE = "parallelism.pipeline_parallel_schedule"
+MICROBATCH = "parallelism.pipeline_parallel_microbatch_size"
+LOCAL_BATCH = "training.local_batch_size"
+RECOMPUTE = "activation_checkpoint.mode"
+RECOMPUTE_OPTION = "activation_checkpoint.selective_ac_option"
+OFFLOAD = "optimizer.offload"
+# These cut the model for one pipeline, and mean nothing to another.
+_OWN_STAGES = {
+    "pipeline_parallel_layers_per_stage": None,
+    "pipeline_parallel_split_points": (),
+    "module_fqns_per_model_part": (),
+}
+
+# Bounds of the search. A key that the command line gives is not bound by them.
+MIN_CONTEXT_TOKENS = 2048  # of a sample, on a context-parallel rank
+MAX_MICROBATCH_TOKENS = 2**16  # more are no faster
+
+
+@dataclass(frozen=True)
+class Layout:
+    changes: Changes
+    config: Config
+    memory: Memory  # of the rank that needs the most
+    excess: float  # bytes by which that is over what a GPU has to give; it fits at 0
+    host_excess: float  # the same for a node's own memory
+    cluster: Cluster
+
+    @cached_property
+    def timing(self) -> Timing:
+        return step_time(self.config, self.cluster)
+
+    @property
+    def fits(self) -> bool:
+        return not (self.excess or self.host_excess)
+
+
+@dataclass(frozen=True)
+class Search:
+    job: Config  # for its model, global batch and all else that is not searched
+    gpus: int
+    cluster: Cluster
+    host_memory: float  # bytes of a node
+    held: Changes  # keys that keep these values
+
+
+def find_layouts(search: Search) -> list[Layout]:
+    """Those that fit, fastest first, and then the others by how much they are over."""
+    layouts: list[Layout] = []
+    refusals: Counter[str] = Counter()
+    for degrees in _degrees(search):
+        for batch in _batches(search, degrees):
+            try:
+                layouts += _ways_to_save_memory(search, degrees | batch)
+            except UserError as error:
+                refusals[str(error)] += 1
+    if not layouts:
+        batch_size = search.job.training.global_batch_size
+        why = f" Most often: {refusals.most_common(1)[0][0]}" if refusals else ""
+        raise UserError(
+            f"No layout of {search.gpus} GPU(s) is legal for this model and a global batch of "
+            f"{batch_size}. The degrees must multiply to --gpus, and the data-parallel ones divide "
+            f"training.global_batch_size. Change one of those, or hold fewer keys.{why}"
+        )
+    fitting = sorted((x for x in layouts if x.fits), key=lambda x: (x.timing.total, x.memory.total))
+    return fitting + sorted(
+        (x for x in layouts if not x.fits), key=lambda x: x.excess + x.host_excess
+    )
+
+
+def _degrees(search: Search) -> Iterator[Changes]:
+    job, gpus, node = search.job, search.gpus, search.cluster.node_size
+    divisors = _divisors(gpus)
+    longest = max(job.training.seq_len // MIN_CONTEXT_TOKENS, 1)
+    for tp, cp, pp in product(
+        _choices(search, TP, [n for n in divisors if n <= node]),
+        _choices(search, CP, [n for n in divisors if n <= longest]),
+        _choices(search, PP, [n for n in divisors if n <= job.model.n_layers]),
+    ):
+        data, left = divmod(gpus, tp * cp * pp)
+        if left or job.training.global_batch_size % data:
+            continue
+        # Shard over all data-parallel ranks, over none, or over one node or 16.
+        groups = [data, 1, *(math.gcd(data, nodes * node // (tp * cp)) for nodes in (1, 16))]
+        if search.held.get(SHARD, -1) != -1:
+            groups = [search.held[SHARD]]
+        for replicas in _choices(search, REPLICATE, [data // n for n in groups if n]):
+            if replicas and data % replicas == 0:
+                shards = data // replicas
+                if search.held.get(SHARD, -1) in (-1, shards):
+                    yield {REPLICATE: replicas, SHARD: shards, TP: tp, CP: cp, PP: pp}
+
+
+def _batches(search: Search, degrees: Changes) -> Iterator[Changes]:
+    job, pp = search.job, degrees[PP]
+    samples = job.training.global_batch_size // (degrees[REPLICATE] * degrees[SHARD])
+    most = max(MAX_MICROBATCH_TOKENS * degrees[CP] // job.training.seq_len, 1)
+    sizes = [n for n in _divisors(samples) if n <= most]
+    if pp == 1:
+        yield from ({LOCAL_BATCH: n} for n in _choices(search, LOCAL_BATCH, sizes))
+        return
+    # Compiled, the zero-bubble schedules do each backward's work twice.
+    schedules = ["1F1B", "Interleaved1F1B"]
+    if not job.compile.covers("model"):
+        schedules += ["InterleavedZeroBubble", "ZBVZeroBubble"]
+    for size in _choices(search, MICROBATCH, [n for n in sizes if n == 1 or samples >= n * pp]):
+        # All samples in one run of the schedule, or shorter runs, which need fewer buffers.
+        short = [n for n in _divisors(samples) if n % size == 0 and n >= 4 * pp * size][:1]
+        for local in _choices(search, LOCAL_BATCH, [samples, *short]):
+            # GPipe has the bubble of 1F1B and needs more memory, but takes any batch.
+            usable = schedules if local >= size * pp else ["GPipe", *schedules[1:]]
+            for schedule in _choices(search, SCHEDULE, usable):
+                yield {LOCAL_BATCH: local, MICROBATCH: size, SCHEDULE: schedule}
+
+
+def _ways_to_save_memory(search: Search, changes: Changes) -> list[Layout]:
+    """With each kind of recompute, and with offload where it does not fit without."""
+    job = search.job
+    fuses = changes[TP] > 1 and search.cluster.node_size % changes[TP] == 0
+    changes = changes | {"training.global_batch_size": job.training.global_batch_size}
+    if changes[PP] > 1:
+        changes |= {
+            f"parallelism.{name}": unset
+            for name, unset in _OWN_STAGES.items()
+            if getattr(job.parallelism, name) and f"parallelism.{name}" not in search.held
+        }
+    recomputes: list[Changes] = []
+    for mode in _choices(search, RECOMPUTE, ["none", "selective", "full"]):
+        options = _choices(search, RECOMPUTE_OPTION, ["op", "2"]) if mode == "selective" else []
+        recomputes += [{RECOMPUTE: mode, RECOMPUTE_OPTION: x} for x in options] or [
+            {RECOMPUTE: mode}
+        ]
+    offload, *more_offload = _choices(search, OFFLOAD, ["none", "auto"])
+
+    # Async-TP is on wherever the rules allow it. If they allow neither, the layout is illegal.
+    *preferred, last = _choices(search, ASYNC_TP, [True, False] if fuses else [False])
+    most = changes | recomputes[-1] | {OFFLOAD: offload}
+    on = next((x for x in preferred if _legal(search, most | {ASYNC_TP: x})), last)
+    if on == last:
+        changed(job, most | {ASYNC_TP: on}, search.gpus)
+
+    layouts = []
+    for recompute in recomputes:
+        these = changes | {ASYNC_TP: on} | recompute | {OFFLOAD: offload}
+        if (config := _legal(search, these)) is None:
+            continue
+        layouts.append(layout := _estimate(search, these, config))
+        # With the most recompute it is tried anyway, to say how near the job can come.
+        helps = layout.excess < layout.memory.optimizer or recompute is recomputes[-1]
+        if layout.excess and helps and more_offload:
+            these = these | {OFFLOAD: more_offload[0]}
+            if config := _legal(search, these):
+                layouts.append(_estimate(search, these, config))
+    return layouts
+
+
+def _legal(search: Search, changes: Changes) -> Config | None:
+    try:
+        return changed(search.job, changes, search.gpus)
+    except UserError:
+        return None
+
+
+def _estimate(search: Search, changes: Changes, config: Config) -> Layout:
+    cluster = search.cluster
+    memory = worst_memory(config, gpu_itemsize(config), cluster.gpu.memory)
+    return Layout(
+        changes,
+        config,
+        memory,
+        excess=max(memory.total - usable_memory(config, cluster.gpu.memory), 0),
+        host_excess=max(memory.host * min(cluster.node_size, search.gpus) - search.host_memory, 0),
+        cluster=cluster,
+    )
+
+
+def _choices(search: Search, key: str, values: list[Any]) -> list[Any]:
+    return [search.held[key]] if key in search.held else list(dict.fromkeys(values))
+
+
+def _divisors(number: int) -> list[int]:
+    low = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
+    return sorted({*low, *(number // n for n in low)})

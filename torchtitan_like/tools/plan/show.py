@@ -1,0 +1,77 @@
+"""Layouts as a table and as JSON."""
+
+import shlex
+from typing import Any
+
+from torchtitan_like.estimate import GIB
+from torchtitan_like.estimate.advice import as_flags
+from torchtitan_like.tools.plan.search import Layout, Search
+from torchtitan_like.tools.tables import as_columns, size_text
+
+
+def as_json(layout: Layout, search: Search, given: list[str]) -> dict[str, Any]:
+    timing, kinds = layout.timing, dict(vars(layout.memory))
+    return {
+        "overrides": overrides(layout, given),
+        "memory_gib": layout.memory.total / GIB,
+        "step_seconds": timing.total,
+        "tokens_per_second": _speed(layout, search),
+        "host_memory_gib": kinds.pop("host") / GIB,
+        "memory_gib_by_kind": {kind: size / GIB for kind, size in kinds.items()},
+        "seconds_by_kind": {k: v for k, v in vars(timing).items() if k != "traffic"},
+        "bubble": timing.bubble / timing.total,
+        "bytes_by_axis": {axis: round(size) for axis, size in timing.traffic.items()},
+    }
+
+
+def overrides(layout: Layout, given: list[str]) -> list[str]:
+    """Words for train.py, after its config file: those that `plan` was given, and the layout's."""
+    return [*given, *as_flags(layout.changes)]
+
+
+def tables(layouts: list[Layout], search: Search) -> str:
+    speeds = [["#", "PP", "replicas", "FSDP", "CP", "TP", "schedule", "batch", "recompute"]]
+    speeds[0] += ["offload", "GiB", "bubble", "step s", "tokens/s"]
+    sizes = [["#", *vars(layouts[0].memory), *layouts[0].timing.traffic]]
+    for number, layout in enumerate(layouts, start=1):
+        config, timing = layout.config, layout.timing
+        degrees, recompute = config.parallelism, config.activation_checkpoint
+        piped, size = degrees.pipeline_parallel_degree > 1, config.microbatch_size
+        option = recompute.selective_ac_option
+        row = [
+            number,
+            degrees.pipeline_parallel_degree,
+            degrees.data_parallel_replicate_degree,
+            degrees.data_parallel_shard_degree,
+            degrees.context_parallel_degree,
+            f"{degrees.tensor_parallel_degree}{' async' * degrees.enable_async_tensor_parallel}",
+            degrees.pipeline_parallel_schedule if piped else "-",
+            f"{config.training.local_batch_size // size} x {size}" if piped else size,
+            f"selective {option}" if recompute.mode == "selective" else recompute.mode,
+            config.optimizer.offload,
+            f"{layout.memory.total / GIB:,.1f}",
+            f"{timing.bubble / timing.total:.0%}" if piped else "-",
+            f"{timing.total:,.3f}",
+            f"{_speed(layout, search):,.0f}",
+        ]
+        speeds.append(list(map(str, row)))
+        memory = [f"{each / GIB:,.1f}" for each in vars(layout.memory).values()]
+        sizes.append([str(number), *memory, *map(size_text, timing.traffic.values())])
+    return (
+        f"{as_columns(speeds)}\n\n"
+        "The worst rank's GiB at its peak, and a rank's bytes on each axis in a step:\n\n"
+        f"{as_columns(sizes)}"
+    )
+
+
+def flags_to_paste(layouts: list[Layout], config_file: str | None, given: list[str]) -> str:
+    start = [f"--job.config_file={config_file}"] if config_file else []
+    return "\n\n".join(
+        f"Flags for {number}:\n  {shlex.join([*start, *overrides(layout, given)])}"
+        for number, layout in enumerate(layouts, start=1)
+    )
+
+
+def _speed(layout: Layout, search: Search) -> float:
+    training = layout.config.training
+    return training.global_batch_size * training.seq_len / search.gpus / layout.timing.total
