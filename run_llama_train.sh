@@ -20,4 +20,5 @@ fi
 export LOG_RANK="${LOG_RANK:-0}"
 export PYTORCH_ALLOC_CONF="${PYTORCH_ALLOC_CONF:-expandable_segments:True}" # less fragmentation
 exec "$PYTHON" -m torch.distributed.run --standalone --nproc_per_node "$NGPU" \
+    --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
     "$ROOT/train.py" --job.config_file "${CONFIG_FILE:-debug_model.toml}" "$@"

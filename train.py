@@ -33,9 +33,9 @@ from torchtitan_like.parallel.pipeline import cut_to_stage
 from torchtitan_like.parallel.recompute import apply_recompute
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
 from torchtitan_like.profiling import open_profiler
-from torchtitan_like.run import open_run
+from torchtitan_like.run import join_to_build, open_run
 from torchtitan_like.step import Step, make_step
-from torchtitan_like.world import World, join_world
+from torchtitan_like.world import World
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,11 @@ class Trainer:
 
 
 def build(config: Config, world: World | None = None) -> Trainer:
-    """Compose the model on the meta device, so that a rank only ever holds its own shards."""
-    world = world or join_world(config.parallelism, config.comm)
+    """Compose the model on the meta device, so that a rank only ever holds its own shards.
+
+    It has its initial weights: `train` is what loads a checkpoint.
+    """
+    world = world or join_to_build(config)
     layout = config.parallelism
     dtype = compute_dtype(config.training, world.device)
 

@@ -44,3 +44,6 @@ def exit_on_user_error() -> Iterator[None]:
             time.sleep(_WAIT_FOR_FIRST_RANK_SECONDS)
         print(f"error: {error}", file=sys.stderr, flush=True)
         raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr, flush=True)
+        raise SystemExit(130) from None

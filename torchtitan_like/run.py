@@ -18,7 +18,7 @@ from torchtitan_like.fp8 import check_fp8
 from torchtitan_like.log import log
 from torchtitan_like.parallel.compile import check_compile
 from torchtitan_like.profiling import check_profiling
-from torchtitan_like.world import World, open_world
+from torchtitan_like.world import World, join_world, open_world
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,11 @@ class Run:
 @contextmanager
 def open_run(config: Config) -> Iterator[Run]:
     """Everything that can be refused is refused in here, before a model is built."""
+    if config.job.dry_run:
+        raise UserError("job.dry_run is set, so there is nothing to train. Use `to_toml` instead.")
     with open_world(config.parallelism, config.comm) as world, ExitStack() as stack:
         stack.enter_context(_process_settings(config))
-        with world.together():
-            machine.check_memory(config, world)
-            check_fp8(config, world.device)
-            check_compile(world, config.compile, config.parallelism)
-            check_profiling(config.profiling, world)
+        _check_machine(config, world)
         _introduce(config, world)
         corpus, held_out = _open_data(config, world)
         folder = Path(config.job.dump_folder)
@@ -56,6 +54,26 @@ def open_run(config: Config) -> Iterator[Run]:
             facts = ". ".join(str(error).split(". ")[:3])
             advice = machine.after_out_of_memory(config, world)
             raise UserError(f"Rank {world.rank}: {facts}. {advice}") from None
+
+
+def join_to_build(config: Config) -> World:
+    """For a program that calls `build` without `train`."""
+    if config.initial_load_path:
+        raise UserError(
+            "checkpoint.initial_load_path is set, but `build` gives only initial weights. Call "
+            "`train`, which loads them and returns the model."
+        )
+    world = join_world(config.parallelism, config.comm)
+    _check_machine(config, world)
+    return world
+
+
+def _check_machine(config: Config, world: World) -> None:
+    with world.together():
+        machine.check_memory(config, world)
+        check_fp8(config, world.device)
+        check_compile(world, config.compile, config.parallelism)
+        check_profiling(config.profiling, world)
 
 
 def _lock(config: Config, world: World, stack: ExitStack) -> str:
@@ -119,12 +137,18 @@ def _introduce(config: Config, world: World) -> None:
     total = config.lr_scheduler.total_steps or training.steps
     if config.lr_scheduler.warmup_steps > total:
         log.warning(f"lr_scheduler.warmup_steps is cut to the schedule's {total} steps")
+    profiling = config.profiling
+    wanted = profiling.enable_profiling or profiling.enable_memory_snapshot
+    if wanted and profiling.profile_freq > training.steps:
+        log.warning("the run ends before profiling.profile_freq steps, so nothing is profiled")
     if world.fake:
         log.warning("comm.mode is fake_backend: one rank, no communication, meaningless losses")
 
 
 @contextmanager
 def _process_settings(config: Config) -> Iterator[None]:
+    if config.compile.enable:
+        torch.compiler.reset()  # an earlier run's graphs would count against the recompile limit
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     if config.debug.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

@@ -72,7 +72,7 @@ ON_LAYOUTS = {
     for layout, (ranks, degrees, chosen) in MORE_LAYOUTS.items()
     for name, settings in in_blocks({chosen: EVERYWHERE[chosen]}).items()
 }
-ON_LAYOUTS["async-tp-native"] = (2, NATIVE | COMPILED | keys(tp=2, async_tp=True), "native-current")
+ASYNC_TP = NATIVE | COMPILED | keys(tp=2, async_tp=True)
 
 OTHER_MATHS = keys(model__rope_theta=100, model__norm_eps=1e-2, model__rope_original_seq_len=64)
 TRAINS = FP8 | keys(
@@ -107,8 +107,8 @@ LAUNCHES = {
     ),
     "one": (
         1,
-        {"fp32": FP32, "fp32-other": FP32 | OTHER_MATHS}
-        | ONE_RANK
+        ONE_RANK
+        | {"fp32": FP32, "fp32-other": FP32 | OTHER_MATHS}
         | in_blocks({"other": OTHER_MATHS})
         | in_blocks({"validated": TRAINS, "unvalidated": TRAINS | keys(validation__enable=False)})
         | {"mxfp8": FP8 | keys(fp8__recipe="mxfp8")},
@@ -122,6 +122,7 @@ LAUNCHES = {
         }
         | {name: settings for name, (ranks, settings, _) in ON_LAYOUTS.items() if ranks == 2},
     ),
+    "compiled": (2, {"async-tp": ASYNC_TP}),
     "four": (4, {name: s for name, (ranks, s, _) in ON_LAYOUTS.items() if ranks == 4}),
 }
 
@@ -228,9 +229,9 @@ def test_fp8_parameters_halve_a_blocks_all_gather(run):
 
 
 def test_async_tp_fuses_fp8_matmuls(run):
-    notes = run("two")["async-tp-native"].notes[0]
-    print(notes)
-    assert any(note.startswith("async-TP fused 4 of 4") for note in notes)
+    outcome, one = run("compiled")["async-tp"], run("one")
+    assert worst_error_ratio(outcome, one["native-current"], one["fp32"]) <= 1.5
+    assert any(note.startswith("async-TP fused 4 of 4") for note in outcome.notes[0])
 
 
 def test_a_recipe_that_the_gpu_lacks_is_refused(run):

@@ -3,13 +3,14 @@
 import json
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests import faults
 from tests.support import flags, keys, read_metrics, small_job
 from torchtitan_like.config import load_config
-from torchtitan_like.errors import UserError
-from train import train
+from torchtitan_like.errors import UserError, exit_on_user_error
+from train import build, train
 
 
 def run(folder, **settings):
@@ -91,3 +92,32 @@ def test_what_cannot_run_here_is_refused(tmp_path, settings, message):
     with pytest.raises(UserError, match=message):
         train(load_config(flags(small_job(tmp_path, settings))))
     assert not (tmp_path / "run").exists()
+
+
+def test_build_and_train_refuse_what_they_would_ignore(tmp_path):
+    job = flags(small_job(tmp_path))
+    with pytest.raises(UserError, match=r"job\.dry_run"):
+        train(load_config([*job, "--job.dry_run"]))
+    with pytest.raises(UserError, match=r"checkpoint\.initial_load_path"):
+        build(load_config([*job, "--checkpoint.initial_load_path", tmp_path]))
+
+
+def test_a_run_without_checkpoints_leaves_a_checkpointed_one_alone(tmp_path):
+    before = run(tmp_path, checkpoint__enable=True)
+    with pytest.raises(UserError, match=r"holds a run's checkpoints.*job\.dump_folder"):
+        run(tmp_path)
+    assert read_metrics(tmp_path / "run") == before
+
+
+@pytest.mark.slow
+def test_a_sweep_in_one_process_compiles_afresh(tmp_path):
+    compiled = keys(compile__enable=True, compile__backend="eager", compile__components="model")
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for seq_len in (16, 32):
+            assert run(tmp_path / str(seq_len), **compiled, training__seq_len=seq_len)
+
+
+def test_ctrl_c_ends_with_one_line(capsys):
+    with pytest.raises(SystemExit, match="130"), exit_on_user_error():
+        raise KeyboardInterrupt
+    assert capsys.readouterr().err == "interrupted\n"

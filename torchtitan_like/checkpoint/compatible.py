@@ -67,7 +67,10 @@ def data_changed(stored: Stored, config: Config, corpus: Corpus) -> bool:
         if stored.settings.get(name) != value
     ]
     if stored.manifest.data != corpus.fingerprint:
-        changes.append("the training data differs in content, tokenizer, mixture or held-out share")
+        changes.append(
+            "the training data differs in content, tokenizer, mixture or held-out share (which a "
+            "small corpus gives up for a larger training.global_batch_size)"
+        )
     if not changes:
         return False
     change = f"The place in the data of {stored.folder} is lost: {'; '.join(changes)}."

@@ -87,8 +87,12 @@ def find_start(config: Config, world: World, corpus: Corpus) -> Start:
         steps = folders.saved_steps(folder)
     steps = world.gather(steps)[0]
     if steps and not settings.enable:
-        log.warning(f"checkpoint.enable is off, so this run starts over and leaves {folder} alone.")
-    elif steps or settings.load_step != -1:
+        raise UserError(
+            f"{folder} holds a run's checkpoints, and with checkpoint.enable off this one would "
+            "write over its config and metrics. Set that to resume, or choose another "
+            "job.dump_folder."
+        )
+    if steps or settings.load_step != -1:
         stored, passed_over = _own_checkpoint(config, world, steps)
         with world.together():
             _check_same_origin(stored, config)

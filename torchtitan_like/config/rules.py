@@ -150,6 +150,12 @@ def _pipeline(config: Config) -> Iterator[str]:
             '"op" keeps its results for one. Recompute by layer, or use Interleaved1F1B.'
         )
 
+    if layout.zero_bubble and layout.fsdp_reshard_after_forward == "always":
+        yield (
+            f"{schedule} computes weight gradients later, and parallelism.fsdp_reshard_after_forward"
+            ' = "always" frees the weights before that. Set it to "default".'
+        )
+
     size = layout.pipeline_parallel_microbatch_size
     batch = (
         f"training.local_batch_size ({local_batch}) / "

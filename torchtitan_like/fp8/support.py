@@ -1,6 +1,8 @@
 """Whether this machine can do what the config asks. FP8 never falls back to BF16."""
 
 import importlib
+import os
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -50,6 +52,10 @@ def check_fp8(config: Config, device: torch.device) -> None:
 
 
 def import_te() -> ModuleType:
+    # TE 2.21 prefers the system's cuDNN, whose parts do not link with those that torch has loaded.
+    torchs_cudnn = Path(torch.__file__).parents[1] / "nvidia" / "cudnn"
+    if (torchs_cudnn / "lib").is_dir() and "CUDNN_PATH" not in os.environ:
+        os.environ.setdefault("CUDNN_HOME", str(torchs_cudnn))
     try:
         importlib.import_module("transformer_engine.pytorch")
     except Exception as error:  # a broken install raises all kinds, from its shared libraries

@@ -54,6 +54,11 @@ ROWS = [
         f"{P}pipeline_parallel_split_points=",
     ),
     (f"{PP} {SCHEDULE}=ZBVZeroBubble {BY_OP}", "selective_ac_option", f"{SCHEDULE}=GPipe"),
+    (
+        f"{PP} {SCHEDULE}=ZBVZeroBubble {P}fsdp_reshard_after_forward=always",
+        "fsdp_reshard_after_forward",
+        f"{SCHEDULE}=GPipe",
+    ),
     (f"{PP} {MICRO}=3", "microbatch_size (3) is not a whole number", f"{MICRO}=4"),
     (f"{PP} {MICRO}=8", "microbatch_size (8) is 1 microbatch", f"{SCHEDULE}=GPipe"),
     (

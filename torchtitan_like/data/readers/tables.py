@@ -48,6 +48,7 @@ def csv_documents(path: Path, pieces: Iterator[str], field: str) -> Iterator[str
                         f"the row has {len(row)} cells, but the header has {len(header)}. Put "
                         f"text that has a {delimiter!r} or a line break in double quotes."
                     )
+                _note_swallowed_rows(path, line, row[column], delimiter, width)
                 yield row[column]
             elif row:
                 yield ""
@@ -61,6 +62,17 @@ def csv_documents(path: Path, pieces: Iterator[str], field: str) -> Iterator[str
             f"{path}, line {line}: a quote in this row is stray or never closed, or the file is "
             'cut off. Inside a quoted cell, write a quote as "".'
         ) from None
+
+
+def _note_swallowed_rows(path: Path, line: int, cell: str, delimiter: str, width: int) -> None:
+    """Many TSV files quote nothing, and there a text that starts with a quote runs on."""
+    if delimiter == "\t" and "\t" in cell and width > 1:
+        _, *later = cell.split("\n")
+        if later and all(each.count("\t") == width - 1 for each in later[:-1] or later):
+            log.warning(
+                f"{path}, line {line}: a quoted cell takes in {len(later)} more line(s) that look "
+                'like rows. If they are, put the cell in quotes and write its own as "".'
+            )
 
 
 def _find_header(head: list[str], field: str) -> tuple[int, str]:
