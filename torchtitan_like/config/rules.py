@@ -152,7 +152,7 @@ def _pipeline(config: Config) -> Iterator[str]:
 
     if layout.zero_bubble and layout.fsdp_reshard_after_forward == "always":
         yield (
-            f"{schedule} computes weight gradients later, and parallelism.fsdp_reshard_after_forward"
+            f"{schedule} makes weight gradients later, and parallelism.fsdp_reshard_after_forward"
             ' = "always" frees the weights before that. Set it to "default".'
         )
 
