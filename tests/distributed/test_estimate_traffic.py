@@ -14,20 +14,19 @@ BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="
 LAYOUTS = {
     "fsdp-padded": keys(batch=1, model__vocab_size=257, model__ffn_dim=90),
     "fsdp-bf16-tied": keys(batch=2, precision="bfloat16", model__tie_embeddings=True),
-    "fsdp-never": keys(batch=2, parallelism__fsdp_reshard_after_forward="never"),
     "hsdp-always": keys(
         batch=1,
         replicate=2,
         parallelism__fsdp_reshard_after_forward="always",
         training__mixed_precision_reduce="bfloat16",
     ),
-    "tp": keys(tp=2, batch=2),
+    "tp": keys(tp=2, batch=2, parallelism__fsdp_reshard_after_forward="never"),
     "tp-recomputed": keys(tp=2, batch=4, recompute="selective", fold=False),
     "tp-by-op": keys(tp=2, batch=4, replicate=2) | BY_OP,
     "tp-plain": keys(
         tp=2, batch=4, sp=False, recompute="full", parallelism__disable_loss_parallel=True
     ),
-    "cp": keys(cp=2, batch=4, recompute="selective"),
+    "cp": keys(cp=4, recompute="selective"),
     "pp-fsdp": keys(pp=2, batch=2, model__tie_embeddings=True),
     "pp-always": keys(
         pp=2, batch=4, schedule="GPipe", parallelism__fsdp_reshard_after_forward="always"

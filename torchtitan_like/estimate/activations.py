@@ -10,27 +10,31 @@ def block_bytes(share: Share, fp8: bool) -> float:
     # Every kind keeps the stream before attention and after it, queries, keys, values,
     # attention's result, and the feed-forward layer's two products.
     kept = size * (2 * share.stream + 2 * share.q + 2 * share.kv + 2 * share.ffn)
-    weights = 0.0
+    cp = layout.context_parallel_degree
     if share.te:
         # The matmuls' inputs. TE keeps a norm's result split, and gathers it again.
         inputs = 2 * share.stream + share.ffn
         kept += inputs + share.q if fp8 else size * inputs
-        stacked = dim * (share.q + 2 * share.kv + 2 * share.ffn)
-        if fp8 and config.fp8.params:
-            weights = stacked + share.block  # and each matrix's transpose
-        else:
-            weights = size * stacked + (2 * share.block if fp8 else 0)
-        return share.tokens * kept + weights
+        # Sharded or in a pipeline, it makes its copies of the weights again in the backward.
+        remade = config.data_parallel_degree * cp * layout.pipeline_parallel_degree > 1
+        return share.tokens * kept + (0 if remade else weight_copy_bytes(share, fp8))
     if not share.compiled:
         kept += size * (2 * dim + 2 * share.ffn)  # the norms' results; the gate, and its product
     elif not fp8:
         kept += size * (2 * dim + share.ffn)
     elif share.stream < dim:
         kept += 2 * dim  # Inductor casts a matmul's input again, unless a collective made it
-    cp = layout.context_parallel_degree
     if cp > 1:  # all ranks' keys and values, and attention's result once more in one piece
         kept += size * (2 * share.kv * (cp - 1) + share.q)
     return share.tokens * kept
+
+
+def weight_copy_bytes(share: Share, fp8: bool) -> float:
+    """A TE block computes with stacked matrices, and with FP8 ones in both layouts."""
+    stacked = share.config.model.dim * (share.q + 2 * share.kv + 2 * share.ffn)
+    if fp8 and share.config.fp8.params:
+        return stacked
+    return share.itemsize * stacked + (2 * share.block if fp8 else 0)
 
 
 def kept_bytes(share: Share, kind: BlockKind) -> float:
@@ -46,9 +50,10 @@ def kept_bytes(share: Share, kind: BlockKind) -> float:
 
 
 def backward_bytes(share: Share) -> float:
-    """The gradients of activations that are alive at once, in a block's backward."""
+    """What a block's backward has at once: gradients of activations, and copies of weights."""
     wide = 2 if share.compiled or share.te else 3
-    return share.tokens * share.itemsize * (wide * share.ffn + share.config.model.dim)
+    copies = weight_copy_bytes(share, share.config.fp8.enable) if share.te else 0
+    return share.tokens * share.itemsize * (wide * share.ffn + share.config.model.dim) + copies
 
 
 def loss_bytes(share: Share) -> tuple[float, float]:

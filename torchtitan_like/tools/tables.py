@@ -14,7 +14,7 @@ def as_columns(rows: list[list[str]], left: int = 0) -> str:
 
 
 def size_text(size: float) -> str:
-    for unit, name in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")):
+    for unit, name in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
         if size >= unit:
             return f"{size / unit:.1f} {name}"
-    return "-"
+    return f"{size:.0f} B" if size else "-"

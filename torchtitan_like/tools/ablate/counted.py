@@ -58,14 +58,19 @@ def counting(world: World) -> Iterator[Counts]:
         "pp": world.pp,
     }
     axes = {mesh.get_group().group_name: axis for axis, mesh in meshes.items()}
+    fsdp_group = meshes["fsdp"].get_group().group_name
     counts: Counts = {}
 
     def count(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
         op, whole = _OPS[name]
         boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
-        axis = axes.get(dist.ProcessGroup.unbox(boxed).group_name, "other")  # type: ignore[attr-defined]
+        group = dist.ProcessGroup.unbox(boxed).group_name  # type: ignore[attr-defined]
+        axis = axes.get(group, "other")
+        # Axes that span the world share one group, with each other and with the step's sums.
         if op == "all_reduce" and args[whole][0].dim() == 0:
-            axis = "other"  # an axis that spans the world shares its group with the step's sums
+            axis = "other"
+        elif group == fsdp_group and name.endswith("_base_"):  # context parallelism has other ops
+            axis = "fsdp"
         entry = counts.setdefault(axis, {}).setdefault(op, [0, 0])
         entry[0] += 1
         entry[1] += _bytes(args[whole])

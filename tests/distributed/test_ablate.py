@@ -1,0 +1,105 @@
+"""A study through real launches of torchrun."""
+
+import csv
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import tomli_w
+
+from tests.support import ROOT, keys, read_metrics, run_python, small_job
+from torchtitan_like.tools.ablate.launch import run_within
+
+pytestmark = pytest.mark.slow
+
+
+def write_study(folder, variants, **options):
+    settings = small_job(folder, keys(model__n_layers=1))
+    del settings["job.dump_folder"], settings["metrics.log_freq"]
+    study = options | {"cpu": True, "settings": settings, "variant": variants}
+    (folder / "study.toml").write_text(tomli_w.dumps(study))
+    return ["scripts/ablate.py", folder / "study.toml", "--output", folder / "out"]
+
+
+def rows(folder):
+    lines = (folder / "out" / "results.csv").read_text().splitlines()
+    return {row["name"]: row for row in csv.DictReader(lines)}
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_study_goes_on_past_what_fails_and_skips_what_has_finished(tmp_path):
+    variants = [
+        {"name": "one"},
+        {"name": "illegal", "ranks": 4} | keys(tp=4),
+        {"name": "fails"} | keys(profiling__enable_memory_snapshot=True),
+        {"name": "tp", "ranks": 2} | keys(tp=2),
+    ]
+    done = run_python(*write_study(tmp_path, variants))
+    assert done.returncode == 0, done.stderr
+    one, illegal, fails, tp = rows(tmp_path).values()
+    assert [row["status"] for row in (one, illegal, fails, tp)] == [
+        *("finished", "illegal", "failed", "finished")
+    ]
+    assert "model.n_kv_heads" in illegal["reason"]
+    assert fails["reason"].startswith("profiling.enable_memory_snapshot")
+    assert fails["reason"] in done.stdout
+    assert float(tp["loss_gap"]) < 1e-5
+    assert float(tp["final_loss"]) == read_metrics(tmp_path / "out" / tp["folder"])[-1]["loss"]
+    # Twelve collectives of 256 x 64 floats, three norms' gradients, and three floats for a token.
+    assert (one["tp_bytes"], int(tp["tp_bytes"])) == ("0", 4 * (12 * 256 * 64 + 3 * 64 + 3 * 256))
+
+    # With no time to run anything, only what has finished before can count as finished.
+    variants[2] = {"name": "changed"} | keys(optimizer__lr=0.5)
+    done = run_python(*write_study(tmp_path, variants, timeout_seconds=0.01))
+    assert done.returncode == 0, done.stderr
+    again = rows(tmp_path)
+    assert (again["one"], again["tp"]) == (one, tp)
+    assert again["changed"]["status"] == "timed out"
+
+
+def test_a_time_out_ends_children_that_left_the_session_and_ignore_sigterm(tmp_path, monkeypatch):
+    child = "import signal, time; signal.signal(15, signal.SIG_IGN); time.sleep(600)"
+    parent = (
+        "import subprocess, sys\n"
+        f"child = subprocess.Popen([sys.executable, '-c', {child!r}], start_new_session=True)\n"
+        "print(child.pid, flush=True)\n"
+        "child.wait()"
+    )
+    path, started = tmp_path / "pid", []
+
+    class Clock:
+        """The time is up as soon as the child exists."""
+
+        @staticmethod
+        def monotonic():
+            if not started and path.read_text().endswith("\n"):
+                started.append(psutil.Process(int(path.read_text())))
+            return 1000 * len(started)
+
+    monkeypatch.setattr("torchtitan_like.tools.ablate.launch.time", Clock)
+    with path.open("wb") as output:
+        assert run_within([sys.executable, "-c", parent], dict(os.environ), output, 500) is None
+    assert is_gone(started[0])
+
+
+def test_a_stopped_study_ends_its_ranks_and_still_reports(tmp_path):
+    command = [sys.executable, *write_study(tmp_path, [{"name": "first"}, {"name": "second"}])]
+    study = psutil.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True)
+    while not (children := study.children()):
+        assert study.poll() is None, study.stderr.read()
+        time.sleep(0.05)
+    time.sleep(0.2)
+    study.send_signal(signal.SIGTERM)
+    assert "The same command goes on" in study.communicate(timeout=120)[1]
+    assert all(map(is_gone, children))
+    assert [row["status"] for row in rows(tmp_path).values()] == ["not run", "not run"]

@@ -1,0 +1,175 @@
+"""Study files, and the reports made from runs that are already in the output folder."""
+
+import csv
+import importlib.util
+import json
+
+import pytest
+
+from torchtitan_like.errors import UserError
+from torchtitan_like.tools import ablate
+from torchtitan_like.tools.ablate.launch import failure_reason, folder_of
+from torchtitan_like.tools.ablate.study import SHIPPED_STUDIES, read_study
+
+STUDY = """\
+ranks = 2
+baseline = "TP, mode=none"
+[settings]
+training.steps = 4
+[[variant]]
+name = "Größe"
+training.local_batch_size = 2
+[[variant]]
+name = "TP"
+[variant.parallelism]
+tensor_parallel_degree = 2
+[grid]
+"activation_checkpoint.mode" = ["none", "full"]
+"""
+
+
+def study_of(folder, text, encoding="utf-8", words=()):
+    (folder / "study.toml").write_bytes(text.encode(encoding))
+    return read_study(str(folder / "study.toml"), list(words))
+
+
+def test_variants_cross_with_the_grid_at_the_baselines_global_batch(tmp_path):
+    variants = study_of(tmp_path, STUDY, words=["--training.steps", "7"]).variants
+    assert [
+        (v.name, v.config.data_parallel_degree, v.config.activation_checkpoint.mode)
+        for v in variants
+    ] == [
+        ("Größe, mode=none", 2, "none"),
+        ("Größe, mode=full", 2, "full"),
+        ("TP, mode=none", 1, "none"),
+        ("TP, mode=full", 1, "full"),
+    ]
+    assert {(v.config.training.global_batch_size, v.config.training.steps) for v in variants} == {
+        (8, 7)
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_study_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    assert study_of(tmp_path, STUDY.replace("\n", "\r\n"), encoding) == study_of(tmp_path, STUDY)
+
+
+@pytest.mark.parametrize("name", ["layouts", "folding", "pipeline_schedules", "fp8"])
+def test_every_variant_of_a_shipped_study_is_legal(name):
+    study = read_study(f"{name}.toml", [])
+    assert study.path.parent == SHIPPED_STUDIES
+    assert [variant.refusal for variant in study.variants] == [""] * len(study.variants)
+    assert len({variant.config for variant in study.variants}) == len(study.variants) > 3
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "has no variants"),
+        ("rank = 2\n[[variant]]", "not a key of a study. Did you mean ranks"),
+        ("[training]\nsteps = 3\n[[variant]]", r"go under \[settings\]"),
+        ("[[variant]]\ntimeout_seconds = 3", "go at the top"),
+        ("[[variant]]\ntensor_parallel_degree = 2", "Did you mean parallelism.tensor_parallel"),
+        ('[[variant]]\ntraining.local_batch_size = "2"', "variant 1 of .* without quotes"),
+        ("[[variant]]\ndebug.seed = 1", "same job, seed, data and global batch"),
+        ("[grid]\ntraining.global_batch_size = [8, 16]", "same job, seed, data"),
+        ('[settings]\njob.dump_folder = "x"\n[[variant]]', "under --output"),
+        ("[settings]\ntraining.steps = 2\n[[variant]]", "Train for more steps"),
+        ("[variant]\nname = 'a'", r"Start each one with \[\[variant\]\]"),
+        ("[[variant]]\nname = 'a'\n[[variant]]\nname = 'a'", "two variants named 'a'"),
+        ('[[variant]]\nname = "a\\u001b[2J"', "one line of text"),
+        ("baseline = 'bf61'\n[[variant]]\nname = 'bf16'", "Did you mean bf16"),
+        ("[grid]\nranks = 2", "must list its values"),
+        ("[grid]\nranks = [0]", "must be at least 1"),
+        ("[[variant]]\nranks = 2\n[grid]\nranks = [1]", "in a variant and in its grid"),
+        (f"[grid]\nranks = {[1] * 40}\nmodel.dim = {[64] * 40}", "1,600 variants"),
+        ("config_file = 'nothing.toml'\n[[variant]]", "config_file in .* no file"),
+    ],
+)
+def test_a_mistake_in_the_study_is_named(tmp_path, text, message):
+    with pytest.raises(UserError, match=message):
+        study_of(tmp_path, text)
+
+
+def test_a_flag_may_not_flatten_what_the_study_varies(tmp_path):
+    with pytest.raises(UserError, match="differ in"):
+        study_of(tmp_path, STUDY, words=["--activation_checkpoint.mode=full"])
+
+
+@pytest.mark.parametrize(
+    ("log", "reason"),
+    [
+        ("[rank1]: KeyError: 'x'\ntorch.errors.ChildFailedError:\n", "KeyError: 'x'"),
+        ("a.ChildFailedError:\n  traceback : Signal 9 (SIGKILL) received by", "Signal 9 (SIGKILL)"),
+    ],
+)
+def test_a_crash_is_known_by_its_cause_and_not_by_torchruns_summary(log, reason):
+    assert failure_reason(log, 1) == reason
+
+
+HOSTILE = "=1+1 | <b>_x_ $\\bad$"
+
+
+@pytest.fixture
+def finished_study(tmp_path):
+    """Three variants whose runs are on the disk: the baseline, a near one, and one with a NaN."""
+    names = {"base": [4, 3, 2, 1], HOSTILE: [4, 3.005, 2, 1], "broken": [4, 3, None, 1]}
+    text = "".join(f"[[variant]]\nname = '{name}'\n" for name in names)
+    study = study_of(tmp_path, f"[settings]\ntraining.steps = 4\n{text}")
+    for variant, losses in zip(study.variants, names.values(), strict=True):
+        folder = folder_of(variant, study.options, tmp_path / "out")
+        folder.mkdir(parents=True)
+        lines = [
+            {"step": step, "loss": loss, "grad_norm": 2, "peak_memory_gib": step}
+            | {"tokens_per_second": 100 * step}
+            for step, loss in enumerate(losses, start=1)
+        ]
+        (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+        ranks = [{"pp": {"send": [9, 10]}}, {"pp": {"send": [1, 30]}, "tp": {"all_reduce": [2, 5]}}]
+        facts = {"device": "CPU", "torch": "2", "ranks": ranks}
+        (folder / "collectives.json").write_text(json.dumps(facts))
+    return [str(study.path), "--output", str(tmp_path / "out")], tmp_path / "out"
+
+
+def test_the_report_has_the_figures_and_keeps_text_as_text(finished_study, monkeypatch):
+    argv, output = finished_study
+    said, find_spec = [], importlib.util.find_spec
+    monkeypatch.setattr(ablate.log, "warning", said.append)
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name: None if name == "matplotlib" else find_spec(name)
+    )
+    ablate.main(argv)
+    assert "pip install matplotlib" in said[0]
+    base, near, broken = csv.DictReader((output / "results.csv").read_text().splitlines())
+    wanted = {"tokens_per_second": 350, "tokens_per_second_min": 300, "peak_memory_gib": 4}
+    wanted |= {"collectives": 3, "collective_bytes": 35, "pp_bytes": 30, "loss_gap": 0.005}
+    assert {name: float(near[name]) for name in wanted} == pytest.approx(wanted)
+    assert [row["flagged"] for row in (base, near, broken)] == ["False", "False", "True"]
+    assert near["name"] == f"'{HOSTILE}"
+    report = (output / "report.md").read_text()
+    assert r"| =1+1 \| \<b\>\_x\_ \$\\bad\$ | finished |" in report
+    assert "| broken | FLAGGED |" in report
+    assert ".png" not in report
+
+
+@pytest.mark.slow
+def test_the_plots_are_drawn_whatever_the_names(finished_study):
+    image = pytest.importorskip("matplotlib.image")
+    argv, output = finished_study
+    ablate.main(argv)
+    for name in ("loss.png", "speed_memory.png"):
+        assert f"]({name})" in (output / "report.md").read_text()
+        assert image.imread(output / name).std() > 0.01
+
+
+def test_a_report_that_is_not_ours_is_left_alone(finished_study, tmp_path):
+    (tmp_path / "report.md").write_text("mine")
+    with pytest.raises(UserError, match="would be overwritten"):
+        ablate.main([finished_study[0][0], "--output", str(tmp_path)])
+    assert (tmp_path / "report.md").read_text() == "mine"
+
+
+def test_two_studies_do_not_share_a_folder(finished_study):
+    argv, output = finished_study
+    with ablate._holding(output), pytest.raises(UserError, match="Another study"):
+        ablate.main(argv)

@@ -1,0 +1,140 @@
+"""The estimator's arithmetic, and what the trainer does with it."""
+
+import re
+import shlex
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
+
+import train as entry
+from tests.support import flags, keys, small_job
+from torchtitan_like import estimate, machine
+from torchtitan_like.config import load_config
+from torchtitan_like.errors import UserError
+from torchtitan_like.estimate import GIB, activations
+from torchtitan_like.estimate.advice import changed, ways_to_fit
+from torchtitan_like.estimate.constants import GPUS
+from torchtitan_like.estimate.share import distinct_ranks, share_of
+from torchtitan_like.estimate.speed import Cluster, step_time
+from torchtitan_like.log import log
+
+H100 = GPUS["H100"]
+LLAMA_8B = keys(model__flavor="8B", training__seq_len=8192, batch=1, compile__enable=True)
+BASE = load_config(flags(LLAMA_8B), 1)
+
+
+def llama_8b(ranks=1, **short):
+    rest = keys(parallelism__data_parallel_shard_degree=-1, training__global_batch_size=-1)
+    return changed(BASE, rest | keys(**short), ranks)
+
+
+def suggestions(text):
+    return [shlex.split(way) for way in re.findall(r"(--\S.*?) \([\d.]+ GiB\)", text)]
+
+
+@settings(max_examples=15)
+@given(st.integers(1, 8), st.sampled_from(["GPipe", "Interleaved1F1B"]), st.integers(16, 40))
+def test_the_ranks_hold_the_model_and_none_needs_more_than_the_worst(pp, schedule, layers):
+    config = llama_8b(pp, pp=pp, schedule=schedule, batch=2 * pp, model__n_layers=layers)
+    held = sum(share_of(config, 2, rank).parameters for rank in range(pp))
+    assert held == estimate.parameter_count(config.model)
+    peaks = [estimate.peak_memory(config, 2, rank, 0).total for rank in range(pp)]
+    assert estimate.worst_memory(config, 2, H100.memory).total == max(peaks)
+    assert all(estimate.memory_floor(config, 2, rank).total < peaks[rank] for rank in range(pp))
+
+
+@pytest.mark.parametrize("schedule", ["1F1B", "Interleaved1F1B", "InterleavedZeroBubble"])
+@pytest.mark.parametrize(("pp", "microbatches"), [(2, 8), (4, 4), (4, 12)])
+def test_microbatches_in_flight_are_those_of_torchs_schedule(schedule, pp, microbatches):
+    config = llama_8b(pp, pp=pp, schedule=schedule, batch=microbatches)
+    for rank, actions in enumerate(get_schedule_ops(schedule, pp, microbatches)):
+        flying = most = 0
+        for action in filter(None, actions):
+            flying += {"F": 1, "B": -1, "W": -1}.get(action.computation_type.value, 0)
+            most = max(most, flying)
+        assert sum(activations.in_flight(share_of(config, 2, rank))) == most
+
+
+def test_a_pipeline_of_equal_stages_has_the_textbook_bubble():
+    shape = {"model__vocab_size": 2, "pp": 4, "batch": 12}
+    for schedule, share in (("1F1B", 3 / 15), ("Interleaved1F1B", 3 / 27)):
+        config = llama_8b(4, schedule=schedule, **shape)
+        timing = step_time(config, Cluster(H100))
+        assert timing.bubble / (timing.total - timing.update) == pytest.approx(share)
+        assert len(distinct_ranks(config)) == 3
+
+
+def test_only_traffic_between_nodes_feels_the_network():
+    def slowdown(config):
+        fast, slow = (step_time(config, Cluster(H100, network=x)).total for x in (50e9, 1e9))
+        return slow / fast
+
+    assert slowdown(llama_8b(8, tp=8)) == 1
+    assert slowdown(llama_8b(64)) > 2
+
+
+def test_auto_offloads_no_more_than_it_must():
+    config = llama_8b(optimizer__offload="auto", recompute="full")
+    shares = [estimate.offload_share(config, 2, 0, gib * GIB) for gib in (20, 60, 80, 200)]
+    assert 1 == shares[0] > shares[1] > shares[2] > shares[3] == 0
+    peak = estimate.peak_memory(config, 2, 0, shares[2])
+    assert 0.9 * 80 * GIB < peak.total < 0.95 * 80 * GIB
+    assert peak.host == pytest.approx(shares[2] * 12 * 8_030_261_248)
+
+
+@pytest.mark.parametrize(("ranks", "batch"), [(1, 1), (8, 4)])
+def test_each_suggestion_loads_fits_and_keeps_the_global_batch(ranks, batch):
+    job = flags(LLAMA_8B | keys(batch=batch))
+    ways = suggestions(ways_to_fit(load_config(job, ranks), 2, H100.memory))
+    assert ways
+    for way in ways:
+        config = load_config([*job, *way], ranks)
+        assert config.training.global_batch_size == ranks * batch
+        assert estimate.worst_memory(config, 2, H100.memory).total < H100.memory
+
+
+def test_offload_is_not_suggested_to_a_host_without_room():
+    assert "--optimizer.offload" in ways_to_fit(BASE, 2, H100.memory)
+    assert "Use more GPUs" in ways_to_fit(BASE, 2, H100.memory, host_room=16 * GIB)
+
+
+def test_the_trainer_warns_between_the_floor_and_the_estimate(monkeypatch):
+    config = llama_8b(batch=2, model__n_layers=8, precision="bfloat16")
+    floor, peak = estimate.memory_floor(config, 2, 0), estimate.peak_memory(config, 2, 0, 0)
+    pp = SimpleNamespace(get_local_rank=lambda: 0)
+    world = SimpleNamespace(device=torch.device("cpu"), size=1, pp=pp)
+
+    def warnings_with(room):
+        said = []
+        monkeypatch.setattr(machine, "host_memory", lambda: room)
+        monkeypatch.setattr(log, "warning", said.append)
+        machine.check_memory(config, world)
+        return said
+
+    assert warnings_with(peak.total + 1) == []
+    (warning,) = warnings_with(floor.total + 1)
+    assert "probably run out of memory" in warning
+    assert suggestions(warning)
+    with pytest.raises(UserError, match=r"needs at least .*--activation_checkpoint\.mode"):
+        warnings_with(floor.total - 1)
+
+
+def test_running_out_of_memory_suggests_less_than_the_job_took(tmp_path, monkeypatch):
+    def build(config, world):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0. More")
+
+    monkeypatch.setattr(entry, "build", build)
+    monkeypatch.setattr(estimate.constants, "WORKSPACES", 0)  # they would dwarf so small a job
+    job = flags(small_job(tmp_path))
+    with pytest.raises(UserError, match=r"Tried to allocate 2\.00 GiB") as caught:
+        entry.train(load_config(job))
+    ways = suggestions(str(caught.value))
+    before, *after = (
+        estimate.peak_memory(load_config([*job, *way]), 4, 0, 0).total for way in [[], *ways]
+    )
+    assert after
+    assert max(after) < 0.91 * before

@@ -1,0 +1,118 @@
+"""The planner, through its command line."""
+
+import json
+import shlex
+import tomllib
+
+import pytest
+
+from tests.support import run_python
+from torchtitan_like.config import load_config
+from torchtitan_like.errors import UserError
+from torchtitan_like.tools import plan
+
+SMALL = "--job.config_file llama_8b.toml --training.global_batch_size 4 --training.seq_len 2048"
+
+
+def planned(capsys, line):
+    plan.main([*shlex.split(line), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+def configs(layouts, file, gpus):
+    return [load_config([f"--job.config_file={file}", *x["overrides"]], gpus) for x in layouts]
+
+
+@pytest.mark.slow
+def test_layouts_are_legal_distinct_ranked_and_at_one_global_batch(capsys):
+    layouts = planned(capsys, f"{SMALL} --gpus 4 --compile.no-enable")
+    jobs = configs(layouts, "llama_8b.toml", 4)
+    assert len(set(jobs)) == len(jobs)
+    assert {(job.training.global_batch_size, job.training.seq_len) for job in jobs} == {(4, 2048)}
+    seconds = [layout["step_seconds"] for layout in layouts]
+    assert seconds == sorted(seconds)
+    assert {job.parallelism.tensor_parallel_degree for job in jobs} == {1, 2, 4}
+    assert len({job.parallelism.pipeline_parallel_schedule for job in jobs}) >= 4
+    assert {job.optimizer.offload for job in jobs} == {"none", "auto"}
+    for layout, job in zip(layouts, jobs, strict=True):
+        assert sum(layout["memory_gib_by_kind"].values()) == pytest.approx(layout["memory_gib"])
+        assert layout["memory_gib"] < 79
+        assert (layout["bubble"] > 0) == (job.parallelism.pipeline_parallel_degree > 1)
+        assert (layout["bytes_by_axis"]["tp"] > 0) == (job.parallelism.tensor_parallel_degree > 1)
+
+
+@pytest.mark.slow
+def test_the_printed_flags_pass_a_dry_run_as_a_shell_splits_them(tmp_path):
+    """The file's own layout is for more GPUs, and its stages for another pipeline."""
+    file = tmp_path / "my job.toml"
+    file.write_text(
+        '[job]\nextends = "llama_70b.toml"\n[parallelism]\npipeline_parallel_degree = 2\n'
+        'pipeline_parallel_split_points = ["layers.40"]\n'
+    )
+    held = ["--parallelism.pipeline_parallel_degree", "3", "--training.local_batch_size", "8"]
+    words = ["--job.config_file", file, "--job.description", "it's $HOME; *", *held]
+    done = run_python("-X", "importtime", "scripts/plan.py", *words, "--gpus", "24", "--top", "1")
+    assert done.returncode == 0, done.stderr
+    assert "estimate" in done.stdout
+    assert not any(line.endswith(" torch") for line in done.stderr.splitlines())
+    pasted = shlex.split(done.stdout.splitlines()[-1])
+    dry = run_python("train.py", *pasted, "--job.dry_run", env={"WORLD_SIZE": "24"})
+    assert dry.returncode == 0, dry.stderr
+    assert "warning" not in dry.stderr
+    resolved = tomllib.loads(dry.stdout)
+    assert resolved["job"]["description"] == "it's $HOME; *"
+    assert resolved["parallelism"]["pipeline_parallel_degree"] == 3
+    assert resolved["training"]["global_batch_size"] == 512
+
+
+def test_a_flag_holds_its_key(capsys):
+    held = "--parallelism.tensor_parallel_degree 2 --activation_checkpoint.mode full"
+    layouts = planned(capsys, f"{SMALL} --gpus 4 {held} --top 5")
+    jobs = configs(layouts, "llama_8b.toml", 4)
+    assert len(jobs) == 5
+    assert {job.parallelism.tensor_parallel_degree for job in jobs} == {2}
+    assert {job.activation_checkpoint.mode for job in jobs} == {"full"}
+
+
+def test_a_global_batch_that_follows_the_layout_is_a_local_batch_for_each_gpu(capsys, tmp_path):
+    file = tmp_path / "job.toml"
+    file.write_text("[training]\nlocal_batch_size = 1\n[parallelism]\ntensor_parallel_degree = 8")
+    layouts = planned(capsys, f"--job.config_file {file} --gpus 2 --top 1")
+    assert configs(layouts, file, 2)[0].training.global_batch_size == 2
+
+
+def test_the_hardware_matters(capsys):
+    def best(options):
+        return planned(capsys, f"{SMALL} --gpus 1 --top 1 {options}")[0]
+
+    h100, b200 = best(""), best("--gpu b200")
+    assert h100["host_memory_gib"] > 0 == b200["host_memory_gib"]
+    assert best("--gpu-memory 200")["host_memory_gib"] == 0
+    assert b200["step_seconds"] < h100["step_seconds"] < best("--gpu-tflops 300")["step_seconds"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--gpus 1 --model.flavor 70B", r"No layout fits .* needs [\d.]+ GiB more than the 78\.1"),
+        ("--gpus 1 --host-memory 8", r"GiB more than a node's own 8 \(--host-memory\)"),
+        ("--gpus 4099", "No layout of 4099 GPU.* training.global_batch_size"),
+        (
+            "--gpus 3 --parallelism.tensor_parallel_degree 3",
+            r"Most often: .*tensor_parallel_degree \(3\)",
+        ),
+        ("--gpus 1 --gpu H1000", "not known. Did you mean H100"),
+        ("--gpus 1 --gpu A100 --fp8.enable", "A100 has no FP8"),
+        ("--gpus 1 --training.seq_lenn 4", "Did you mean training.seq_len"),
+    ],
+)
+def test_a_refusal_says_why(line, message):
+    with pytest.raises(UserError, match=message):
+        plan.main(shlex.split(f"{SMALL} {line}"))
+
+
+@pytest.mark.parametrize("option", ["--gpus 0", "--gpus 1.5", "--gpus 8 --network nan"])
+def test_a_number_that_makes_no_sense_is_refused(option, capsys):
+    with pytest.raises(SystemExit):
+        plan.main(option.split())
+    assert "above 0" in capsys.readouterr().err
