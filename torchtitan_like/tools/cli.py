@@ -1,6 +1,7 @@
 """`torchtitan-like COMMAND ...`, which the files in `scripts/` also go through."""
 
 import importlib
+import os
 import sys
 
 from torchtitan_like.errors import UserError, did_you_mean, exit_on_user_error
@@ -29,4 +30,9 @@ def main(argv: list[str] | None = None) -> None:
         if name not in COMMANDS:
             hint = did_you_mean(name, COMMANDS) or " --help lists them."
             raise UserError(f"There is no command {command}.{hint}")
-        importlib.import_module(f"torchtitan_like.tools.{name}").main(rest)
+        try:
+            importlib.import_module(f"torchtitan_like.tools.{name}").main(rest)
+            sys.stdout.flush()
+        except BrokenPipeError:  # as under `| head`. Python would fail again on its last flush.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise SystemExit(1) from None
