@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.unit.data.helpers import documents, prose
-from torchtitan_like.data.readers import text
+from torchtitan_like.data.readers import tables, text
 from torchtitan_like.data.readers.find import find_files
 from torchtitan_like.errors import UserError
 
@@ -197,3 +197,16 @@ def test_folders_and_globs(tmp_path):
     assert find_files([f"{tmp_path}/**/*.txt"], "test").files == [data[0], data[2]]
     with pytest.raises(UserError, match=r"key: no file .*Did you mean d\.txt"):
         find_files([f"{tmp_path}/b/d.text"], "key")
+
+
+@pytest.mark.parametrize(
+    ("rows", "warned"),
+    [
+        ('1\t"open quote\n2\tsecond\n3\tsize 5"\n', True),
+        ('1\t"two lines,\nproperly quoted"\n2\tsecond\n', False),
+    ],
+)
+def test_a_quote_that_takes_in_tsv_rows_is_reported(tmp_path, rows, warned):
+    with mock.patch.object(tables.log, "warning") as warning:
+        list(tables.csv_documents(tmp_path / "a.tsv", iter([f"id\ttext\n{rows}"]), "text"))
+    assert ["a.tsv, line 2" in call.args[0] for call in warning.mock_calls] == [True] * warned
