@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from torchtitan_like.config.schema import Comm, Parallelism
 from torchtitan_like.errors import UserError
@@ -21,6 +20,8 @@ from torchtitan_like.errors import UserError
 # Waits on the host group are for slow work, such as tokenizing or writing a checkpoint. A rank
 # that dies closes its sockets, which ends the wait at once.
 _HOST_TIMEOUT = timedelta(days=7)
+# It has a public name from torch 2.14 on.
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class World:
         if self.host is not None:
             axes = (self.pp, self.fsdp, self.cp, self.tp, self.stage)
             for group in (None, *(group for axis in axes for group in axis.get_all_groups())):
-                _set_pg_timeout(timedelta(seconds=seconds), group)
+                _set_timeout(timedelta(seconds=seconds), group)
 
 
 @contextmanager
