@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -14,3 +15,12 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     """Tokenized text goes to the user's cache folder, which is no place for a test's."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_leftover_process_group():
+    """`build`, and a run that ends in an error, leave theirs open."""
+    yield
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_initialized():
+        dist.destroy_process_group()
