@@ -25,7 +25,7 @@ from torchtitan_like.loss import make_loss
 from torchtitan_like.machine import compute_dtype, offload_share
 from torchtitan_like.metrics import open_metrics
 from torchtitan_like.model import Llama
-from torchtitan_like.optim import Optimizer, Weight, learning_rate, make_optimizer, make_weights
+from torchtitan_like.optim import Optimizer, Weight, learning_rate, make_weights
 from torchtitan_like.parallel.compile import apply_compile
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.fsdp import apply_fsdp
@@ -79,10 +79,10 @@ def build(config: Config, world: World | None = None) -> Trainer:
 
     models = list(parts.values())
     weights = make_weights(models, config, world, offload_share(config, world))
-    optimizer = make_optimizer(weights, models, config, world)
+    casts = fp8.parameter_casts(models, config, world)
+    optimizer = Optimizer(weights, models, casts, config, world)
     step = make_step(parts, plan, config, world, dtype)
-    masters = {weight.name: weight.master for weight in weights}
-    step.prepare, scales = fp8.preparation(models, masters, config, world)
+    step.prepare, scales = fp8.delayed_scales(models, config)
     return Trainer(models, weights, step, optimizer, scales, fp8.state_tag(config))
 
 

@@ -14,7 +14,7 @@ from torchtitan_like.checkpoint import Saver, Start, find_start, lock_folder, op
 from torchtitan_like.config import Config, to_toml
 from torchtitan_like.data import Corpus, HeldOut, open_corpus, open_validation
 from torchtitan_like.errors import UserError, writing
-from torchtitan_like.fp8 import check_fp8
+from torchtitan_like.fp8.support import check_fp8
 from torchtitan_like.log import log
 from torchtitan_like.parallel.compile import check_compile
 from torchtitan_like.profiling import check_profiling

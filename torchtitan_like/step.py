@@ -30,9 +30,9 @@ class Step:
         self.parts, self.world = parts, world
         self.local_batch_size = config.training.local_batch_size
         self.fold = config.parallelism.fold_batch_sequence
-        # Runs before the passes, where FP8 has work. Unless they only evaluate, it is given a way
-        # to run the first local batch and throw its gradients away.
-        self.prepare: Callable[[Callable[[], None] | None], None] = lambda rehearse: None
+        # Runs before a step's passes, and is given a way to run the first local batch and throw
+        # its gradients away. FP8 finds its first scales with that.
+        self.prepare: Callable[[Callable[[], None]], None] = lambda rehearse: None
 
     def forward_backward(self, batch: Batch) -> Tensor:
         """Leave the gradients of the step's mean loss on the parameters, and return that loss.
@@ -48,7 +48,6 @@ class Step:
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """The mean loss over all ranks' batches."""
-        self.prepare(None)
         loss = torch.zeros((), dtype=torch.float64, device=self.world.device)
         count = torch.zeros_like(loss)
         for batch in batches:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.gpu.parity import FP32, assert_losses_close, gradient_errors, launcher, worst_error_ratio
-from tests.support import assert_ran, keys
+from tests.support import assert_ran, assert_same_training, keys
 
 pytestmark = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ("transformer_engine", "torchao"))),
@@ -83,6 +83,7 @@ TRAINS = FP8 | keys(
     debug__deterministic=True,
 )
 SAVES = keys(checkpoint__enable=True, batch=4, lr_scheduler__total_steps=4)
+OFFLOAD = keys(optimizer__offload="cpu")
 # One checkpoint, handed from each to the next. Only the first changes the weights.
 HANDOVERS = {
     "moved": keys(optimizer__lr=1e-3),
@@ -103,6 +104,7 @@ LAUNCHES = {
             "whole": SAVES | TRAINS,
             "halves": SAVES | TRAINS | keys(training__steps=2),
             "halves+rest": SAVES | TRAINS,
+            "offloaded": (SAVES | TRAINS | OFFLOAD, "slow_offload"),
         },
     ),
     "one": (
@@ -111,6 +113,7 @@ LAUNCHES = {
         | {"fp32": FP32, "fp32-other": FP32 | OTHER_MATHS}
         | in_blocks({"other": OTHER_MATHS})
         | in_blocks({"validated": TRAINS, "unvalidated": TRAINS | keys(validation__enable=False)})
+        | {"offloaded": (TRAINS | OFFLOAD | keys(model__block="te_modules"), "slow_offload")}
         | {"mxfp8": FP8 | keys(fp8__recipe="mxfp8")},
     ),
     "two": (
@@ -220,6 +223,13 @@ def test_delayed_scales_resume(run):
     assert not any("first FP8 scales" in note for note in resumed.notes[0])
     for name, weight in whole.tensors["master"].items():
         assert resumed.tensors["master"][name].equal(weight), name
+
+
+@pytest.mark.parametrize(
+    ("launch", "resident"), [("one", "te_modules-validated"), ("resume", "whole")]
+)
+def test_fp8_parameters_train_the_same_with_offload(run, launch, resident):
+    assert_same_training(run(launch)["offloaded"], run(launch)[resident])
 
 
 def test_fp8_parameters_halve_a_blocks_all_gather(run):

@@ -1,5 +1,6 @@
 """Offload in one process. tests/distributed/test_layouts.py has it on the other layouts."""
 
+from copy import deepcopy
 from types import SimpleNamespace
 
 import pytest
@@ -61,11 +62,31 @@ def test_a_checkpoint_moves_between_offload_on_and_off(tmp_path):
 
 
 def test_each_module_waits_for_its_own_weights(tmp_path, monkeypatch):
-    waits = []
-    monkeypatch.setattr(offload.Offload, "wait_for", lambda self, names, *_: waits.append(names))
-    weights = trained(tmp_path, OFFLOAD | keys(batch=8, training__steps=1))
-    assert [name for names in waits for name in names] == [weight.name for weight in weights]
-    assert [len(names) for names in waits] == [2, 9, 9, 1]
+    waits, wait_for = [], offload.Offload.wait_for
+
+    def noted(self, path, *hook_arguments):
+        if hook_arguments and self.pending:
+            _, (_, grads) = self.pending[path]
+            waits.append((path, len(grads)))
+        wait_for(self, path)
+
+    monkeypatch.setattr(offload.Offload, "wait_for", noted)
+    trained(tmp_path, OFFLOAD | keys(batch=8, training__steps=2))
+    assert waits == [("", 2), ("layers.0", 9), ("layers.1", 9), ("output", 1)]
+
+
+@pytest.mark.parametrize("share", [0, 0.4, 1])
+def test_a_cast_gets_each_steps_new_masters_without_reading_the_host(tmp_path, monkeypatch, share):
+    seen = []
+    casts = {"layers.1": lambda masters: seen.append((masters, deepcopy(masters)))}
+    monkeypatch.setattr(entry.fp8, "parameter_casts", lambda *_: casts)
+    monkeypatch.setattr(entry, "offload_share", lambda config, world: share)
+    weights = [w for w in trained(tmp_path, {}) if w.name.startswith("layers.1.")]
+    assert len(seen) == 1 + 3  # the initial weights, and each step's
+    for weight in weights:
+        given, values = (each[weight.name] for each in seen[-1])
+        assert values.equal(weight.master)
+        assert (given.data_ptr() != weight.master.data_ptr()) == weight.offloaded
 
 
 def test_bf16_gradients_are_an_explicit_choice(tmp_path):

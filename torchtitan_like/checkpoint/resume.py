@@ -52,8 +52,7 @@ class Start:
                         "its weights, with checkpoint.initial_load_path and a new job.dump_folder."
                     )
                 source.tensors.read(shard.name, shard.region, shard.values)
-        for weight in state.weights:
-            weight.refresh_copies()
+        state.optimizer.refresh_copies()
         with world.together():
             for path, why in self.passed_over.items() if world.rank == 0 else ():
                 with writing(path):

@@ -90,6 +90,7 @@ def peak_memory(config: Config, compute_bytes: int, pipeline_rank: int, offloade
     buffers += _standing_buffers(share)
     if offloaded:
         buffers += OFFLOAD_BUFFERS * STATE_BYTES * min(OFFLOAD_CHUNK_VALUES, _largest(share))
+        buffers += 4 * share.block / share.shards * bool(share.fp8_parameters)  # masters to cast
     tensors = weights + optimizer + gradients + kept + buffers
     overhead = constants.WORKSPACES + constants.ALLOCATOR_SLACK * tensors
     return Memory(weights, optimizer, gradients, kept, buffers, overhead, host)

@@ -188,8 +188,6 @@ def _update(share: Share, cluster: Cluster, microbatch_seconds: float) -> float:
     seconds = each * held / (gpu.bandwidth * constants.MEMORY_EFFICIENCY)
     offloaded = offload_share(config, share.itemsize, share.rank, gpu.memory)
     streaming = offloaded * held * STATE_BYTES / constants.HOST_LINK
-    if share.fp8_parameters:  # their masters come up once more, to be cast
-        streaming *= 4 / 3
-    elif config.parallelism.pipeline_parallel_degree == 1:
+    if config.parallelism.pipeline_parallel_degree == 1:
         streaming = max(streaming - microbatch_seconds / 3, 0)  # beside the next forward
     return seconds * (1 - offloaded) + streaming

@@ -11,12 +11,12 @@ from torch import Tensor
 from torchtitan_like.config import Config
 from torchtitan_like.config.stages import plan_stages
 from torchtitan_like.fp8.output import Fp8Matmuls
-from torchtitan_like.fp8.support import check_fp8
 from torchtitan_like.loss import Matmuls
 from torchtitan_like.model import Llama
 from torchtitan_like.world import World
 
-__all__ = ["apply_blocks", "check_fp8", "output_matmuls", "preparation", "state_tag"]
+# Given a block's fp32 masters on the device, by their full names, it rewrites the block's weights.
+Cast = Callable[[dict[str, Tensor]], None]
 
 
 def apply_blocks(model: Llama, config: Config, world: World) -> None:
@@ -35,15 +35,23 @@ def output_matmuls(config: Config) -> type[Matmuls]:
     return Fp8Matmuls if config.fp8.enable and config.fp8.output else Matmuls
 
 
-def preparation(
-    parts: list[Llama], masters: dict[str, Tensor], config: Config, world: World
-) -> tuple[Callable, dict[str, Tensor]]:
-    """A `Step`'s `prepare`, and the scales that a checkpoint should keep: this rank's, and live."""
-    if config.model.block == "native" or not config.fp8.enable:
-        return lambda rehearse: None, {}
-    from torchtitan_like.fp8.te_step import te_preparation
+def parameter_casts(parts: list[Llama], config: Config, world: World) -> dict[str, Cast]:
+    """By its path, for each block that holds its weights in FP8."""
+    if not (config.fp8.enable and config.fp8.params):
+        return {}
+    from torchtitan_like.fp8.te_step import te_casts
 
-    return te_preparation(parts, masters, config.fp8, world)
+    return te_casts(parts, world)
+
+
+def delayed_scales(parts: list[Llama], config: Config) -> tuple[Callable, dict[str, Tensor]]:
+    """A `Step`'s `prepare`, and the scales that a checkpoint should keep: this rank's, and live."""
+    fp8 = config.fp8
+    if not fp8.enable or (fp8.recipe != "delayed" and fp8.attention == "off"):
+        return lambda rehearse: None, {}
+    from torchtitan_like.fp8.te_step import te_scales
+
+    return te_scales(parts)
 
 
 def state_tag(config: Config) -> str:

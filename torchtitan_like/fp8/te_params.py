@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import transformer_engine.pytorch as te
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan_like.fp8.fp8_bytes import Fp8Bytes
 from torchtitan_like.fp8.fused import MATRICES, stack_rows
@@ -30,23 +30,26 @@ class Fp8Params:
             for key, scale in zip(MATRICES, self.scales.split(1), strict=True)
         }
 
-    @torch.no_grad()
-    def cast(self, weights: dict[str, tuple[Tensor, nn.Parameter]], group: ProcessGroup) -> None:
-        """Rewrite the bytes from each name's (master, parameter). The master may be offloaded."""
+    def cast(
+        self,
+        path: str,
+        parameters: dict[str, nn.Parameter],
+        stage: DeviceMesh,
+        by_full_name: dict[str, Tensor],
+    ) -> None:
+        """Rewrite the bytes of the block at `path` from its masters."""
         names = [name for names in MATRICES.values() for name in names]
-        masters = {
-            name: weights[name][0].to(self.scales.device, non_blocking=True) for name in names
-        }
+        masters = {name: by_full_name[f"{path}.{name}"] for name in names}
         # A rank's shard may be empty.
         filled = [each if each.numel() else each.new_zeros(1) for each in masters.values()]
         amaxes = torch.stack(torch._foreach_norm(filled, torch.inf))
-        if group.size() > 1:
-            torch.distributed.all_reduce(amaxes, torch.distributed.ReduceOp.MAX, group)
+        if stage.size() > 1:
+            torch.distributed.all_reduce(amaxes, torch.distributed.ReduceOp.MAX, stage.get_group())
         shared = [each.max() for each in amaxes.split([len(each) for each in MATRICES.values()])]
         self.scales.copy_(_E4M3_MAX / torch.stack(shared).clamp(min=1e-12))
         for key, quantizer in self.quantizers.items():
             for name in (name for name in MATRICES[key] if masters[name].numel()):
-                bytes = local(weights[name][1].detach()).bytes  # type: ignore[attr-defined]
+                bytes = local(parameters[name].detach()).bytes  # type: ignore[attr-defined]
                 quantizer.quantize(masters[name], out=quantizer.create_tensor_from_data(bytes))
 
     def matrix(self, key: str, parts: list[Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """The update: master weights, their initial values, clipping, AdamW, offload, the learning rate."""
 
-from torchtitan_like.optim.optimizer import Optimizer, make_optimizer
+from torchtitan_like.optim.optimizer import Optimizer
 from torchtitan_like.optim.schedule import learning_rate
 from torchtitan_like.optim.weights import Weight, make_weights
 
-__all__ = ["Optimizer", "Weight", "learning_rate", "make_optimizer", "make_weights"]
+__all__ = ["Optimizer", "Weight", "learning_rate", "make_weights"]

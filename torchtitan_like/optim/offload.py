@@ -7,8 +7,8 @@ each of its modules waits only for its own weights.
 
 import mmap
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import cycle
 from typing import Any
 
@@ -44,63 +44,64 @@ def host_zeros(shape: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 class Offload:
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.api = device, torch.get_device_module(device)
+    def __init__(self, device: torch.device, rows: int, largest: int) -> None:
+        """For weights of up to `largest` values, with `rows` such tensors each on the host."""
+        self.api = torch.get_device_module(device)
         self.inward, self.updating, self.outward = (self.api.Stream() for _ in range(3))
-        self.buffers: list[tuple[Tensor, Any]] = []  # each with the event that says it is free
-        # By name: the event after a weight's update, and what that update still reads.
+        self.chunk = min(OFFLOAD_CHUNK_VALUES, max(largest, 1))
+        self.buffers = [  # each with the event that says it is free
+            (torch.empty(rows, self.chunk, device=device), self.api.Event())
+            for _ in range(OFFLOAD_BUFFERS)
+        ]
+        self.turns = cycle(self.buffers)
+        # By module: the event after its update, and what that update still reads.
         self.pending: dict[str, tuple[Any, Any]] = {}
 
-    def start(self, update: Callable, work: dict[str, tuple[Tensor, list, list]]) -> None:
-        """Queue `update(grad, *state, *copies)` for each name's (grad, host state, copies).
+    @contextmanager
+    def module(self, path: str, reads: Any) -> Iterator[None]:
+        """What this block queues runs beside the next forward, and `wait_for(path)` awaits it."""
+        for stream in (self.inward, self.updating):
+            stream.wait_stream(self.api.current_stream())
+        with self.api.stream(self.updating):
+            yield
+        done = self.api.Event()
+        done.record(self.updating)
+        self.pending[path] = (done, reads)
 
-        All tensors are flat. This returns at once.
-        """
-        self.wait()
-        if not self.buffers:
-            count = len(next(iter(work.values()))[1])
-            size = min(OFFLOAD_CHUNK_VALUES, max(len(grad) for grad, _, _ in work.values()))
-            self.buffers = [
-                (torch.empty(count, size, device=self.device), self.api.Event())
-                for _ in range(OFFLOAD_BUFFERS)
-            ]
-        self.inward.wait_stream(self.api.current_stream())
-        slots, size = cycle(self.buffers), self.buffers[0][0].shape[1]
-        for name, (grad, state, copies) in work.items():
-            for start in range(0, len(grad), size):
-                chunk, (buffer, free) = slice(start, start + size), next(slots)
-                on_host = [tensor[chunk] for tensor in state]
-                on_device = [row[: len(on_host[0])] for row in buffer]
-                with self.api.stream(self.inward):
-                    free.wait(self.inward)
-                    _copy(on_device, on_host)
-                self.updating.wait_stream(self.inward)
-                with self.api.stream(self.updating):
-                    update(grad[chunk], *on_device, *(copy[chunk] for copy in copies))
-                self.outward.wait_stream(self.updating)
-                with self.api.stream(self.outward):
-                    _copy(on_host, on_device)
-                    free.record(self.outward)
-            done = self.api.Event()
-            done.record(self.updating)
-            self.pending[name] = (done, (grad, update))
+    def stream(
+        self, update: Callable, grad: Tensor, state: list[Tensor], copies: list[Tensor]
+    ) -> None:
+        """Within `module`: `update(grad, *state, *copies)`, all flat, with `state` on the host."""
+        for start in range(0, len(grad), self.chunk):
+            chunk, (buffer, free) = slice(start, start + self.chunk), next(self.turns)
+            on_host = [tensor[chunk] for tensor in state]
+            on_device = [row[: len(on_host[0])] for row in buffer]
+            with self.api.stream(self.inward):
+                free.wait(self.inward)
+                _copy(on_device, on_host)
+            self.updating.wait_stream(self.inward)
+            update(grad[chunk], *on_device, *(copy[chunk] for copy in copies))
+            self.outward.wait_stream(self.updating)
+            with self.api.stream(self.outward):
+                _copy(on_host, on_device)
+                free.record(self.outward)
 
-    def wait_for(self, names: list[str], *_hook_arguments: Any) -> None:
-        """Until the model's copies of these weights are new.
+    def wait_for(self, path: str, *_hook_arguments: Any) -> None:
+        """Until this module's copies of its weights are new.
 
         The host waits, not a stream: FSDP gathers on streams of its own, and a host that ran ahead
         would allocate the next gradients while these are still held.
         """
-        for name in names:
-            if name in self.pending:
-                self.pending[name][0].synchronize()
-                del self.pending[name]
+        if path in self.pending:
+            self.pending[path][0].synchronize()
+            del self.pending[path]
 
     def wait(self) -> None:
-        """Until all of the state is back on the host, too."""
+        """Until all modules' are, and the state is back on the host."""
+        for path in list(self.pending):
+            self.wait_for(path)
         for _, free in self.buffers:
             free.synchronize()
-        self.pending.clear()
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -1,36 +1,53 @@
 """The global gradient norm, clipping, and the update of each rank's shards of the masters."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from torchtitan_like.config import Config, schema
+from torchtitan_like.config import Config
+from torchtitan_like.fp8 import Cast
 from torchtitan_like.model import Llama
-from torchtitan_like.optim.adamw import make_update
 from torchtitan_like.optim.offload import Offload
+from torchtitan_like.optim.rule import STATE, make_update
 from torchtitan_like.optim.weights import Weight, first_user
 from torchtitan_like.world import World
 
 
 class Optimizer:
+    """Updates the masters, and makes the model's copies from them: plain ones, or FP8 `casts`."""
+
     def __init__(
         self,
         weights: list[Weight],
+        parts: list[Llama],
+        casts: dict[str, Cast],
+        config: Config,
         world: World,
-        settings: schema.Optimizer,
-        compile: schema.Compile,
     ) -> None:
-        self.weights, self.world, self.settings = weights, world, settings
+        self.weights, self.world, self.settings = weights, world, config.optimizer
         self.updates = 0  # behind the step by the number of skipped steps
+        self._casts = casts
+        by_module = groupby(weights, lambda weight: first_user(weight.name))
+        self._modules = {path: list(own) for path, own in by_module}
         self._device = weights[0].parameters[0].device  # the CPU, where FSDP offloads everything
-        compiled = compile.covers("optimizer") and self._device.type == world.device.type
-        self._backend = compile.backend if compiled else None
+        compiled = config.compile.covers("optimizer") and self._device.type == world.device.type
+        self._backend = config.compile.backend if compiled else None
         shares = [1 / weight.holders for weight in weights]
         self._shares = torch.tensor(shares, dtype=torch.float64, device=self._device)
-        self._offload = Offload(world.device) if any(w.offloaded for w in weights) else None
-        self._overlaps = False
+
+        sizes = [weight.master.numel() for weight in weights if weight.offloaded]
+        self._offload = Offload(world.device, 1 + len(STATE), max(sizes)) if sizes else None
+        # An offloaded update runs on into the next forward. A pipeline gathers its weights first.
+        self._overlaps = world.pp.size() == 1
+        if self._offload and self._overlaps:
+            for path in self._modules:
+                wait = partial(self._offload.wait_for, path)
+                # Ahead of FSDP's hook, which gathers these weights.
+                parts[0].get_submodule(path).register_forward_pre_hook(wait, prepend=True)
+        self.refresh_copies()
 
     def grad_norm(self) -> Tensor:
         """The whole model's, the same on all ranks. Non-finite if any rank's gradient is."""
@@ -45,20 +62,41 @@ class Optimizer:
         self.updates += 1
         clip = min(1.0, max_norm / (grad_norm + 1e-6))
         update = make_update(self.settings, self._backend, lr, clip, self.updates, self._device)
-        offloaded = {}
-        for weight in self.weights:
-            if weight.master.numel() == 0:
-                continue
-            grad, copies = weight.grad.view(-1), [copy.view(-1) for copy in weight.copies]
-            state = [tensor.view(-1) for tensor in (weight.master, *weight.state.values())]
-            if weight.offloaded:
-                offloaded[weight.name] = (grad, state, copies)
+        self.wait()
+        for path, weights in self._modules.items():
+            if self._offload and any(weight.offloaded for weight in weights):
+                with self._offload.module(path, reads=(update, [w.grad for w in weights])):
+                    self._update_module(path, update)
             else:
+                self._update_module(path, update)
+        if not self._overlaps:
+            self.wait()
+
+    def _update_module(self, path: str, update: Callable) -> None:
+        cast, masters = self._casts.get(path), {}
+        for weight in self._modules[path]:
+            masters[weight.name], copies = weight.master, weight.copies
+            if cast and weight.offloaded:  # keep the new master, or it would have to come back
+                masters[weight.name] = torch.empty_like(weight.master, device=self._device)
+                copies.append(masters[weight.name])
+            grad, copies = weight.grad.view(-1), [copy.view(-1) for copy in copies]
+            state = [tensor.view(-1) for tensor in (weight.master, *weight.state.values())]
+            if self._offload and weight.offloaded:
+                self._offload.stream(update, grad, state, copies)
+            elif len(grad):
                 update(grad, *state, *copies)
-        if self._offload and offloaded:
-            self._offload.start(update, offloaded)
-            if not self._overlaps:
-                self.wait()
+        if cast:
+            cast(masters)
+
+    @torch.no_grad()
+    def refresh_copies(self) -> None:
+        """After anything but `step` has written to the masters. All ranks call it together."""
+        for path, weights in self._modules.items():
+            for weight in weights:
+                for copy in weight.copies:
+                    copy.copy_(weight.master)
+            if cast := self._casts.get(path):
+                cast({weight.name: weight.master.to(self._device) for weight in weights})
 
     def zero_grad(self) -> None:
         for weight in self.weights:
@@ -69,22 +107,3 @@ class Optimizer:
         """For an offloaded update to end. Call it before reading a master or its state."""
         if self._offload:
             self._offload.wait()
-
-    def overlap_with_forward(self, model: Llama) -> None:
-        """Let an offloaded update run on into the next forward of this whole model."""
-        offload, self._overlaps = self._offload, True
-        for path, weights in groupby(self.weights, lambda weight: first_user(weight.name)):
-            if offload is not None:
-                wait = partial(offload.wait_for, [weight.name for weight in weights])
-                # Ahead of FSDP's hook, which gathers these weights.
-                model.get_submodule(path).register_forward_pre_hook(wait, prepend=True)
-
-
-def make_optimizer(
-    weights: list[Weight], parts: list[Llama], config: Config, world: World
-) -> Optimizer:
-    optimizer = Optimizer(weights, world, config.optimizer, config.compile)
-    # A pipeline gathers weights, and FP8 casts them, before any module's forward.
-    if world.pp.size() == 1 and not (config.fp8.enable and config.fp8.params):
-        optimizer.overlap_with_forward(parts[0])
-    return optimizer

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.config import Config
+from torchtitan_like.errors import UserError
 from torchtitan_like.log import SlowWork
 from torchtitan_like.model import Llama, initial_distribution
-from torchtitan_like.optim.adamw import STATE
 from torchtitan_like.optim.initialize import fill_normal
 from torchtitan_like.optim.offload import host_zeros
+from torchtitan_like.optim.rule import STATE
 from torchtitan_like.shards import local, region, shard_count
 from torchtitan_like.world import World
 
@@ -48,13 +49,9 @@ class Weight:
             raise RuntimeError(f"{self.name} got no gradient: the model does not use it.")
         return local(grad)
 
-    def refresh_copies(self) -> None:
-        for copy in self.copies:
-            copy.copy_(self.master)
-
 
 def _is_plain(shard: Tensor) -> bool:
-    """An FP8 parameter is not. It needs a scale from all ranks, so `fp8` casts it, not we."""
+    """An FP8 parameter is not. It needs a scale from all ranks, so it has a cast of its own."""
     return type(shard) is Tensor
 
 
@@ -69,13 +66,18 @@ def first_user(name: str) -> str:
 def make_weights(
     parts: list[Llama], config: Config, world: World, offload_share: float
 ) -> list[Weight]:
-    """Give the meta-device stages their memory and their initial values.
+    """Give the meta-device stages their memory, and the masters their initial values.
 
     The weights come in the order that a forward needs them, and the last ones are offloaded.
     """
     device = torch.device("cpu") if config.training.enable_cpu_offload else world.device
     named: dict[str, list[nn.Parameter]] = {}
     for part in parts:
+        for name, _ in part.named_buffers():
+            raise UserError(
+                f"The model has a buffer, {name}, and buffers are neither initialized nor saved. "
+                "Compute it in `forward`, as RoPE's tables are, or make it a parameter."
+            )
         part.to_empty(device=device)
         for name, parameter in part.named_parameters():
             named.setdefault(name, []).append(parameter)
@@ -108,14 +110,9 @@ def make_weights(
         weight = Weight(
             name, tuple(first.shape), region(first), holders, parameters, master, state, offloaded
         )
-        _initialize(weight, config)
+        mean, std = initial_distribution(config.model, name)
+        where = (weight.master, weight.shape, weight.region)
+        fill_normal(*where, mean=mean, std=std, seed=config.debug.seed, name=name)
         weights.append(weight)
         progress.show(done)
     return weights
-
-
-def _initialize(weight: Weight, config: Config) -> None:
-    mean, std = initial_distribution(config.model, weight.name)
-    where = (weight.master, weight.shape, weight.region)
-    fill_normal(*where, mean=mean, std=std, seed=config.debug.seed, name=weight.name)
-    weight.refresh_copies()
