@@ -22,7 +22,7 @@ from torchtitan_like.config.stages import plan_stages
 from torchtitan_like.errors import UserError, exit_on_user_error
 from torchtitan_like.log import log
 from torchtitan_like.loss import make_loss
-from torchtitan_like.machine import compute_dtype, offload_share
+from torchtitan_like.machine import compute_dtype, fit_recompute, offload_share
 from torchtitan_like.metrics import open_metrics
 from torchtitan_like.model import Llama
 from torchtitan_like.optim import Optimizer, Weight, learning_rate, make_weights
@@ -58,6 +58,7 @@ def build(config: Config, world: World | None = None) -> Trainer:
     It has its initial weights: `train` is what loads a checkpoint.
     """
     world = world or join_to_build(config)
+    config = fit_recompute(config, world)
     layout = config.parallelism
     dtype = compute_dtype(config.training, world.device)
 

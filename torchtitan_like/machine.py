@@ -51,6 +51,15 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
+def fit_recompute(config: Config, world: World) -> Config:
+    """`config` with the blocks chosen that activation_checkpoint.mode = auto recomputes."""
+    if config.activation_checkpoint.mode != "auto":
+        return config
+    itemsize = compute_dtype(config.training, world.device).itemsize
+    # Ranks that share a block have to repeat its collectives together, even on unlike GPUs.
+    return estimate.fit_recompute(config, itemsize, min(world.gather(_room(world))))
+
+
 def offload_share(config: Config, world: World) -> float:
     """How much of this rank's optimizer state lives on the host."""
     if world.device.type != "cuda":  # there is nowhere else to put it, so `auto` gains nothing
@@ -61,6 +70,10 @@ def offload_share(config: Config, world: World) -> float:
 
 def check_memory(config: Config, world: World) -> None:
     """Refuse a job that surely cannot fit, and warn of one that is estimated not to."""
+    if config.activation_checkpoint.mode == "auto":
+        config, layers = fit_recompute(config, world), config.model.n_layers
+        count = sum(map(config.activation_checkpoint.covers, range(layers)))
+        log.info(f"recomputing {count} of {layers} blocks")
     itemsize = compute_dtype(config.training, world.device).itemsize
     share, room = offload_share(config, world), _room(world)
     floor = estimate.memory_floor(config, itemsize, world.pp.get_local_rank(), share)

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ import train as entry
 from tests.support import flags, keys, small_job
 from torchtitan_like import estimate, machine
 from torchtitan_like.config import load_config
+from torchtitan_like.config.schema import ActivationCheckpoint
 from torchtitan_like.errors import UserError
 from torchtitan_like.estimate import GIB, activations
 from torchtitan_like.estimate.advice import changed, ways_to_fit
@@ -138,3 +140,47 @@ def test_running_out_of_memory_suggests_less_than_the_job_took(tmp_path, monkeyp
     )
     assert after
     assert max(after) < 0.91 * before
+
+
+def recomputed(option, layers):
+    settings = ActivationCheckpoint(mode="selective", selective_ac_option=option)
+    return [layer for layer in range(layers) if settings.covers(layer)]
+
+
+@given(st.integers(1, 40), st.integers(0, 40))
+def test_a_share_of_the_blocks_is_recomputed_evenly(some, others):
+    assert recomputed("3", 7) == [2, 5]
+    assert recomputed("3/8", 8) == [2, 5, 7]
+    chosen = recomputed(f"{some}/{some + others}", 2 * (some + others))
+    gaps = [later - earlier for earlier, later in pairwise(chosen)]
+    assert len(chosen) == 2 * some
+    assert max(gaps) - min(gaps) <= 1
+
+
+@pytest.mark.parametrize("offload", ["none", "auto"])
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+def test_auto_recomputes_the_fewest_blocks_that_fit(ranks, offload):
+    job = keys(optimizer__offload=offload, training__global_batch_size=16)
+
+    def fits(count):
+        share = keys(activation_checkpoint__selective_ac_option=f"{count or 1}/32")
+        config = llama_8b(ranks, recompute="selective" if count else "none", **job | share)
+        need = estimate.worst_memory(config, 2, H100.memory).total
+        return need <= estimate.usable_memory(config, H100.memory) - 0.05 * H100.memory + 1
+
+    chosen = estimate.fit_recompute(llama_8b(ranks, recompute="auto", **job), 2, H100.memory)
+    count = sum(map(chosen.activation_checkpoint.covers, range(32)))
+    assert count == next(filter(fits, range(32)), 32)
+
+
+def test_the_trainer_recomputes_what_auto_chose(tmp_path, monkeypatch):
+    job = keys(training__seq_len=512, training__loss_chunk_tokens=512, training__steps=1)
+    half = load_config(flags(small_job(tmp_path, job | keys(recompute="selective"))))
+    room = (estimate.peak_memory(half, 4, 0, 0).total + GIB) / 0.95 + 1
+    monkeypatch.setattr(machine, "_room", lambda world: room)
+    said = []
+    monkeypatch.setattr(log, "info", said.append)
+    trainer = entry.train(changed(half, keys(recompute="auto"), 1))
+    assert "recomputing 2 of 4 blocks" in said
+    blocks = trainer.parts[0].layers.values()
+    assert ["forward" in vars(block) for block in blocks] == [False, True, False, True]

@@ -4,6 +4,7 @@ All of it is checked before a model is built. A rule yields one message for each
 """
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -201,10 +202,11 @@ def _checkpoint(config: Config) -> Iterator[str]:
 
 def _options(config: Config) -> Iterator[str]:
     option = config.activation_checkpoint.selective_ac_option
-    if option.lower() != "op" and not (option.isdecimal() and len(option) < 9 and int(option)):
+    share = re.fullmatch(r"(?:(\d{1,8})/)?(\d{1,8})", option)
+    if option.lower() != "op" and not (share and 0 < int(share[1] or 1) <= int(share[2])):
         yield (
             f"activation_checkpoint.selective_ac_option is {option!r}. "
-            'Give "op", or a number of blocks such as "2".'
+            'Give "op", a number of blocks such as "2", or a share of them such as "3/8".'
         )
     if config.compile.covers("optimizer") and config.optimizer.implementation != "fused":
         yield (

@@ -219,9 +219,13 @@ class Parallelism:
 class ActivationCheckpoint:
     """Recomputing activations in the backward instead of keeping them."""
 
-    mode: Literal["none", "selective", "full"] = key("none", "full recomputes every block.")
+    mode: Literal["none", "selective", "full", "auto"] = key(
+        "none", "full recomputes every block, and auto as few as are estimated to fit the device."
+    )
     selective_ac_option: str = key(
-        "2", 'For selective: "N" recomputes every N-th block, "op" the cheap ops of all blocks.'
+        "2",
+        'For selective: "N" recomputes every N-th block, "K/N" K of every N blocks, and "op" the '
+        "cheap ops of all blocks.",
     )
 
     @property
@@ -229,9 +233,11 @@ class ActivationCheckpoint:
         return self.mode == "selective" and self.selective_ac_option.lower() == "op"
 
     def covers(self, layer: int) -> bool:
+        """For auto, whether it may: `estimate.fit_recompute` makes the choice."""
         if self.mode != "selective" or self.by_op:
             return self.mode != "none"
-        return (layer + 1) % int(self.selective_ac_option) == 0
+        some, _, every = self.selective_ac_option.rpartition("/")
+        return (layer + 1) * int(some or 1) % int(every) < int(some or 1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -110,7 +110,7 @@ def _knobs(config: Config, offload: bool) -> Iterator[list[Changes]]:
         "activation_checkpoint.selective_ac_option": "2",
     }
     full = {"activation_checkpoint.mode": "full"}
-    yield {"none": [half, full], "selective": [full], "full": []}[recompute.mode]
+    yield {"selective": [full], "full": []}.get(recompute.mode, [half, full])
     if layout.data_parallel_replicate_degree > 1:
         yield [{"parallelism.data_parallel_replicate_degree": 1} | rest]
     if training.loss_chunk_tokens > 1024:

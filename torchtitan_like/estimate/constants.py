@@ -12,7 +12,7 @@ ALLOCATOR_SLACK = 0.02  # reserved and unused, as a share of the tensors, with e
 WORKSPACES = 0.25 * GIB  # cuBLAS's and cuDNN's, which come from torch's allocator
 CUDA_CONTEXT = 1.0 * GIB  # outside the allocator, and so outside peak_memory_gib
 NCCL_BUFFERS = 2.0 * GIB  # the same, with more than one rank
-OFFLOAD_MARGIN = 0.05  # of the GPU, which offload = "auto" leaves free for the estimate's error
+AUTO_MARGIN = 0.05  # of the GPU, which automatic offload and recompute leave free for error
 
 # Sustained rates, as shares of the datasheet's dense BF16 rate. Measured.
 BF16_MATMUL = 692 / 989

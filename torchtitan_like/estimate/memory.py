@@ -1,8 +1,10 @@
 """A rank's memory: a floor that it surely needs, and an estimate of its peak."""
 
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, replace
 
 from torchtitan_like.config import Config
+from torchtitan_like.config.schema import ActivationCheckpoint
 from torchtitan_like.estimate import activations, constants
 from torchtitan_like.estimate.share import Share, distinct_ranks, reshards, share_of
 
@@ -41,11 +43,36 @@ def usable_memory(config: Config, capacity: float) -> float:
     return capacity - constants.CUDA_CONTEXT - (0 if alone else constants.NCCL_BUFFERS)
 
 
+def _target(config: Config, room: float) -> float:
+    return usable_memory(config, room) - constants.AUTO_MARGIN * room
+
+
+def fit_recompute(config: Config, compute_bytes: int, room: float) -> Config:
+    """Settle activation_checkpoint.mode = auto, the same way on all ranks with `room` bytes.
+
+    Offload costs time once a step, and recompute in every microbatch, so offload goes first.
+    """
+    if config.activation_checkpoint.mode != "auto":
+        return config
+    layers, offloaded = config.model.n_layers, float(config.optimizer.offload != "none")
+
+    def recomputing(count: int) -> Config:
+        some = ActivationCheckpoint(mode="selective", selective_ac_option=f"{count}/{layers}")
+        return replace(config, activation_checkpoint=some if count else ActivationCheckpoint())
+
+    def fits(count: int) -> bool:
+        job = recomputing(count)
+        peaks = (peak_memory(job, compute_bytes, rank, offloaded) for rank in distinct_ranks(job))
+        return all(peak.total <= _target(config, room) for peak in peaks)
+
+    return recomputing(0 if fits(0) else bisect_left(range(layers), True, key=fits))
+
+
 def offload_share(config: Config, compute_bytes: int, pipeline_rank: int, room: float) -> float:
     """How much of a rank's optimizer state goes to the host, on a GPU with `room` bytes."""
     if config.optimizer.offload != "auto":
         return float(config.optimizer.offload == "cpu")
-    target = usable_memory(config, room) - constants.OFFLOAD_MARGIN * room
+    target = _target(config, room)
     if peak_memory(config, compute_bytes, pipeline_rank, 0).total <= target:
         return 0.0
     whole = peak_memory(config, compute_bytes, pipeline_rank, 1)
@@ -56,6 +83,7 @@ def offload_share(config: Config, compute_bytes: int, pipeline_rank: int, room: 
 
 def worst_memory(config: Config, compute_bytes: int, room: float) -> Memory:
     """Of the rank that needs the most, on GPUs with `room` bytes."""
+    config = fit_recompute(config, compute_bytes, room)
     ranks = (
         peak_memory(config, compute_bytes, rank, offload_share(config, compute_bytes, rank, room))
         for rank in distinct_ranks(config)

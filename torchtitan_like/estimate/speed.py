@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torchtitan_like.config import Config
 from torchtitan_like.estimate import constants
 from torchtitan_like.estimate.constants import Gpu
-from torchtitan_like.estimate.memory import STATE_BYTES, offload_share
+from torchtitan_like.estimate.memory import STATE_BYTES, fit_recompute, offload_share
 from torchtitan_like.estimate.share import (
     BlockKind,
     Share,
@@ -40,6 +40,7 @@ class Timing:
 
 
 def step_time(config: Config, cluster: Cluster) -> Timing:
+    config = fit_recompute(config, gpu_itemsize(config), cluster.gpu.memory)
     moved, ranks = dict.fromkeys(AXES, 0.0), []
     for rank in distinct_ranks(config):
         share = share_of(config, gpu_itemsize(config), rank)

@@ -97,6 +97,11 @@ ROWS = [
     ("--checkpoint.export_dtype=bfloat16", "export_dtype is", "--checkpoint.last_save_model_only"),
     ("--checkpoint.folder=", "checkpoint.folder is empty", "--checkpoint.folder=a"),
     (
+        "--activation_checkpoint.selective_ac_option=3/2",
+        "selective_ac_option is '3/2'",
+        "--activation_checkpoint.selective_ac_option=2/3",
+    ),
+    (
         "--activation_checkpoint.selective_ac_option=0",
         "selective_ac_option is '0'",
         "--activation_checkpoint.selective_ac_option=3",
