@@ -9,6 +9,7 @@ import torch
 
 from torchtitan_like.config import Config
 from torchtitan_like.errors import UserError
+from torchtitan_like.fp8.te_maths import check_te_maths
 from torchtitan_like.log import log
 from torchtitan_like.machine import device_name
 
@@ -41,6 +42,7 @@ def check_fp8(config: Config, device: torch.device) -> None:
             raise UserError(f'fp8.attention needs Hopper or later, not a {name}. Set it to "off".')
     if block != "native":
         check_te_version(import_te().__version__)
+        check_te_maths(config.model, config.training.seq_len)
     elif fp8.enable:
         try:
             importlib.import_module("torchao.float8")

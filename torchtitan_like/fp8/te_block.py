@@ -37,7 +37,6 @@ class TeBlock(nn.Module):
         sequence_first: bool,
     ) -> None:
         super().__init__()
-        _check_parameters(native, config.model.block)
         for name, child in native.named_children():
             self.add_module(name, child)  # for their parameters; they are never called
         kind = TeLayer if config.model.block == "te_layer" else TeModules
@@ -120,15 +119,6 @@ def _remade_in_backward(remake: dict[int, partial[Tensor]]) -> Any:
         lambda tensor: remake.get(id(tensor)) or tensor.detach(),
         lambda saved: saved() if callable(saved) else saved,
     )
-
-
-def _check_parameters(native: nn.Module, block: str) -> None:
-    known = {*NORMS.values(), *(name for names in MATRICES.values() for name in names)}
-    if differing := known ^ {name for name, _ in native.named_parameters()}:
-        raise UserError(
-            f"model.block = {block} computes Llama's block, and this model's differs in "
-            f'{", ".join(sorted(differing))}. Set model.block = "native".'
-        )
 
 
 def _attention_kernel() -> str:

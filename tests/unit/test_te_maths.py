@@ -1,0 +1,68 @@
+"""A TE block refuses a model whose block is no longer Llama's."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.faults import qk_norm
+from tests.support import flags, keys
+from torchtitan_like import model
+from torchtitan_like.config import load_config
+from torchtitan_like.errors import UserError
+from torchtitan_like.fp8.te_maths import check_te_maths
+
+ROTATE, ATTEND, BLOCK = model.rotate, model.causal_attention, model.Block.forward
+
+
+def check(**settings):
+    job = keys(model__block="te_layer", model__n_layers=4, **settings)
+    check_te_maths(load_config(flags(job)).model, 256)
+
+
+def by_hand(q, k, v, window=256, cap=None):
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[-1] ** 0.5
+    scores = cap * torch.tanh(scores / cap) if cap else scores
+    seen = torch.ones_like(scores, dtype=torch.bool).tril().triu(1 - window)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(~seen, -torch.inf).softmax(-1), v)
+
+
+def no_rope_in_the_last(self, x, cos, sin):
+    no_rope_in_the_last.calls = getattr(no_rope_in_the_last, "calls", 0) + 1
+    last = no_rope_in_the_last.calls == 4
+    return BLOCK(self, x, *((cos**0, sin * 0) if last else (cos, sin)))
+
+
+CHANGES = {
+    "gelu": (model.FeedForward, "forward", lambda m, x: m.w2(F.gelu(m.w1(x)) * m.w3(x))),
+    "window": (model, "causal_attention", partial(by_hand, window=200)),
+    "soft cap": (model, "causal_attention", partial(by_hand, cap=50)),
+    "rope the other way": (model, "rotate", lambda x, cos, sin: ROTATE(x, cos, -sin)),
+    "norm without weights": (model, "rotate", lambda x, *a: ROTATE(F.rms_norm(x, [16]), *a)),
+    "dropout": (model, "causal_attention", lambda *qkv: F.dropout(ATTEND(*qkv), 0.01)),
+    "stopped gradient": (model, "causal_attention", lambda q, k, v: ATTEND(q, k.detach(), v)),
+    "one layer": (model.Block, "forward", no_rope_in_the_last),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_other_maths_are_refused(name, monkeypatch):
+    monkeypatch.setattr(*CHANGES[name])
+    layer = 3 if name == "one layer" else 0
+    what = "gradients" if name == "stopped gradient" else "result"
+    with pytest.raises(UserError, match=rf'layers\.{layer} differs in its {what}.*"native"'):
+        check()
+
+
+def test_another_parameter_is_refused_by_name():
+    with qk_norm(), pytest.raises(UserError, match=r"differs in attention\.q_norm\.weight"):
+        check()
+
+
+def test_the_same_maths_pass_however_written_and_leave_the_seed_alone(monkeypatch):
+    before = torch.get_rng_state()
+    check(model__rope_theta=100, model__norm_eps=0.1, model__tie_embeddings=True)
+    monkeypatch.setattr(model, "causal_attention", by_hand)
+    check()
+    assert torch.get_rng_state().equal(before)

@@ -1,0 +1,83 @@
+"""A TE block computes Llama's block whatever model.py says, so check that the two still agree.
+
+No TE is needed here: `_llama_block` is what TE computes, and tests/gpu holds TE to it.
+"""
+
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchtitan_like.config.schema import Model
+from torchtitan_like.errors import UserError
+from torchtitan_like.fp8.fused import MATRICES, NORMS
+from torchtitan_like.model import Llama, rope_angles
+
+_NARROW = {"dim": 32, "n_heads": 2, "n_kv_heads": 2, "head_dim": 16, "ffn_dim": 48, "vocab_size": 8}
+_TOLERANCE = 1e-3  # in fp32, where equal maths agree within 1e-5
+
+
+def check_te_maths(shape: Model, seq_len: int) -> None:
+    """Run a narrow model on the CPU, and compare each block's result and gradients.
+
+    To keep it quick, only the first two blocks get a long sample, for a window to show.
+    """
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        model = Llama(replace(shape, **_NARROW))  # type: ignore[arg-type]
+        for name, weight in model.named_parameters():
+            # Large enough for a cap on attention's scores to show.
+            nn.init.normal_(weight, mean=float("norm" in name), std=0.3)
+        for name, block in model.layers.items():
+            block.register_forward_hook(partial(_compare, f"layers.{name}", model.shape))
+        for most_tokens in (64, 8192):
+            positions = torch.arange(min(seq_len, most_tokens))[None]
+            model(torch.randint(model.shape.vocab_size, positions.shape), positions)
+            model.layers = nn.ModuleDict(dict(islice(model.layers.items(), 2)))
+
+
+def _compare(path: str, shape: Model, block: nn.Module, inputs: tuple, out: Tensor) -> Tensor:
+    def refuse(difference: str) -> UserError:
+        return UserError(
+            f"model.block = {shape.block} computes Llama's block, and this model's {path} "
+            f'{difference}. Set model.block = "native", which runs model.py, in FP8 too.'
+        )
+
+    weights, x = dict(block.named_parameters()), inputs[0]
+    known = {*NORMS.values(), *(name for names in MATRICES.values() for name in names)}
+    if differing := known ^ weights.keys():
+        raise refuse(f"differs in {', '.join(sorted(differing))}")
+    sources, probe = [x, *weights.values()], torch.randn_like(x)
+    ours, theirs = (
+        [y - x, *torch.autograd.grad(y, sources, probe, materialize_grads=True)]
+        for y in (out, _llama_block(x, weights, shape))
+    )
+    for what, a, b in zip(["result", *["gradients"] * len(sources)], ours, theirs, strict=True):
+        if not (a - b).norm() <= _TOLERANCE * b.norm():
+            raise refuse(f"differs in its {what}")
+    return torch.randn_like(out).requires_grad_()  # each block is tried at the same scale
+
+
+def _llama_block(x: Tensor, weights: dict[str, nn.Parameter], shape: Model) -> Tensor:
+    angles = rope_angles(shape, torch.arange(x.shape[1]))[:, None]
+
+    def norm(x: Tensor, key: str) -> Tensor:
+        return F.rms_norm(x, [shape.dim], weights[NORMS[key]], shape.norm_eps)
+
+    def matmul(x: Tensor, key: str) -> Tensor:
+        return F.linear(x, torch.cat([weights[name] for name in MATRICES[key]]))
+
+    def turned(x: Tensor) -> Tensor:
+        z = torch.complex(*x.chunk(2, dim=-1)) * torch.complex(angles.cos(), angles.sin())
+        return torch.cat([z.real, z.imag], dim=-1)
+
+    qkv = matmul(norm(x, "attention_norm"), "qkv")
+    q, k, v = qkv.unflatten(-1, (3, shape.n_heads, shape.head_dim)).unbind(2)
+    q, k, v = (each.transpose(1, 2) for each in (turned(q), turned(k), v))
+    attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    x = x + matmul(attended.transpose(1, 2).flatten(2), "proj")
+    gate, value = matmul(norm(x, "ffn_norm"), "fc1").chunk(2, dim=-1)
+    return x + matmul(F.silu(gate) * value, "fc2")
