@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from torchtitan_like.config.schema import Model, Parallelism
@@ -54,7 +55,7 @@ def plan_stages(model: Model, layout: Parallelism, seq_len: int) -> list[Stage]:
     ]
 
 
-def _cuts_at(points: tuple[str, ...], model: Model, key: str) -> list[int]:
+def _cuts_at(points: tuple[str, ...], model: Model, key: str) -> tuple[int, ...]:
     known = {f"layers.{i}": i for i in range(model.n_layers)} | {"norm": model.n_layers}
     cuts = [known.get(point, -1) for point in points]
     if -1 in cuts or cuts != sorted(set(cuts)):
@@ -62,10 +63,10 @@ def _cuts_at(points: tuple[str, ...], model: Model, key: str) -> list[int]:
             f"parallelism.{key} starts stages at {', '.join(points)}. Start them in rising order, "
             f"at layers.0 to layers.{model.n_layers - 1} or at norm."
         )
-    return cuts
+    return tuple(cuts)
 
 
-def _listed_cuts(model: Model, layout: Parallelism) -> list[int]:
+def _listed_cuts(model: Model, layout: Parallelism) -> tuple[int, ...]:
     parts = layout.module_fqns_per_model_part
     whole = ["tok_embeddings", *(f"layers.{i}" for i in range(model.n_layers)), "norm", "output"]
     if [name for part in parts for name in part] != whole or not all(parts):
@@ -77,8 +78,7 @@ def _listed_cuts(model: Model, layout: Parallelism) -> list[int]:
     return _cuts_at(tuple(part[0] for part in parts[1:]), model, "module_fqns_per_model_part")
 
 
-def _balanced_cuts(model: Model, layout: Parallelism, seq_len: int) -> list[int]:
-    """Deal out the layers so that the costliest stage costs as little as it can."""
+def _balanced_cuts(model: Model, layout: Parallelism, seq_len: int) -> tuple[int, ...]:
     degree, schedule = layout.pipeline_parallel_degree, layout.pipeline_parallel_schedule
     first = layout.pipeline_parallel_first_stage_less_layers
     last = layout.pipeline_parallel_last_stage_less_layers
@@ -96,11 +96,18 @@ def _balanced_cuts(model: Model, layout: Parallelism, seq_len: int) -> list[int]
     # Costs are multiply-adds for a token, in units of one block. The embedding is only a lookup.
     attention = model.head_dim * (2 * model.dim * (model.n_heads + model.n_kv_heads))
     block = attention + 3 * model.dim * model.ffn_dim + model.n_heads * model.head_dim * seq_len
+    output = model.dim * model.vocab_size / block if last is None else last
+    return _deal(model.n_layers, count, first or 0, output)
+
+
+@lru_cache  # the planner asks for the same few, thousands of times
+def _deal(n_layers: int, count: int, embedding: float, output: float) -> tuple[int, ...]:
+    """The cuts into `count` stages with which the costliest costs as little as it can."""
     extra = [0.0] * count
-    extra[0] += first or 0
-    extra[-1] += model.dim * model.vocab_size / block if last is None else last
+    extra[0] += embedding
+    extra[-1] += output
     layers = [int(0 < index < count - 1) for index in range(count)]  # no stage may be empty
-    for _ in range(model.n_layers - sum(layers)):
+    for _ in range(n_layers - sum(layers)):
         # Among equals the later stage gets the layer: it keeps fewer microbatches in flight.
         layers[min(range(count), key=lambda i: (layers[i] + extra[i], -i))] += 1
-    return list(accumulate(layers))[:-1]
+    return tuple(accumulate(layers))[:-1]
