@@ -81,6 +81,14 @@ def test_a_global_batch_that_follows_the_layout_is_a_local_batch_for_each_gpu(ca
     assert configs(layouts, file, 2)[0].training.global_batch_size == 2
 
 
+def test_an_older_flag_holds_its_key_on_gpus_that_the_files_layout_is_not_for(capsys, tmp_path):
+    file = tmp_path / "job.toml"
+    file.write_text("[parallelism]\ndata_parallel_replicate_degree = 8")
+    held = "--training.tensor_parallel_degree 2 --training.data_parallel_degree -1"
+    layouts = planned(capsys, f"--job.config_file {file} --gpus 2 {held}")
+    assert {job.parallelism.tensor_parallel_degree for job in configs(layouts, file, 2)} == {2}
+
+
 def test_the_hardware_matters(capsys):
     def best(options):
         return planned(capsys, f"{SMALL} --gpus 1 --top 1 {options}")[0]

@@ -29,21 +29,25 @@ _DIRECTIVES = ("config_file", "extends", "dry_run")
 
 
 def load_config(argv: Sequence[str] = (), world_size: int | None = None) -> Config:
-    """The config for these flags on `world_size` ranks (default: WORLD_SIZE, or one).
+    """The config for these flags on `world_size` ranks (default: WORLD_SIZE, or one)."""
+    if world_size is None:
+        world_size = _world_size()
+    config = rules.resolve(read_config(argv), world_size)
+    rules.check(config)
+    return config
+
+
+def read_config(argv: Sequence[str]) -> Config:
+    """As it is written: no -1 or `auto` is resolved, and no rule is checked.
 
     Flags win over the file, which wins over the files it extends, the flavor and the defaults.
     """
-    if world_size is None:
-        world_size = _world_size()
     flags = _typed(read_flags([str(word) for word in argv]))
     files = []
     for name in ("job.extends", "job.config_file"):
         if name in flags and flags[name].value:
             files += _read_chain(find_config(flags[name].value, Path(), name))
-    values = torchtitan.translate(files, flags)
-    config = rules.resolve(fill(Config, with_shape(values)), world_size)
-    rules.check(config)
-    return config
+    return fill(Config, with_shape(torchtitan.translate(files, flags)))
 
 
 def to_toml(config: Config) -> str:

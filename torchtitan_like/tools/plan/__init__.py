@@ -2,24 +2,23 @@
 
 import argparse
 import json
-import logging
 import math
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
-from torchtitan_like.config import Config, load_config
-from torchtitan_like.config.load import KEYS
+from torchtitan_like.config import Config
+from torchtitan_like.config.load import KEYS, read_config
 from torchtitan_like.config.sources import read_flags
 from torchtitan_like.config.torchtitan import present_name
-from torchtitan_like.config.values import typed_value
 from torchtitan_like.errors import UserError, did_you_mean
 from torchtitan_like.estimate import GIB, parameter_count, usable_memory
-from torchtitan_like.estimate.advice import Changes, as_flags
+from torchtitan_like.estimate.advice import Changes, changed
 from torchtitan_like.estimate.constants import GPUS, find_gpu
 from torchtitan_like.estimate.speed import Cluster
-from torchtitan_like.log import log
 from torchtitan_like.tools.plan import search as keys
 from torchtitan_like.tools.plan import show
 from torchtitan_like.tools.plan.search import Layout, Search, find_layouts
@@ -30,16 +29,13 @@ _LAYOUT_KEYS = ("parallelism.", "activation_checkpoint.", keys.OFFLOAD, keys.LOC
 
 def main(argv: list[str]) -> None:
     options, words = _parser().parse_known_args(argv)
-    flags = read_flags(words)
-    job = _load_job(words, options.gpus)
-    search = Search(
-        job, options.gpus, _cluster(options, job), options.host_memory * GIB, _held(flags)
-    )
+    written = read_config(words)
+    job, held = _job(written, options.gpus), _held(written, words)
+    search = Search(job, options.gpus, _cluster(options, job), options.host_memory * GIB, held)
     layouts = find_layouts(search)
     fitting = [layout for layout in layouts if layout.fits]
-    given = _without_config_file(words)
     if options.json:
-        listed = [show.as_json(layout, search, given) for layout in fitting[: options.top]]
+        listed = [show.as_json(layout, search, words) for layout in fitting[: options.top]]
         print(json.dumps(listed, indent=1))
     else:
         shown = (fitting or layouts)[: options.top or 10]
@@ -53,7 +49,7 @@ def main(argv: list[str]) -> None:
         )
         if fitting:
             pasted = shown[: options.top or 3]
-            print(f"\n{show.flags_to_paste(pasted, job.job.config_file, given)}")
+            print(f"\n{show.flags_to_paste(pasted, job.job.config_file, words)}")
     if not fitting:
         sys.stdout.flush()
         raise UserError(_by_how_much(layouts[0], search))
@@ -124,48 +120,25 @@ def _cluster(options: argparse.Namespace, job: Config) -> Cluster:
     return Cluster(gpu, options.node_size, options.network * 1e9)
 
 
-def _load_job(words: list[str], gpus: int) -> Config:
+def _job(written: Config, gpus: int) -> Config:
     """The job, even if the layout that it comes with is for another number of GPUs."""
-    level = log.level
-    try:
-        try:
-            return load_config(words, gpus)
-        except UserError:
-            log.setLevel(logging.ERROR)  # how the file is read has been said
-        no_layout: Changes = {name: 1 for name in (keys.REPLICATE, keys.TP, keys.CP, keys.PP)}
-        no_layout |= {keys.SHARD: -1, keys.ASYNC_TP: False}
-        plain = [*words, *as_flags(no_layout)]
-        job = load_config(plain, 1)
-        try:
-            follows = load_config(plain, 2).training != job.training
-        except UserError:
-            follows = False
-    finally:
-        log.setLevel(level)
-    if follows:  # the global batch is left to the layout: take a local batch for each GPU
-        samples = job.training.local_batch_size * gpus
-        return replace(job, training=replace(job.training, global_batch_size=samples))
-    return job
+    with suppress(UserError):
+        return changed(written, {}, gpus)
+    plain: Changes = {name: 1 for name in (keys.REPLICATE, keys.TP, keys.CP, keys.PP)}
+    plain |= {keys.SHARD: -1, keys.ASYNC_TP: False}
+    if written.training.global_batch_size == -1:  # left to the layout: a local batch for each GPU
+        plain["training.global_batch_size"] = written.training.local_batch_size * gpus
+    return changed(written, plain, 1)
 
 
-def _held(flags: dict[str, Any]) -> Changes:
-    """The values of the flags, also of those that have one of torchtitan's older names."""
-    held = {}
-    for name, setting in flags.items():
-        key = KEYS.get(name) or KEYS.get(present_name(name))
-        if key is not None and key.name.startswith(_LAYOUT_KEYS):
-            held[key.name] = typed_value(key, setting)
-    return held
-
-
-def _without_config_file(words: list[str]) -> list[str]:
-    kept, keeping = [], True
-    for word in words:
-        if word.startswith("--"):
-            keeping = "job.config_file" not in read_flags([word])
-        if keeping:
-            kept.append(word)
-    return kept
+def _held(written: Config, words: list[str]) -> Changes:
+    """The parts of the layout that flags set, also under one of torchtitan's older names."""
+    names = [present_name(flag) for flag in read_flags(words)]
+    return {
+        name: attrgetter(name)(written)
+        for name in names
+        if name in KEYS and name.startswith(_LAYOUT_KEYS)
+    }
 
 
 def _by_how_much(nearest: Layout, search: Search) -> str:

@@ -3,6 +3,8 @@
 import shlex
 from typing import Any
 
+from torchtitan_like.config.sources import read_flags
+from torchtitan_like.config.torchtitan import present_name
 from torchtitan_like.estimate import GIB
 from torchtitan_like.estimate.advice import as_flags
 from torchtitan_like.tools.plan.search import Layout, Search
@@ -26,7 +28,13 @@ def as_json(layout: Layout, search: Search, given: list[str]) -> dict[str, Any]:
 
 def overrides(layout: Layout, given: list[str]) -> list[str]:
     """Words for train.py, after its config file: those that `plan` was given, and the layout's."""
-    return [*given, *as_flags(layout.changes)]
+    replaced, kept, keeping = {"job.config_file", *layout.changes}, [], True
+    for word in given:
+        if word.startswith("--"):
+            keeping = replaced.isdisjoint(map(present_name, read_flags([word])))
+        if keeping:
+            kept.append(word)
+    return [*kept, *as_flags(layout.changes)]
 
 
 def tables(layouts: list[Layout], search: Search) -> str:
