@@ -71,6 +71,9 @@ def test_every_variant_of_a_shipped_study_is_legal(name):
         ("[[variant]]\ntimeout_seconds = 3", "go at the top"),
         ("[[variant]]\ntensor_parallel_degree = 2", "Did you mean parallelism.tensor_parallel"),
         ('[[variant]]\ntraining.local_batch_size = "2"', "variant 1 of .* without quotes"),
+        ("[[variant]]\noptimizer.lr = {}", "optimizer.lr in variant 1 .* must be a number"),
+        ("[[variant]]\n[variant.optimiser]", "'optimiser' in variant 1 .* not a key"),
+        ("[[variant]]\noptimizer.lr = 1\nOptimizer.LR = 2", "sets optimizer.lr twice"),
         ("[[variant]]\ndebug.seed = 1", "same job, seed, data and global batch"),
         ("[grid]\ntraining.global_batch_size = [8, 16]", "same job, seed, data"),
         ('[settings]\njob.dump_folder = "x"\n[[variant]]', "under --output"),
@@ -91,9 +94,10 @@ def test_a_mistake_in_the_study_is_named(tmp_path, text, message):
         study_of(tmp_path, text)
 
 
-def test_a_flag_may_not_flatten_what_the_study_varies(tmp_path):
+@pytest.mark.parametrize("flag", ["--activation_checkpoint.mode=full", "--training.batch_size=4"])
+def test_a_flag_may_not_flatten_what_the_study_varies(tmp_path, flag):
     with pytest.raises(UserError, match="differ in"):
-        study_of(tmp_path, STUDY, words=["--activation_checkpoint.mode=full"])
+        study_of(tmp_path, STUDY, words=[flag])
 
 
 @pytest.mark.parametrize(

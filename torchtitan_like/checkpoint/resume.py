@@ -5,7 +5,6 @@ import time
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from torchtitan_like.checkpoint import folder as folders
 from torchtitan_like.checkpoint.compatible import Source, check_model, check_tokenizer, data_changed
@@ -20,6 +19,7 @@ from torchtitan_like.checkpoint.state import (
 )
 from torchtitan_like.checkpoint.stored import MANIFEST, Stored
 from torchtitan_like.config import Config, to_toml
+from torchtitan_like.config.sources import dotted
 from torchtitan_like.data import Corpus
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
@@ -196,18 +196,10 @@ def _continue(stored: Stored, config: Config, corpus: Corpus) -> Progress:
         )
     samples = 0 if data_changed(stored, config, corpus) else manifest.samples_consumed
     log.info(f"Resuming from {stored.folder}, after step {manifest.step} and {samples:,} samples.")
-    before, now = stored.settings, _dotted(tomllib.loads(to_toml(config)))
+    before, now = stored.settings, dotted(tomllib.loads(to_toml(config)), "the config")
     for name in sorted(before.keys() | now.keys()):
         if before.get(name) != now.get(name):
             log.info(f"{name} changed: {before.get(name, 'unset')} -> {now.get(name, 'unset')}")
     if manifest.step == steps:
         log.info("That was the last step. Raise training.steps to train on.")
     return Progress(manifest.step, samples, manifest.skipped)
-
-
-def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in table.items():
-        name = prefix + name
-        flat |= _dotted(value, f"{name}.") if isinstance(value, dict) else {name: value}
-    return flat

@@ -13,7 +13,8 @@ from typing import Any
 from torchtitan_like.checkpoint.files import THREADS, Damaged, Sums, new_file, reading, sum_of, sync
 from torchtitan_like.checkpoint.tensors import Reader
 from torchtitan_like.config.hugging_face import SHAPE_KEYS
-from torchtitan_like.config.sources import read_file
+from torchtitan_like.config.sources import dotted
+from torchtitan_like.config.toml_file import read_toml
 from torchtitan_like.data import Tokenizer, load_tokenizer
 from torchtitan_like.errors import UserError
 
@@ -87,7 +88,8 @@ class Stored:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """Under dotted names, and unchecked, since another version may have other keys."""
-        return {name: setting.value for name, setting in read_file(self.folder / CONFIG).items()}
+        path = self.folder / CONFIG
+        return dotted(read_toml(path), str(path))
 
     @property
     def shape(self) -> dict[str, Any]:

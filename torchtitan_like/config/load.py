@@ -19,11 +19,10 @@ from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
 KEYS = {key.name: key for key in keys_of(Config)}
+ACCEPTED = torchtitan.THEIR_KEYS | KEYS
+SECTIONS = {name.rsplit(".", n)[0] for name in ACCEPTED for n in range(1, name.count(".") + 1)}
+
 MAX_FILES = 32  # in a chain of job.extends
-
-_ACCEPTED = torchtitan.THEIR_KEYS | KEYS
-_SECTIONS = {name.rsplit(".", n)[0] for name in _ACCEPTED for n in range(1, name.count(".") + 1)}
-
 # These say how to read a config, so they are not part of the one that results.
 _DIRECTIVES = ("config_file", "extends", "dry_run")
 
@@ -93,22 +92,22 @@ def _read_chain(path: Path, children: tuple[Path, ...] = ()) -> list[dict[str, S
 def _typed(settings: dict[str, Setting]) -> dict[str, Setting]:
     typed = {}
     for name, setting in settings.items():
-        if name in _ACCEPTED:
-            typed[name] = Setting(typed_value(_ACCEPTED[name], setting), setting.origin)
-        elif name not in _SECTIONS or setting.value != {}:
+        if name in ACCEPTED:
+            typed[name] = Setting(typed_value(ACCEPTED[name], setting), setting.origin)
+        elif name not in SECTIONS or setting.value != {}:
             shown = shorten(name if name.isprintable() and name else ascii(name))
             raise UserError(f"{shown} in {setting.origin} is not a known key.{_suggest(name)}")
     return typed
 
 
 def _suggest(name: str) -> str:
-    if name in _SECTIONS:
+    if name in SECTIONS:
         return f" It is a section: write [{name}] above its keys, or --{name}.KEY as a flag."
     last = name.rpartition(".")[2]
     elsewhere = [known for known in KEYS if known.rpartition(".")[2] == last]
     if elsewhere:
         return f" Did you mean {' or '.join(elsewhere)}?"
     # A misspelt key of torchtitan's leads to its present name.
-    names = {old: torchtitan.present_name(old) for old in _ACCEPTED}
-    close = difflib.get_close_matches(shorten(name), [*names, *_SECTIONS], n=1)
+    names = {old: torchtitan.present_name(old) for old in ACCEPTED}
+    close = difflib.get_close_matches(shorten(name), [*names, *SECTIONS], n=1)
     return f" Did you mean {names.get(close[0], close[0])}?" if close else " --help lists the keys."

@@ -11,10 +11,8 @@ from torchtitan_like.errors import UserError, did_you_mean
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when installed, and beside it in a checkout.
-SHIPPED_CONFIGS = next(
-    (path for path in [_PACKAGE / "train_configs"] if path.is_dir()),
-    _PACKAGE.parent / "train_configs",
-)
+_INSTALLED = _PACKAGE / "train_configs"
+SHIPPED_CONFIGS = _INSTALLED if _INSTALLED.is_dir() else _PACKAGE.parent / "train_configs"
 
 
 class Words(tuple[str, ...]):
@@ -65,23 +63,21 @@ def find_config(name: str, beside: Path, key: str) -> Path:
 
 
 def read_file(path: Path) -> dict[str, Setting]:
+    origin = str(path)
+    return {name: Setting(value, origin) for name, value in dotted(read_toml(path), origin).items()}
+
+
+def dotted(table: dict[str, Any], origin: str, prefix: str = "") -> dict[str, Any]:
     """Under dotted names. An empty table is kept, as {}: it may stand where a value should."""
-    settings: dict[str, Setting] = {}
-    _flatten(read_toml(path), (), str(path), settings)
-    return settings
-
-
-def _flatten(
-    table: dict[str, Any], parents: tuple[str, ...], origin: str, settings: dict[str, Setting]
-) -> None:
+    flat: dict[str, Any] = {}
     for last, value in table.items():
-        name = _normal(".".join((*parents, last)))
-        if isinstance(value, dict) and value:
-            _flatten(value, (*parents, last), origin, settings)
-        elif name in settings:
-            raise UserError(f"{origin} sets {shorten(name)} twice, spelt two ways. Remove one.")
-        else:
-            settings[name] = Setting(value, origin)
+        name = _normal(prefix + last)
+        is_section = isinstance(value, dict) and value
+        more = dotted(value, origin, f"{prefix}{last}.") if is_section else {name: value}
+        if twice := [each for each in more if each in flat]:
+            raise UserError(f"{origin} sets {shorten(twice[0])} twice, spelt two ways. Remove one.")
+        flat |= more
+    return flat
 
 
 def _normal(name: str) -> str:

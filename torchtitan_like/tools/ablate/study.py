@@ -11,10 +11,10 @@ from typing import Any
 
 from torchtitan_like.config import Config, load_config
 from torchtitan_like.config.keys import Key, key, keys_of
-from torchtitan_like.config.load import KEYS
-from torchtitan_like.config.sources import SHIPPED_CONFIGS, Setting, find_config, read_flags
+from torchtitan_like.config.load import ACCEPTED, KEYS, SECTIONS
+from torchtitan_like.config.sources import SHIPPED_CONFIGS, Setting, dotted, find_config, read_flags
 from torchtitan_like.config.toml_file import read_toml, shorten
-from torchtitan_like.config.torchtitan import THEIR_KEYS, present_name
+from torchtitan_like.config.torchtitan import present_name
 from torchtitan_like.config.values import typed_value
 from torchtitan_like.errors import UserError, did_you_mean
 from torchtitan_like.estimate.advice import Changes, as_flags
@@ -23,7 +23,6 @@ from torchtitan_like.log import log
 MAX_VARIANTS = 1000
 SHIPPED_STUDIES = SHIPPED_CONFIGS / "ablations"
 
-_ACCEPTED = THEIR_KEYS | KEYS
 # Variants that differed in these would not see the same samples.
 _SHARED = ("debug.seed", "data.", "model.tokenizer_path", "model.hf_assets_path")
 _SHARED_TRAINING = ("dataset", "dataset_path", "global_batch_size", "seq_len", "steps")
@@ -97,7 +96,7 @@ def read_study(name: str, words: list[str]) -> Study:
         )
     for flag, setting in read_flags(words).items():
         typed_value(_key(flag, "the command line"), setting)
-        if any(flag in variant.changes for variant in variants):
+        if any(present_name(flag) in map(present_name, each.changes) for each in variants):
             raise UserError(f"--{flag} is what variants of {path} differ in. Drop the flag.")
 
     common = as_flags({"checkpoint.enable": False, "metrics.log_freq": 1})
@@ -133,21 +132,15 @@ def _option(name: str, value: Any, path: Path) -> Any:
     return typed_value(_OPTIONS[name], Setting(value, str(path)))
 
 
-def _flat(table: Any, where: str, prefix: str = "") -> dict[str, Any]:
+def _flat(table: Any, where: str) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise UserError(f"{where} is not a table. Write it as section.key = value, line by line.")
-    flat: dict[str, Any] = {}
-    for last, value in table.items():
-        name = prefix + last.strip().lower().replace("-", "_")
-        more = _flat(value, where, f"{name}.") if isinstance(value, dict) else {name: value}
-        if twice := flat.keys() & more.keys():
-            raise UserError(f"{where} sets {shorten(min(twice))} twice. Remove one.")
-        flat |= more
-    return flat
+    flat = dotted(table, where)
+    return {name: value for name, value in flat.items() if name not in SECTIONS or value != {}}
 
 
 def _key(name: str, where: str, varies: bool = False) -> Key:
-    if name not in _ACCEPTED:
+    if name not in ACCEPTED:
         whole = [known for known in KEYS if known.endswith(f".{name}")]
         hint = f" Did you mean {whole[0]}?" if whole else did_you_mean(name, KEYS)
         if name in _OPTIONS:
@@ -165,7 +158,7 @@ def _key(name: str, where: str, varies: bool = False) -> Key:
             f"{name} is set in {where}, but all variants have the same job, seed, data and global "
             "batch. Move it to [settings]."
         )
-    return _ACCEPTED[name]
+    return ACCEPTED[name]
 
 
 def _changes(flat: dict[str, Any], where: str, varies: bool = False) -> Changes:
