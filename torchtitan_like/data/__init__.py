@@ -1,13 +1,15 @@
 """From a user's files to batches of tokens.
 
-A training step goes through `loader`, `order` and `tokens`. The rest runs once, at the start:
-`corpus` opens the datasets, and `prepare` turns the text that `readers` give it into a `store`.
+A training step goes through `loader`, `order` and `tokens`. At the start, `corpus` opens the
+datasets, each of them token files or a `store`. A first reading can skip `readers`, which parses
+users' files, and `prepare`, which turns their text into a store.
 Nothing here talks to another rank, and torch is imported only when the first batch is made.
 """
 
 from torchtitan_like.data.corpus import open_corpus, open_validation
 from torchtitan_like.data.loader import IGNORE, Batch, Corpus, HeldOut
-from torchtitan_like.data.tokenizer import Tokenizer, load_tokenizer
+from torchtitan_like.data.readers.tokenizers import load_tokenizer
+from torchtitan_like.data.tokenizer import Tokenizer
 
 __all__ = [
     "IGNORE",

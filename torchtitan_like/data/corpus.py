@@ -7,16 +7,16 @@ from pathlib import Path
 
 from torchtitan_like.config.data import Data
 from torchtitan_like.config.schema import Model, Training
-from torchtitan_like.data.advice import KNOWN, not_on_disk
-from torchtitan_like.data.cache import cached_store
 from torchtitan_like.data.loader import Corpus, HeldOut, Split
 from torchtitan_like.data.order import ORDER_VERSION, whole_shares
-from torchtitan_like.data.prepare import digest
+from torchtitan_like.data.prepare.advice import KNOWN, not_on_disk
+from torchtitan_like.data.prepare.cache import cached_store
 from torchtitan_like.data.readers import hub
 from torchtitan_like.data.readers.find import builtin_files, find_files
 from torchtitan_like.data.readers.token_files import is_token_file, open_token_files
-from torchtitan_like.data.store import Store, holdout_size, is_store, open_store
-from torchtitan_like.data.tokenizer import Tokenizer, load_tokenizer, tokenizer_file_in
+from torchtitan_like.data.readers.tokenizers import load_tokenizer, tokenizer_file_in
+from torchtitan_like.data.store import Store, digest, holdout_size, is_store, open_store
+from torchtitan_like.data.tokenizer import Tokenizer
 from torchtitan_like.data.tokens import Tokens
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log

@@ -1,15 +1,16 @@
 """The token store: a folder that holds tokenized text. docs/data.md gives the format."""
 
 import dataclasses
+import hashlib
 import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from torchtitan_like.data.tokenizer import Tokenizer, load_tokenizer
+from torchtitan_like.data.readers.tokenizers import load_tokenizer
+from torchtitan_like.data.tokenizer import Tokenizer
 from torchtitan_like.data.tokens import TokenFile, Tokens
 from torchtitan_like.errors import UserError
 
@@ -39,6 +40,10 @@ class Store:
     manifest: Manifest
     tokens: Tokens
     tokenizer: Tokenizer
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 
 def holdout_size(tokens: int, fraction: float) -> int:
@@ -88,13 +93,3 @@ def read_manifest(folder: Path) -> Manifest:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} cannot be read ({error}). {_REDO}") from None
     return manifest
-
-
-def write_json(path: Path, value: Any) -> None:
-    """Whole or not at all, even if the machine stops."""
-    scratch = path.with_name(f".{path.name}.new")
-    with scratch.open("w") as file:
-        file.write(json.dumps(value, indent=2) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-    scratch.replace(path)

@@ -1,26 +1,19 @@
-"""Tokenizers: bytes, SentencePiece, Hugging Face's tokenizer.json and Llama 3's tiktoken file.
+"""What a run needs of a tokenizer, and the one that needs no file: bytes.
 
-In all of them, text that spells a special token stays text.
+`readers/tokenizers.py` has the others. In all, text that spells a special token stays text.
 """
 
-import base64
 import hashlib
-import json
-import os
-import re
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from torchtitan_like.errors import UserError
-
-MAX_FILE_BYTES = 2**28
-_BYTES_FILE, _BYTES_CONTENT = "byte_tokenizer.json", b'{"kind": "bytes"}\n'
-_FILES = ("tokenizer.json", "tokenizer.model", "original/tokenizer.model", _BYTES_FILE)
-_COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+BYTES_FILE, BYTES_CONTENT = "byte_tokenizer.json", b'{"kind": "bytes"}\n'
+FILES = ("tokenizer.json", "tokenizer.model", "original/tokenizer.model", BYTES_FILE)
+COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 
 class Tokenizer:
@@ -50,12 +43,14 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens give no text. Ids that only the model has give U+FFFD."""
-        known = [int(id) if 0 <= id < self.vocab_size else None for id in ids]
-        parts, start = [], 0
-        for stop in [i for i, id in enumerate(known) if id is None] + [len(known)]:
-            parts.append(self._decode([id for id in known[start:stop] if id is not None]))
-            start = stop + 1
-        return "\ufffd".join(parts)
+        parts, known = [], []
+        for id in ids:
+            if 0 <= id < self.vocab_size:
+                known.append(int(id))
+            else:
+                parts += [self._decode(known), "\ufffd"]
+                known = []
+        return "".join([*parts, self._decode(known)])
 
     @cached_property
     def fingerprint(self) -> str:
@@ -69,7 +64,7 @@ class Tokenizer:
     def save(self, folder: str | Path) -> None:
         """Write the files from which `load_tokenizer(folder)` gives this tokenizer back."""
         Path(folder).mkdir(parents=True, exist_ok=True)
-        for name in (*_FILES, *_COMPANIONS):  # another tokenizer's files would be found first
+        for name in (*FILES, *COMPANIONS):  # another tokenizer's files would be found first
             if name not in self._files and "/" not in name:
                 Path(folder, name).unlink(missing_ok=True)
         for name, content in self._files.items():
@@ -80,197 +75,14 @@ class Tokenizer:
 
 
 class Bytes(Tokenizer):
-    kind, file_name, vocab_size = "bytes", _BYTES_FILE, 256
+    kind, file_name, vocab_size = "bytes", BYTES_FILE, 256
     eos_id = 0xFF  # valid UTF-8 never has this byte
 
     def __init__(self) -> None:
-        super().__init__(_BYTES_CONTENT, {})
+        super().__init__(BYTES_CONTENT, {})
 
     def encode_batch(self, texts: list[str]) -> list[Any]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def _decode(self, ids: list[int]) -> str:
         return bytes(id for id in ids if id != self.eos_id).decode(errors="replace")
-
-
-class SentencePiece(Tokenizer):
-    kind, file_name = "sentencepiece", "tokenizer.model"
-    piece_chars = 2**13  # it merges over the whole text at once, not word by word
-
-    def __init__(self, content: bytes, companions: dict[str, bytes]) -> None:
-        import sentencepiece
-
-        super().__init__(content, companions)
-        self._model = model = sentencepiece.SentencePieceProcessor(model_proto=content)
-        self.vocab_size = model.vocab_size()
-        self.bos_id, self.eos_id, self.unk_id = (
-            id if id >= 0 else None for id in (model.bos_id(), model.eos_id(), model.unk_id())
-        )
-
-    def encode_batch(self, texts: list[str]) -> list[Any]:
-        if len(texts) == 1:  # the batched call starts a thread, which costs more than a short text
-            return [self._model.encode(texts[0])]
-        return self._model.encode(texts, num_threads=1)
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._model.decode(ids) if ids else ""
-
-
-class HuggingFace(Tokenizer):
-    kind, file_name = "huggingface", "tokenizer.json"
-
-    def __init__(self, content: bytes, companions: dict[str, bytes]) -> None:
-        import tokenizers
-
-        super().__init__(content, companions)
-        spec = json.loads(content)
-        self._canonical = json.dumps(spec, sort_keys=True).encode()
-        model, added = spec["model"], spec.get("added_tokens") or []
-        unigram = isinstance(model["vocab"], list)
-        ids = {row[0]: id for id, row in enumerate(model["vocab"])} if unigram else model["vocab"]
-        ids = ids | {token["content"]: token["id"] for token in added}
-        self.vocab_size = max(ids.values()) + 1
-        self.unk_id = model.get("unk_id", ids.get(model.get("unk_token")))
-        self.bos_id = _special_id("bos_token", ids, companions, "<|begin_of_text|>", "<s>", "<bos>")
-        self.eos_id = _special_id(
-            "eos_token", ids, companions, "<|end_of_text|>", "</s>", "<|endoftext|>", "<eos>"
-        )
-        # These suit a model's input. Here they would cut documents short, or vary their ids.
-        spec["truncation"] = spec["padding"] = None
-        if "dropout" in model:
-            model["dropout"] = None
-        for token in added:
-            token["special"] |= token["id"] in (self.bos_id, self.eos_id)
-            if unigram and token["special"] and token["id"] < len(model["vocab"]):
-                # A unigram model matches its own pieces, special or not. No text has this name.
-                token["content"] = model["vocab"][token["id"]][0] = f"\0\uffff{token['id']}"
-        self._encode: Any
-        self._model: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        if hasattr(self._model, "compile"):  # tokenizers 1.0 encodes with a compiled copy
-            self._model = self._model.compile()
-            self._encode = partial(self._model.encode_batch, encode_special_tokens=True)
-        else:
-            self._model.encode_special_tokens = True
-            self._encode = self._model.encode_batch_fast
-
-    def encode_batch(self, texts: list[str]) -> list[Any]:
-        rows = self._encode(texts, add_special_tokens=False)
-        # tokenizers 1.0 can hand over an array, which spares building a list of Python integers.
-        return [np.from_dlpack(r.ids_dlpack) if hasattr(r, "ids_dlpack") else r.ids for r in rows]
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._model.decode(ids, skip_special_tokens=True)
-
-    def _identity(self) -> bytes:
-        return self._canonical  # the same after an editor or git has changed the line ends
-
-
-def _special_id(
-    role: str, ids: dict[str, int], companions: dict[str, bytes], *usual: str
-) -> int | None:
-    """tokenizer.json does not say which token has this role. The files beside it do."""
-    for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        try:
-            token = json.loads(companions.get(name, b"{}")).get(role)
-        except ValueError as error:
-            raise ValueError(f"the {name} beside it is not JSON: {error}") from None
-        token = token["content"] if isinstance(token, dict) else token
-        if token and token not in ids:
-            raise ValueError(f"it lacks {token}, the {role} of the {name} beside it")
-        if token:
-            return ids[token]
-    return next((ids[token] for token in usual if token in ids), None)
-
-
-class Tiktoken(Tokenizer):
-    """The file has only the ranks. The split pattern and 256 special ids are Llama 3's."""
-
-    kind, file_name = "tiktoken", "tokenizer.model"
-    PATTERN = (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-    def __init__(self, content: bytes, companions: dict[str, bytes]) -> None:
-        import tiktoken
-
-        super().__init__(content, companions)
-        ranks = {}
-        for number, line in enumerate(content.splitlines(), 1):
-            if line.strip():
-                try:
-                    token, rank = line.split()
-                    ranks[base64.b64decode(token, validate=True)] = int(rank)
-                except ValueError:
-                    raise ValueError(f"line {number} is not a base64 token and a rank") from None
-        if sorted(ranks.values()) != list(range(len(ranks))):
-            raise ValueError("its ranks have gaps or repeats")
-        if any(bytes([byte]) not in ranks for byte in range(256)):
-            raise ValueError("it lacks some of the 256 single bytes")
-        self._ordinary = len(ranks)
-        self.vocab_size, self.bos_id, self.eos_id = len(ranks) + 256, len(ranks), len(ranks) + 1
-        self._model = tiktoken.Encoding(
-            "llama3", pat_str=self.PATTERN, mergeable_ranks=ranks, special_tokens={}
-        )
-
-    def encode_batch(self, texts: list[str]) -> list[Any]:
-        return [self._model.encode_to_numpy(text, disallowed_special=()) for text in texts]
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._model.decode([id for id in ids if id < self._ordinary])
-
-    def _identity(self) -> bytes:
-        return b" ".join(self._files[self.file_name].split())
-
-
-def tokenizer_file_in(folder: Path) -> Path | None:
-    return next((folder / name for name in _FILES if os.path.isfile(folder / name)), None)
-
-
-def load_tokenizer(path: str | Path | None) -> Tokenizer:
-    """The tokenizer in this file or folder, of the kind that its content shows. None is bytes."""
-    if path is None:
-        return Bytes()
-    path = Path(os.path.expanduser(path))
-    try:
-        file = tokenizer_file_in(path) if path.is_dir() else path
-        if file is None:
-            raise UserError(f"{path} has no tokenizer.json or tokenizer.model. Name the file.")
-        if file.stat().st_size > MAX_FILE_BYTES:
-            raise UserError(f"{file} is over 256 MiB, too large for a tokenizer. Check the path.")
-        content = file.read_bytes()
-        beside = [file.with_name(name) for name in _COMPANIONS if file.stem == "tokenizer"]
-        companions = {other.name: other.read_bytes() for other in beside if other.is_file()}
-    except OSError as error:
-        raise UserError(
-            f"The tokenizer {error.filename} cannot be read: {error.strerror}. Check the path."
-        ) from None
-    try:
-        return _from_content(content, companions)
-    except ImportError:
-        raise
-    except Exception as error:  # the libraries raise anything, Exception itself included
-        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)[:200]
-        raise UserError(
-            f"{file} is not a usable tokenizer: {cause}. Give a SentencePiece model, a Hugging "
-            "Face tokenizer.json or Llama 3's tokenizer.model."
-        ) from None
-
-
-def _from_content(content: bytes, companions: dict[str, bytes]) -> Tokenizer:
-    if content.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")):  # an editor has saved it
-        content = content.decode(json.detect_encoding(content)).encode()
-    if not content.strip():
-        raise ValueError("it is empty")
-    if content.startswith(b"version https://git-lfs"):
-        raise ValueError("it is a Git LFS pointer, which `git lfs pull` replaces with the file")
-    if content.split() == _BYTES_CONTENT.split():
-        return Bytes()
-    if re.match(rb'\s*\{\s*["}]', content):
-        return HuggingFace(content, companions)
-    if re.match(rb"\s*[A-Za-z0-9+/]+=* \d+\s", content):
-        return Tiktoken(content, companions)
-    try:
-        return SentencePiece(content, companions)
-    except RuntimeError:
-        raise ValueError("it is of no known kind, or cut short") from None

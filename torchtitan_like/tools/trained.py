@@ -4,7 +4,6 @@ import argparse
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 from torchtitan_like.checkpoint.compatible import check_model
 from torchtitan_like.checkpoint.folder import locate
@@ -15,6 +14,7 @@ from torchtitan_like.config.schema import Model
 from torchtitan_like.data import Tokenizer, load_tokenizer
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
+from torchtitan_like.tools.arguments import Parser
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,8 @@ def open_trained(path: str | Path, tokenizer_path: str | None = None) -> Trained
     return Trained(stored, model, parameter_shapes(model), config.training.seq_len, tokenizer)
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. --help lists the options.")
-
-
 def parser_for_checkpoint(command: str, description: str | None) -> argparse.ArgumentParser:
-    parser = _Parser(prog=command, description=description, allow_abbrev=False)
+    parser = Parser(prog=command, description=description, allow_abbrev=False)
     parser.add_argument(
         "checkpoint", metavar="CHECKPOINT_DIR", help="a step-N folder, or a run's for its latest"
     )

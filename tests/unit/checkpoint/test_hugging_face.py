@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from tests.support import ROOT, flags, keys, read_metrics, run_python
 from tests.unit.checkpoint.helpers import checkpoints, flip, run, small_pieces, truncate
 from tests.unit.data.helpers import prose
-from torchtitan_like.checkpoint.hugging_face_tokenizer import write_tokenizer
 from torchtitan_like.config import load_config
 from torchtitan_like.data import load_tokenizer, open_corpus
 from torchtitan_like.errors import UserError
 from torchtitan_like.tools import export_hf, generate
+from torchtitan_like.tools.export_hf.tokenizer import write_tokenizer
 from torchtitan_like.tools.trained import open_trained
 
 pytestmark = pytest.mark.slow

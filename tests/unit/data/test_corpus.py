@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.unit.data.helpers import corpus_of, held_out_of, prepare, prose, rows, rows_of, write_ids
-from torchtitan_like.data import cache
+from torchtitan_like.data.prepare import cache
 from torchtitan_like.errors import UserError
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.unit.data.helpers import corpus_of, prepare, prose, stored, write_jsonl
-from torchtitan_like.data import encode, load_tokenizer
-from torchtitan_like.data import prepare as writer
+from torchtitan_like.data import load_tokenizer
+from torchtitan_like.data.prepare import encode, writer
 from torchtitan_like.errors import UserError
 
 ROOT = Path(__file__).parents[3]
@@ -129,8 +129,8 @@ def test_resuming_after_a_kill(tmp_path):
     (source := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(plain.read_bytes(), 1))
     words = [str(source), "--output", str(store := tmp_path / "store")]
     stalls = (  # at its third task, so that the kill cannot come too late
-        "import sys, time; from torchtitan_like.data import prepare as p; p._SAVE_SECONDS = 0;"
-        "append = p._append;"
+        "import sys, time; from torchtitan_like.data.prepare import writer as p;"
+        "p._SAVE_SECONDS = 0; append = p._append;"
         "p._append = lambda *a: (append(*a), time.sleep(99 * (a[2].tokens > 8e5)));"
         "from torchtitan_like.tools.prepare_data import main; main(sys.argv[1:])"
     )

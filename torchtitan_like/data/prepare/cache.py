@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torchtitan_like.config.data import Data
-from torchtitan_like.data.prepare import Job, digest, locked, prepare
+from torchtitan_like.data.prepare.writer import Job, locked, prepare
 from torchtitan_like.data.readers.documents import file_inputs, format_of
-from torchtitan_like.data.store import MANIFEST, Store, open_store
+from torchtitan_like.data.store import MANIFEST, Store, digest, open_store
 from torchtitan_like.data.tokenizer import Tokenizer
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log

@@ -6,19 +6,20 @@ import shlex
 import time
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from typing import NoReturn
 
 from torchtitan_like.config.data import Data
-from torchtitan_like.data.cache import file_states
-from torchtitan_like.data.prepare import Job, check_folder, digest, prepare
+from torchtitan_like.data.prepare.cache import file_states
+from torchtitan_like.data.prepare.writer import Job, check_folder, prepare
 from torchtitan_like.data.readers import hub
 from torchtitan_like.data.readers.documents import Input, file_inputs
 from torchtitan_like.data.readers.find import find_files
 from torchtitan_like.data.readers.token_files import is_token_file
-from torchtitan_like.data.tokenizer import load_tokenizer
-from torchtitan_like.data.train_tokenizer import train_tokenizer
+from torchtitan_like.data.readers.tokenizers import load_tokenizer
+from torchtitan_like.data.store import digest
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
+from torchtitan_like.tools.arguments import Parser
+from torchtitan_like.tools.prepare_data.train_tokenizer import train_tokenizer
 
 
 def main(argv: list[str]) -> None:
@@ -70,13 +71,8 @@ def _inputs(names: list[str], field: str | None) -> tuple[list[Input], str, list
     return file_inputs(found.files, field) + inputs, identity, found.notes
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. --help lists the options.")
-
-
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="prepare_data", description=__doc__, allow_abbrev=False)
+    parser = Parser(prog="prepare_data", description=__doc__, allow_abbrev=False)
     parser.add_argument(
         "inputs",
         nargs="+",

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torchtitan_like.data.tokenizer import Tiktoken, Tokenizer
+from torchtitan_like.data.readers.tokenizers import Tiktoken
+from torchtitan_like.data.tokenizer import Tokenizer
 from torchtitan_like.errors import UserError
 
 Spec = dict[str, Any]

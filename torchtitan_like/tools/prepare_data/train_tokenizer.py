@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from torchtitan_like.data.readers.documents import Input
-from torchtitan_like.data.tokenizer import SentencePiece, Tokenizer
+from torchtitan_like.data.readers.tokenizers import SentencePiece
+from torchtitan_like.data.tokenizer import Tokenizer
 from torchtitan_like.errors import UserError
 
 SAMPLE_CHARS = 2**24

@@ -12,11 +12,11 @@ from tqdm import tqdm
 
 from torchtitan_like.checkpoint.folder import clear_scratch, scratch_path
 from torchtitan_like.checkpoint.hugging_face import INDEX, WEIGHTS, their_names
-from torchtitan_like.checkpoint.hugging_face_tokenizer import write_tokenizer
 from torchtitan_like.checkpoint.state import row_blocks
 from torchtitan_like.config.hugging_face import config_json
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
+from torchtitan_like.tools.export_hf.tokenizer import write_tokenizer
 from torchtitan_like.tools.trained import Trained, open_trained, parser_for_checkpoint
 
 FILE_BYTES = 5 * 10**9

@@ -22,7 +22,7 @@ def not_on_disk(section: str, name: str, model: Model, field: str | None) -> Use
     """`section` is training or validation."""
     source, tokens = KNOWN.get(name.lower(), (PREFIX + name.removeprefix(PREFIX), "1e9"))
     output = "data/" + re.sub(r"[^\w-]+", "_", name.removeprefix(PREFIX)).strip("_")
-    script = Path(__file__).parents[2] / "scripts" / "prepare_data.py"
+    script = Path(__file__).parents[3] / "scripts" / "prepare_data.py"
     words = (
         [sys.executable, str(script)] if script.exists() else ["torchtitan-like", "prepare_data"]
     )

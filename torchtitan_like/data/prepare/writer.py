@@ -17,7 +17,7 @@ import numpy as np
 from tqdm import tqdm
 
 from torchtitan_like.data import store
-from torchtitan_like.data.encode import Encoded, Piece, encode_all, pieces
+from torchtitan_like.data.prepare.encode import Encoded, Piece, encode_all, pieces
 from torchtitan_like.data.readers.documents import Input
 from torchtitan_like.data.readers.hub import StreamBroke
 from torchtitan_like.data.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ class Job:
     @property
     def recipe(self) -> str:
         options = (self.tokenizer.fingerprint, self.holdout_fraction, self.max_tokens)
-        return digest(store.STORE_VERSION, READER_VERSION, self.identity, options)
+        return store.digest(store.STORE_VERSION, READER_VERSION, self.identity, options)
 
     @property
     def dtype(self) -> np.dtype:
@@ -58,10 +58,6 @@ class _Progress:
     documents: int = 0
     empty: int = 0
     unknown: int = 0
-
-
-def digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 
 @contextmanager
@@ -109,7 +105,7 @@ def prepare(job: Job, folder: Path) -> store.Manifest:
 
 def _write(job: Job, folder: Path) -> None:
     done = _resume(job, folder)
-    store.write_json(folder / store.UNFINISHED, asdict(done))
+    _write_json(folder / store.UNFINISHED, done)
     try:
         with (
             (folder / store.TOKENS).open("ab") as ids,
@@ -145,7 +141,7 @@ def _write(job: Job, folder: Path) -> None:
         recipe=job.recipe,
         notes=[*job.notes, *_notes(job, done)],
     )
-    store.write_json(folder / store.MANIFEST, asdict(manifest))
+    _write_json(folder / store.MANIFEST, manifest)
     (folder / store.UNFINISHED).unlink()
 
 
@@ -179,7 +175,7 @@ def _tokenize(job: Job, folder: Path, done: _Progress, ids: BinaryIO, ends: Bina
         for file in (ids, ends):
             file.flush()
             os.fsync(file.fileno())
-        store.write_json(folder / store.UNFINISHED, asdict(done))
+        _write_json(folder / store.UNFINISHED, done)
 
     starts = [0, *itertools.accumulate(source.size for source in job.inputs)]
     total, unit = (starts[-1], "B") if job.max_tokens is None else (job.max_tokens, " tokens")
@@ -228,3 +224,13 @@ def _notes(job: Job, done: _Progress) -> Iterator[str]:
         yield f"Stopped at the limit of {job.max_tokens:,} tokens."
     if job.tokenizer.eos_id is None and job.tokenizer.bos_id is None and done.documents > 1:
         yield "The tokenizer has no start or end token, so nothing separates the documents."
+
+
+def _write_json(path: Path, record: _Progress | store.Manifest) -> None:
+    """Whole or not at all, even if the machine stops."""
+    scratch = path.with_name(f".{path.name}.new")
+    with scratch.open("w") as file:
+        file.write(json.dumps(asdict(record), indent=2) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+    scratch.replace(path)
