@@ -1,12 +1,23 @@
 """A run that is cut up, or moved between layouts, is the run that never stopped."""
 
 import shutil
+import sys
 from functools import cache
 from itertools import pairwise
 
 import pytest
 
-from tests.support import Case, assert_same_training, keys, launch, small_job, write_tokens
+from tests.support import (
+    ROOT,
+    Case,
+    assert_same_training,
+    flags,
+    keys,
+    launch,
+    small_job,
+    torchrun,
+    write_tokens,
+)
 from tests.unit.checkpoint.helpers import SAVING, assert_identical, flip
 
 pytestmark = pytest.mark.slow
@@ -116,6 +127,24 @@ def test_damage_that_one_rank_finds_sends_all_back(on):
     assert any("weights-1-0.distcp does not match" in line for line in outcome.notes[0])
     assert any("Resuming from" in line and "step-8" in line for line in outcome.notes[0])
     assert_same_training(outcome, on(2)["whole"])
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_folder_that_the_ranks_do_not_share_is_refused(on, root, tmp_path, resumes):
+    """Each rank starts in a folder of its own, where the same relative path is another place."""
+    for rank in "01":
+        (tmp_path / rank).mkdir()
+    if resumes:
+        on(2)
+        shutil.copytree(root / "sync/run", tmp_path / "0/run")
+    before = sorted(tmp_path.glob("0/run/checkpoint/*"))
+    job = job_in(tmp_path, FSDP | keys(job__dump_folder="run", training__steps=16))
+    on_its_node = ["--no-python", "sh", "-c", 'cd "$RANK" && exec "$@"', "sh", sys.executable]
+    done = torchrun(2, *on_its_node, ROOT / "train.py", *flags(job), cwd=tmp_path)
+    assert done.returncode != 0
+    assert "run/checkpoint is not the same folder on rank 1 as on rank 0" in done.stderr
+    assert "damaged" not in done.stderr
+    assert sorted(tmp_path.glob("?/run/checkpoint/*")) == before
 
 
 @pytest.mark.parametrize(("mode", "name"), [("sync", "SIGTERM"), ("async", "SIGUSR1")])

@@ -2,6 +2,7 @@
 
 `resume` decides what a run starts from, and `save` when and how it is written. Under them, `folder`
 looks after the step-N folders, `stored` is one of them, and `tensors` is the part that DCP writes.
+A first reading can skip `hugging_face`, which reads a downloaded model's weights.
 """
 
 from torchtitan_like.checkpoint.folder import lock_folder

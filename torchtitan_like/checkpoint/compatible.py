@@ -40,10 +40,11 @@ def check_model(source: Source, model: Model) -> None:
 
 def check_tokenizer(source: Source, config: Config, corpus: Corpus) -> bool:
     """Whether it has changed. Token files may come with none, which leaves nothing to compare."""
-    ours = corpus.tokenizer
+    if (ours := corpus.tokenizer) is None:
+        return False
     theirs = None
-    for theirs in source.tokenizers() if ours else ():
-        if ours and ours.fingerprint == theirs.fingerprint:
+    for theirs in source.tokenizers():
+        if ours.fingerprint == theirs.fingerprint:
             return False
     if theirs is None:
         return False

@@ -14,6 +14,7 @@ from torchtitan_like.checkpoint.files import reading, sync
 from torchtitan_like.checkpoint.stored import MANIFEST, Stored
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
+from torchtitan_like.world import World
 
 _LOCK = ".run-id"
 _STEP = re.compile(r"step-([1-9][0-9]*)")
@@ -74,6 +75,23 @@ def clear_scratch(folder: Path) -> None:
     for path in folder.iterdir():
         if _SCRATCH.fullmatch(path.name):
             shutil.rmtree(path, ignore_errors=True)
+
+
+def check_shared(folder: Path, world: World) -> None:
+    """All ranks call this. Each leaves a mark, and rank 0 looks for them."""
+    probe = world.gather(scratch_path(folder))[0]
+    try:
+        with world.together(), writing(folder):
+            (probe / str(world.rank)).mkdir(parents=True)
+        with world.together():
+            unseen = (rank for rank in range(world.size) if not (probe / str(rank)).exists())
+            if world.rank == 0 and (rank := next(unseen, None)) is not None:
+                raise UserError(
+                    f"{folder} is not the same folder on rank {rank} as on rank 0. Put "
+                    "job.dump_folder or checkpoint.folder on a file system that all nodes share."
+                )
+    finally:
+        shutil.rmtree(probe, ignore_errors=True)
 
 
 def publish(scratch: Path, target: Path) -> None:

@@ -136,6 +136,7 @@ def _own_checkpoint(
                 fault = error.fault
         if not (fault := next(filter(None, world.gather(fault)), None)):
             return stored, passed_over
+        folders.check_shared(folder, world)  # or else a rank only looked in another place
         log.warning(f"The checkpoint of step {step} is damaged: {fault}.")
         passed_over[path] = "damaged"
         faults.append(fault)

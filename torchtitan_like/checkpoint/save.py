@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from torchtitan_like import estimate, machine
 from torchtitan_like.checkpoint.folder import (
+    check_shared,
     clear_scratch,
     prune,
     publish,
@@ -93,10 +94,10 @@ class Saver:
         )
         in_place = self.settings.async_mode == "disabled" or finished or self.stopping
         if not in_place:
-            for reason in filter(None, self.world.gather(self._why_no_copy(pieces, state))):
+            reasons = self.world.gather(self._why_no_copy(pieces, state))
+            if reason := next(filter(None, reasons), None):
                 log.warning(f"This save is synchronous despite checkpoint.async_mode: {reason}.")
                 in_place = True
-                break
         if in_place:
             self._write(pieces, manifest)
         else:
@@ -193,19 +194,7 @@ def _check_folder(config: Config, world: World) -> None:
         if world.rank == 0:
             folder.mkdir(parents=True, exist_ok=True)
             clear_scratch(folder)
-    probe = world.gather(scratch_path(folder))[0]
-    try:
-        with world.together(), writing(folder):
-            (probe / str(world.rank)).mkdir(parents=True)
-        with world.together():
-            unseen = (rank for rank in range(world.size) if not (probe / str(rank)).exists())
-            if world.rank == 0 and (rank := next(unseen, None)) is not None:
-                raise UserError(
-                    f"{folder} is not the same folder on rank {rank} as on rank 0. Put "
-                    "job.dump_folder or checkpoint.folder on a file system that all nodes share."
-                )
-    finally:
-        shutil.rmtree(probe, ignore_errors=True)
+    check_shared(folder, world)
     each = _BYTES_PER_PARAMETER
     if settings.last_save_model_only and settings.interval >= config.training.steps:
         each = getattr(torch, settings.export_dtype).itemsize
