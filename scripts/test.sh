@@ -3,6 +3,8 @@
 #
 #   scripts/test.sh              lint, types and all tests
 #   scripts/test.sh quick        the tests that take under a minute together
+#   scripts/test.sh parity [--section.key=value ...]
+#                                every layout against one process, with these settings in each
 #   scripts/test.sh ARGS...      pytest ARGS..., such as tests/gpu
 set -euo pipefail
 ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
@@ -12,6 +14,9 @@ cd "$ROOT"
 
 if [[ "${1:-}" == quick ]]; then
     exec "$PYTHON" -m pytest -q -m "not slow" --ignore tests/gpu "${@:2}"
+elif [[ "${1:-}" == parity ]]; then
+    PARITY_FLAGS="$(printf '%s\n' "${@:2}")" exec "$PYTHON" -m pytest -q --tb=short \
+        --maxfail=5 tests/distributed/test_layouts.py::test_matches_one_process
 elif [[ $# -gt 0 ]]; then
     exec "$PYTHON" -m pytest "$@"
 fi

@@ -58,7 +58,7 @@ def run_case(case):
     saved = {"error": None, "shards": [], "metrics": []}
     with pkgutil.resolve_name(case["around"])() if case["around"] else nullcontext() as notes:
         try:
-            trainer = train(load_config(flags(case["settings"])))
+            trainer = train(load_config(flags(case["settings"]) + case["more_flags"]))
         except UserError as error:
             saved["error"] = str(error)
         except Exception:

@@ -105,6 +105,7 @@ class Case:
 
     settings: dict
     around: str | None = None
+    more_flags: list = field(default_factory=list)
 
 
 @dataclass
@@ -163,7 +164,7 @@ def assert_ran(outcome):
 
 
 def assert_same_training(outcome, reference, tolerance=1e-5):
-    """Loss, gradient norm before clipping, final weights, and each parameter's mean gradient.
+    """Loss, gradient norm before clipping, final weights, and the optimizer's state.
 
     Adam hides a gradient of the wrong scale from the loss and the weights, but not from the last.
     """
@@ -173,11 +174,17 @@ def assert_same_training(outcome, reference, tolerance=1e-5):
         line["step"] for line in reference.metrics
     ]
     for ours, theirs in zip(outcome.metrics, reference.metrics, strict=True):
-        assert abs(ours["loss"] - theirs["loss"]) <= tolerance
-        assert abs(ours["grad_norm"] / theirs["grad_norm"] - 1) <= tolerance
-        assert abs(ours.get("val_loss", 0) - theirs.get("val_loss", 0)) <= tolerance
+        gaps = {key: ours.get(key, 0) - theirs.get(key, 0) for key in ("loss", "val_loss")}
+        gaps["grad_norm"] = ours["grad_norm"] / theirs["grad_norm"] - 1
+        for key, gap in gaps.items():
+            assert abs(gap) <= tolerance, f"{key} of step {ours['step']} differs by {gap:.1e}"
     assert outcome.tensors["master"].keys() == reference.tensors["master"].keys()
-    for name, weight in reference.tensors["master"].items():
-        assert (outcome.tensors["master"][name] - weight).abs().max() <= tolerance, name
-        moments = (each.tensors["exp_avg"][name] for each in (outcome, reference))
-        assert relative_error(*moments) <= 2 * tolerance, name
+    for kind, tensors in reference.tensors.items():
+        for name, theirs in tensors.items():
+            ours = outcome.tensors[kind][name]
+            if kind == "master":
+                gap = (ours - theirs).abs().max().item()
+                assert gap <= tolerance, f"{name} differs by up to {gap:.1e}"
+            else:
+                gap = relative_error(ours, theirs)
+                assert gap <= 2 * tolerance, f"{kind} of {name} differs by {gap:.1e} of its size"

@@ -1,5 +1,9 @@
-"""Every layout trains the same model as one process. All of these go through `train.train`."""
+"""Every layout trains the same model as one process. All of these go through `train.train`.
 
+`scripts/test.sh parity` runs this on a fork's model, with the fork's own flags.
+"""
+
+import os
 from functools import cache
 
 import pytest
@@ -8,6 +12,7 @@ from tests.support import Case, assert_same_training, keys, launch, small_job
 
 pytestmark = pytest.mark.slow
 
+FORKS_FLAGS = os.environ.get("PARITY_FLAGS", "").splitlines()
 VALIDATE = keys(
     validation__enable=True,
     validation__freq=2,
@@ -132,7 +137,7 @@ def outcomes(tmp_path_factory):
         folder = tmp_path_factory.mktemp(f"ranks{ranks}")
         layouts = LAYOUTS[ranks] | ({job: (job, {}) for job in JOBS} if ranks == 1 else {})
         cases = {
-            name: Case(small_job(folder / name, JOBS[job] | layout), AROUND.get(job))
+            name: Case(small_job(folder / name, JOBS[job] | layout), AROUND.get(job), FORKS_FLAGS)
             for name, (job, layout) in layouts.items()
         }
         return launch(ranks, cases, folder)
