@@ -101,9 +101,6 @@ def open_validation(
 def _named(model: Model, training: Training, data: Data) -> tuple[str, Sequence[str | None]]:
     """The key that names the data, and its paths. None is the builtin dataset."""
     if data.mixture:
-        if training.dataset_path is not None or training.dataset.lower() != BUILTIN:
-            other = "training.dataset" if training.dataset_path is None else "training.dataset_path"
-            raise UserError(f"data.mixture and {other} both name the data. Remove one.")
         return "data.mixture", data.mixture
     if training.dataset_path is not None:
         return "training.dataset_path", [training.dataset_path]
