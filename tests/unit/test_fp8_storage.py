@@ -1,12 +1,15 @@
 """What TE blocks rely on and needs no TE: the weight mapping, FP8 storage, and the checks."""
 
+import os
+import shutil
+import subprocess
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support import BASE_JOB, flags
+from tests.support import BASE_JOB, flags, run_python
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
 from torchtitan_like.fp8 import support
@@ -80,3 +83,38 @@ def test_an_unsupported_te_is_refused(version):
     support.check_te_version("2.21.0+abc")
     with pytest.raises(UserError, match=r"needs 2\.21 or a later 2\.x"):
         support.check_te_version(version)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_library_that_asks_for_cudnns_parts_gets_those_beside_torchs(tmp_path):
+    """Real shared libraries, linked as cuDNN's and TE's are, with another version on the path."""
+
+    def library(folder, name, version, *needs):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        links = [f"-l:libcudnn_{need}.so.77" for need in needs]
+        command = ["cc", "-shared", "-xc", "-", "-o", name, f"-Wl,-soname,{name},--no-as-needed"]
+        source = f"int {name.split('.')[0]}(void) {{ return {version}; }}"
+        subprocess.run(
+            [*command, "-L.", *links], cwd=tmp_path / folder, input=source, text=True, check=True
+        )
+
+    parts = {"graph": [], "ops": ["graph"], "adv": ["graph", "ops"], "cnn": ["graph", "ops"]}
+    for folder, version in (("torch", 19), ("system", 14)):
+        library(folder, "libcudnn.so.77", version)
+        for part, needs in parts.items():
+            library(folder, f"libcudnn_{part}.so.77", version, *needs)
+    library("system", "libte.so", 0, *parts)
+    program = f"""
+import ctypes, psutil, sys
+from torchtitan_like.fp8.support import load_whole_cudnn
+ctypes.CDLL("{tmp_path}/torch/libcudnn.so.77")
+maps = psutil.Process.memory_maps  # a CUDA build of torch has a real cuDNN too
+psutil.Process.memory_maps = lambda self: [m for m in maps(self) if m.path.endswith(".77")]
+if sys.argv[1:]:
+    load_whole_cudnn()
+print({{ctypes.CDLL("libte.so")["libcudnn_" + part]() for part in {list(parts)}}})
+"""
+    env = {"LD_LIBRARY_PATH": f"{tmp_path}/system:{os.environ.get('LD_LIBRARY_PATH', '')}"}
+    assert run_python("-c", program, env=env).stdout == "{14}\n"
+    assert run_python("-c", program, "load", env=env).stdout == "{19}\n"

@@ -1,10 +1,12 @@
 """Whether this machine can do what the config asks. FP8 never falls back to BF16."""
 
+import ctypes
 import importlib
 import os
 from pathlib import Path
 from types import ModuleType
 
+import psutil
 import torch
 
 from torchtitan_like.config import Config
@@ -53,12 +55,24 @@ def check_fp8(config: Config, device: torch.device) -> None:
             ) from None
 
 
+def load_whole_cudnn() -> None:
+    """Load all parts of the cuDNN that torch uses, which on its own loads them as it needs them.
+
+    TE 2.21 asks for each part by name and gets the system's. Those of another version do not link
+    with the parts that torch has loaded, or take their place.
+    """
+    loaded = (Path(each.path) for each in psutil.Process().memory_maps())
+    if main := next((path for path in loaded if path.name.startswith("libcudnn.so.")), None):
+        os.environ.setdefault("CUDNN_HOME", str(main.parent))
+        parts = main.parent.glob(f"libcudnn_*.so.{main.name.split('.')[2]}")
+        # The others link to these two, also by name.
+        for part in sorted(parts, key=lambda p: ("_graph" not in p.name, "_ops" not in p.name)):
+            ctypes.CDLL(str(part))
+
+
 def import_te() -> ModuleType:
-    # TE 2.21 prefers the system's cuDNN, whose parts do not link with those that torch has loaded.
-    torchs_cudnn = Path(torch.__file__).parents[1] / "nvidia" / "cudnn"
-    if (torchs_cudnn / "lib").is_dir() and "CUDNN_PATH" not in os.environ:
-        os.environ.setdefault("CUDNN_HOME", str(torchs_cudnn))
     try:
+        load_whole_cudnn()
         importlib.import_module("transformer_engine.pytorch")
     except Exception as error:  # a broken install raises all kinds, from its shared libraries
         fix = "Install it: pip install --no-build-isolation 'transformer-engine[pytorch]>=2.21,<3'."

@@ -103,8 +103,10 @@ class TeBlock(nn.Module):
         except ValueError as error:
             if "No dot product attention backend" not in str(error):
                 raise
+            exact = torch.are_deterministic_algorithms_enabled()
             raise UserError(
-                "Transformer Engine has no attention kernel for this GPU and model.head_dim. "
+                "Transformer Engine has no attention kernel for this GPU, model.head_dim and cuDNN "
+                f"{torch.backends.cudnn.version()}{' with debug.deterministic' * exact}. "
                 'Set fp8.attention = "off" or model.block = "native"; NVTE_DEBUG=1 '
                 "NVTE_DEBUG_LEVEL=2 makes it say why."
             ) from None
