@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
 import pytest
 
@@ -113,8 +114,19 @@ def test_the_benchmark_runs_the_trainer(tmp_path):
     job = flags(small_job(tmp_path, keys(training__steps=8, compile__enable=False)))
     done = run_python("scripts/benchmark.py", "8b-l8", "--alone", "--output", tmp_path, *job)
     assert done.returncode == 0, done.stderr
-    speeds = sorted(line["tokens_per_second"] for line in read_metrics(tmp_path / "8b-l8-bf16")[5:])
-    assert done.stdout.splitlines()[1].split()[:3] == ["8b-l8", "bf16", f"{speeds[1]:,.0f}"]
+    speeds = sorted(line["tokens_per_second"] for line in read_metrics(tmp_path / "8b-l8-bf16")[1:])
+    assert done.stdout.splitlines()[1].split()[:3] == ["8b-l8", "bf16", f"{speeds[3]:,.0f}"]
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")
+def test_the_deepspeed_peer_trains_the_same_model(tmp_path):
+    job = flags(small_job(tmp_path, keys(batch=2, compile__enable=False, training__max_norm=0.1)))
+    options = ["--variants", "offload", "--output", tmp_path]
+    done = run_python("scripts/benchmark.py", "8b-l8", *options, *job)
+    assert done.returncode == 0, done.stderr
+    ours, theirs = (read_metrics(tmp_path / f"8b-l8-{n}") for n in ("offload", "deepspeed-bf16"))
+    for key in ("loss", "grad_norm"):
+        assert [line[key] for line in theirs] == pytest.approx([line[key] for line in ours], 1e-5)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

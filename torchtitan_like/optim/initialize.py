@@ -13,7 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchtitan_like.config import Config
+from torchtitan_like.model import initial_distribution
+
 _BLOCK_VALUES = 2**20
+
+
+def initialize(
+    out: Tensor, name: str, shape: tuple[int, ...], region: tuple[range, ...], config: Config
+) -> None:
+    mean, std = initial_distribution(config.model, name)
+    fill_normal(out, shape, region, mean=mean, std=std, seed=config.debug.seed, name=name)
 
 
 def fill_normal(

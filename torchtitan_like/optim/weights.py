@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torchtitan_like.config import Config
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import SlowWork
-from torchtitan_like.model import Llama, initial_distribution
-from torchtitan_like.optim.initialize import fill_normal
+from torchtitan_like.model import Llama
+from torchtitan_like.optim.initialize import initialize
 from torchtitan_like.optim.offload import host_zeros
 from torchtitan_like.optim.rule import STATE
 from torchtitan_like.shards import local, region, shard_count
@@ -110,9 +110,7 @@ def make_weights(
         weight = Weight(
             name, tuple(first.shape), region(first), holders, parameters, master, state, offloaded
         )
-        mean, std = initial_distribution(config.model, name)
-        where = (weight.master, weight.shape, weight.region)
-        fill_normal(*where, mean=mean, std=std, seed=config.debug.seed, name=name)
+        initialize(weight.master, name, weight.shape, weight.region, config)
         weights.append(weight)
         progress.show(done)
     return weights

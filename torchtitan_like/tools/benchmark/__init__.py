@@ -1,6 +1,8 @@
-"""Time the real trainer on a named workload, with torchtitan beside it when that is installed."""
+"""Time the real trainer on a named workload, with a peer beside it when that is installed.
 
-import argparse
+The peer is torchtitan, or DeepSpeed where all of the optimizer's state is offloaded.
+"""
+
 import importlib.util
 import json
 import os
@@ -14,19 +16,24 @@ from pathlib import Path
 
 from torchtitan_like.config import Config, load_config
 from torchtitan_like.errors import UserError, writing
+from torchtitan_like.estimate import GIB
 from torchtitan_like.log import log
+from torchtitan_like.tools.arguments import Parser
 
 _8B = "--model.flavor 8B --training.seq_len 8192"
 WORKLOADS = {
     "8b-l8": f"{_8B} --model.n_layers 8 --training.local_batch_size 2",
     "1b": "--model.flavor 1B --model.no-tie_embeddings --training.seq_len 8192 "
     "--training.local_batch_size 4",
-    "8b": f"{_8B} --training.local_batch_size 1 --training.global_batch_size 16",
+    "8b": f"{_8B} --training.local_batch_size 1 --training.global_batch_size 16 "
+    "--optimizer.offload auto --activation_checkpoint.mode auto "
+    "--training.steps 4 --metrics.log_freq 1",
 }
 FOLDING = "folding"  # not a training run: see folding.py
 
 VARIANTS = {
     "bf16": "",
+    "offload": "--optimizer.offload cpu",
     "te_modules-bf16": "--model.block te_modules",
     "te_layer-bf16": "--model.block te_layer",
     "native-fp8": "--fp8.enable --model.block native",
@@ -35,22 +42,20 @@ VARIANTS = {
     "fp8-all": "--fp8.enable --fp8.output --fp8.attention dpa --training.loss_chunk_tokens 8192",
 }
 _EVERY_RUN = "--compile.enable --optimizer.lr 3e-4 --metrics.log_freq 5 --training.steps 20"
-_WARM_UP_STEPS = 5
 
 
 @dataclass(frozen=True)
 class Result:
     workload: str
     trainer: str
-    speeds: list[
-        float
-    ]  # tokens/s between each two logged steps, after the warm-up; none if it failed
-    peak_memory_gib: float
-    last_loss: float | None
+    speeds: list[float]  # tokens/s between logged steps, after the warm-up; none if it failed
+    peak_memory_gib: float = 0
+    host_memory_gib: float = 0
+    last_loss: float | None = None
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="benchmark",
         description=__doc__,
         epilog="Flags of the trainer, such as --training.steps 40, go last and apply to each run.",
@@ -71,7 +76,7 @@ def main(argv: list[str]) -> None:
         metavar="NAME",
         help=", ".join(VARIANTS) + " (default: bf16)",
     )
-    parser.add_argument("--alone", action="store_true", help="leave torchtitan out")
+    parser.add_argument("--alone", action="store_true", help="leave the peers out")
     parser.add_argument("--output", type=Path, help="keep each run's folder and log in here")
     split = next(
         (i for i, word in enumerate(argv) if word[:2] == "--" and "." in word.split("=")[0]),
@@ -79,12 +84,12 @@ def main(argv: list[str]) -> None:
     )
     arguments, overrides = parser.parse_args(argv[:split]), argv[split:]
 
-    with_peer = not arguments.alone and importlib.util.find_spec("torchtitan") is not None
+    with_peer = not arguments.alone
     with tempfile.TemporaryDirectory() as scratch:
         folder, results = arguments.output or Path(scratch), []
         for workload in arguments.workloads:
             if workload == FOLDING:
-                from torchtitan_like.tools.folding import compare_folding
+                from torchtitan_like.tools.benchmark.folding import compare_folding
 
                 compare_folding(overrides)
                 continue
@@ -92,7 +97,8 @@ def main(argv: list[str]) -> None:
                 log.info(_row(result))
                 results.append(result)
     if results:
-        print(f"{'workload':<10}{'trainer':<20}{'tokens/s':>9}  {'(range)':<18}peak GiB  last loss")
+        speed = f"{'tokens/s':>9}  {'(range)':<18}"
+        print(f"{'workload':<10}{'trainer':<20}{speed}peak GiB  host GiB  last loss")
         print("\n".join(_row(result) for result in results))
     if not all(result.speeds for result in results):
         raise UserError("Not every run finished. The end of each one's log is above.")
@@ -101,24 +107,33 @@ def main(argv: list[str]) -> None:
 def _run_workload(
     workload: str, variants: list[str], overrides: list[str], with_peer: bool, folder: Path
 ) -> Iterator[Result]:
-    flags = {
-        variant: [*f"{WORKLOADS[workload]} {_EVERY_RUN} {VARIANTS[variant]}".split(), *overrides]
-        for variant in variants
-    }
-    configs: dict[str, Config] = {name: load_config(words, 1) for name, words in flags.items()}
-    if any(config.training.steps <= _WARM_UP_STEPS for config in configs.values()):
-        raise UserError(f"training.steps must be above {_WARM_UP_STEPS}, which only warm up.")
-    runs = {name: ("torchtitan_like.train", words) for name, words in flags.items()}
-    for name, config in configs.items() if with_peer else ():
-        peer = "torchtitan-fp8" if config.fp8.enable else "torchtitan-bf16"
-        runs.setdefault(peer, ("torchtitan_like.tools.torchtitan_peer", flags[name]))
-    for name, (module, words) in runs.items():
-        yield _run(workload, name, module, words, folder.resolve() / f"{workload}-{name}")
+    ours: dict[str, tuple[str, list[str], int]] = {}
+    peers = ours.copy()
+    for name in variants:
+        flags = [*f"{_EVERY_RUN} {WORKLOADS[workload]} {VARIANTS[name]}".split(), *overrides]
+        config = load_config(flags, 1)
+        warm_up = config.metrics.log_freq
+        if config.training.steps <= warm_up:
+            raise UserError(f"training.steps must be above {warm_up}, which only warm up.")
+        ours[name] = ("torchtitan_like.train", flags, warm_up)
+        if with_peer and (peer := _peer(config)) and importlib.util.find_spec(peer):
+            label = f"{peer}-{'fp8' if config.fp8.enable else 'bf16'}"
+            peers.setdefault(label, (f"{__name__}.{peer}_peer", flags, warm_up))
+    for name, run in (ours | peers).items():
+        yield _run(workload, name, *run, folder.resolve() / f"{workload}-{name}")
 
 
-def _run(workload: str, trainer: str, module: str, flags: list[str], folder: Path) -> Result:
+def _peer(config: Config) -> str | None:
+    if config.optimizer.offload == "none":
+        return "torchtitan"
+    return "deepspeed" if config.optimizer.offload == "cpu" and not config.fp8.enable else None
+
+
+def _run(
+    workload: str, trainer: str, module: str, flags: list[str], warm_up: int, folder: Path
+) -> Result:
     """Each run has a process of its own, so that none inherits another's memory or caches."""
-    package_parent = str(Path(__file__).parents[2])
+    package_parent = str(Path(__file__).parents[3])
     search_path = os.pathsep.join(filter(None, [package_parent, os.environ.get("PYTHONPATH")]))
     env = {"PYTORCH_ALLOC_CONF": "expandable_segments:True", **os.environ}
     command = [sys.executable, "-m", module, *flags, f"--job.dump_folder={folder}"]
@@ -126,19 +141,22 @@ def _run(workload: str, trainer: str, module: str, flags: list[str], folder: Pat
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "log.txt").open("w") as output:
-            done = subprocess.run(
+            process = subprocess.Popen(
                 command, env=env | {"PYTHONPATH": search_path}, stdout=output, stderr=output
             )
-    if done.returncode:
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
         ending = "\n".join((folder / "log.txt").read_text().splitlines()[-15:])
         log.warning(f"{trainer} failed on {workload}. Its log ends:\n{ending}")
-        return Result(workload, trainer, speeds=[], peak_memory_gib=0, last_loss=None)
+        return Result(workload, trainer, speeds=[])
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return Result(
         workload,
         trainer,
-        speeds=[line["tokens_per_second"] for line in lines if line["step"] > _WARM_UP_STEPS],
+        speeds=[line["tokens_per_second"] for line in lines if line["step"] > warm_up],
         peak_memory_gib=max(line["peak_memory_gib"] for line in lines),
+        host_memory_gib=usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / GIB,
         last_loss=lines[-1]["loss"],
     )
 
@@ -150,5 +168,5 @@ def _row(result: Result) -> str:
     loss = "not finite" if result.last_loss is None else f"{result.last_loss:.3f}"
     return (
         f"{result.workload:<10}{result.trainer:<20}{statistics.median(result.speeds):>9,.0f}  "
-        f"{spread:<18}{result.peak_memory_gib:>8.1f}{loss:>11}"
+        f"{spread:<18}{result.peak_memory_gib:>8.1f}{result.host_memory_gib:>10.1f}{loss:>11}"
     )
