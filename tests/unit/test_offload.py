@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import train as entry
-from tests.support import flags, keys, relative_error, small_job
+from tests.support import BASE_JOB, flags, keys, relative_error, small_job
 from torchtitan_like import machine
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
@@ -95,6 +95,32 @@ def test_bf16_gradients_are_an_explicit_choice(tmp_path):
     rounded = trained(tmp_path / "b", bf16 | keys(training__gradient_dtype="bfloat16"))
     for ours, theirs in zip(rounded, exact, strict=True):
         assert 1e-4 < relative_error(ours.state["exp_avg"], theirs.state["exp_avg"]) < 1e-2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("microbatches", [16, 128])
+def test_the_error_of_summing_gradients_in_bf16(tmp_path, microbatches):
+    """On real text, from the initial weights. `pytest -s` shows the figures in docs/offload.md."""
+
+    def gradients(name, **settings):
+        job = keys(
+            training__steps=1,
+            training__global_batch_size=microbatches,
+            training__max_norm=1e9,
+            batch=1,
+            optimizer__beta1=0,
+            job__dump_folder=tmp_path / name,
+        )
+        small = {key: value for key, value in BASE_JOB.items() if key != "model.vocab_size"}
+        weights = entry.train(load_config(flags(small | job | keys(**settings)))).weights
+        return [weight.state["exp_avg"] for weight in weights]
+
+    exact, summed_in_fp32 = gradients("a"), gradients("b", precision="bfloat16")
+    summed_in_bf16 = gradients("c", precision="bfloat16", training__gradient_dtype="bfloat16")
+    wide, narrow = (max(map(relative_error, x, exact)) for x in (summed_in_fp32, summed_in_bf16))
+    print(f"{microbatches} microbatches: {wide:.2%} in fp32, {narrow:.2%} in BF16")
+    # Each sum is off by up to 2^-9 of its value, and such errors add up as a random walk.
+    assert wide < narrow < wide + microbatches**0.5 * 2**-9
 
 
 def test_too_little_host_memory_is_found_before_allocating(tmp_path, monkeypatch):
