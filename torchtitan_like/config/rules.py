@@ -236,7 +236,7 @@ def _options(config: Config) -> Iterator[str]:
             f"profiler_active ({cycle}). Raise it, or lower those."
         )
     if config.data.mixture and (
-        config.training.dataset_path or config.training.dataset != "builtin"
+        config.training.dataset_path or config.training.dataset.lower() != "builtin"
     ):
         yield "data.mixture and training.dataset or dataset_path both name the data. Keep one."
     if not config.job.dump_folder:

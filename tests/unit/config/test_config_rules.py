@@ -116,7 +116,7 @@ ROWS = [
         "profiling.profile_freq (3)",
         "--profiling.profile_freq=4",
     ),
-    ("--data.mixture a b --training.dataset_path=c", "data.mixture and", "--data.mixture="),
+    ("--data.mixture a b --training.dataset=c4", "data.mixture and", "--training.dataset=Builtin"),
     ("--job.dump_folder=", "job.dump_folder is empty", "--job.dump_folder=a"),
     (f"{TE} {TP} {ASYNC}", "with parallelism.enable_async_tensor_parallel", NATIVE),
     (f"{TE} {PP} {SCHEDULE}=ZBVZeroBubble", "with parallelism.pipeline_parallel_schedule", NATIVE),
