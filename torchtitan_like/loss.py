@@ -20,13 +20,24 @@ from torchtitan_like.shards import local
 from torchtitan_like.world import World
 
 
-def token_losses(log_z: Tensor, label_logit: Tensor) -> Tensor:
-    """The objective for each token, from its logits' log-sum-exp and its label's logit."""
+def cross_entropy(log_z: Tensor, label_logit: Tensor) -> Tensor:
+    """For each token, from its logits' log-sum-exp and its label's logit."""
     return log_z - label_logit
 
 
+def objective(config: Config, log_z: Tensor, label_logit: Tensor) -> Tensor:
+    """What training minimises for each token. Validation reports the cross-entropy alone."""
+    return cross_entropy(log_z, label_logit)
+
+
 def chunk_loss(
-    logits: Tensor, labels: Tensor, *, tp: Group, vocab_size: int, loss_parallel: bool
+    logits: Tensor,
+    labels: Tensor,
+    token_loss: Callable,
+    *,
+    tp: Group,
+    vocab_size: int,
+    loss_parallel: bool,
 ) -> Tensor:
     """Summed loss of logits [tokens, this rank's part of the vocabulary]."""
     width = math.ceil(vocab_size / tp.size)
@@ -42,7 +53,7 @@ def chunk_loss(
     if split:
         log_z = GatherForAll.apply(log_z[None], 0, tp).logsumexp(dim=0)
         label_logit = SumToAll.apply(label_logit, tp)
-    return torch.where(labels != IGNORE, token_losses(log_z, label_logit), 0).sum()
+    return torch.where(labels != IGNORE, token_loss(log_z, label_logit), 0).sum()
 
 
 class Matmuls:
@@ -84,15 +95,16 @@ def make_loss(config: Config, world: World, matmuls: type[Matmuls]) -> Callable[
         vocab_size=config.model.vocab_size,
         loss_parallel=not config.parallelism.disable_loss_parallel,
     )
+    train_score = partial(score, token_loss=partial(objective, config))
     size = config.training.loss_chunk_tokens
 
     def loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
         hidden, weight, labels = hidden.flatten(0, -2), local(weight), labels.flatten()
         if torch.is_grad_enabled():
             layer = matmuls(weight.detach(), compile)
-            return _ChunkedLoss.apply(hidden, weight, labels, layer, score, size)
+            return _ChunkedLoss.apply(hidden, weight, labels, layer, train_score, size)
         chunks = zip(hidden.split(size), labels.split(size), strict=True)
-        return torch.stack([score(x @ weight.T, y) for x, y in chunks]).sum()
+        return torch.stack([score(x @ weight.T, y, cross_entropy) for x, y in chunks]).sum()
 
     return loss
 

@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests import faults
 from tests.support import flags, keys, read_metrics, small_job
+from torchtitan_like import loss, model
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError, exit_on_user_error
 from train import build, train
@@ -41,6 +42,27 @@ def test_the_run_folder(tmp_path):
     events = EventAccumulator(str(tmp_path / "run" / "tb")).Reload()
     assert [e.value for e in events.Scalars("loss")] == pytest.approx([x["loss"] for x in lines])
     assert load_config(["--job.config_file", tmp_path / "run" / "config.toml"]).training.steps == 12
+
+
+def test_validation_reports_cross_entropy_whatever_the_objective(tmp_path, monkeypatch):
+    job = {"training__steps": 1, "optimizer__lr": 0, "validation__enable": True}
+    (plain,) = run(tmp_path / "a", **job)
+    monkeypatch.setattr(loss, "objective", lambda _, log_z, label_logit: log_z - label_logit + 1)
+    (changed,) = run(tmp_path / "b", **job)
+    assert changed["loss"] == pytest.approx(plain["loss"] + 1)
+    assert changed["val_loss"] == plain["val_loss"]
+
+
+def test_a_buffer_is_refused_rather_than_left_uninitialized(tmp_path, monkeypatch):
+    init = model.Block.__init__
+
+    def with_buffer(self, shape):
+        init(self, shape)
+        self.register_buffer("gain", torch.ones(1))
+
+    monkeypatch.setattr(model.Block, "__init__", with_buffer)
+    with pytest.raises(UserError, match=r"a buffer, layers\.0\.gain"):
+        run(tmp_path)
 
 
 def test_validation_does_not_change_training(tmp_path):
