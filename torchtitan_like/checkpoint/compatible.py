@@ -4,6 +4,7 @@ from torchtitan_like.checkpoint.hugging_face import HuggingFaceFolder
 from torchtitan_like.checkpoint.state import parameter_shapes
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.config import Config
+from torchtitan_like.config.hugging_face import SHAPE_KEYS
 from torchtitan_like.config.schema import Model
 from torchtitan_like.data import Corpus
 from torchtitan_like.errors import UserError
@@ -13,7 +14,7 @@ Source = Stored | HuggingFaceFolder
 
 
 def check_model(source: Source, model: Model) -> None:
-    """RoPE and the norms' epsilon may change, as they do when a context is extended."""
+    """Sizes must match. The rest may change, as RoPE does when a context is extended."""
     differences = {
         name: f"model.{name} is {getattr(model, name)} here and {value} there"
         for name, value in source.shape.items()
@@ -21,8 +22,8 @@ def check_model(source: Source, model: Model) -> None:
     }
     if model.rope_scaling_factor == source.shape["rope_scaling_factor"] == 1:
         differences.pop("rope_original_seq_len", None)  # it means nothing without scaling
-    fatal = [text for name, text in differences.items() if not name.startswith(("rope_", "norm_"))]
-    if fatal:
+    sizes = [name for name in SHAPE_KEYS if not name.startswith(("rope_", "norm_"))]
+    if fatal := [text for name, text in differences.items() if name in sizes]:
         fix = "Use its shape, or a new job.dump_folder"
         fix = fix if isinstance(source, Stored) else 'model.flavor = "hf" takes its shape'
         raise UserError(f"{source.folder} holds another model: {'; '.join(fatal)}. {fix}.")

@@ -12,7 +12,8 @@ from typing import Any
 
 from torchtitan_like.checkpoint.files import THREADS, Damaged, Sums, new_file, reading, sum_of, sync
 from torchtitan_like.checkpoint.tensors import Reader
-from torchtitan_like.config.hugging_face import SHAPE_KEYS
+from torchtitan_like.config.keys import FROM_FLAVOR, keys_of
+from torchtitan_like.config.schema import Model
 from torchtitan_like.config.sources import dotted
 from torchtitan_like.config.toml_file import read_toml
 from torchtitan_like.data import Tokenizer, load_tokenizer
@@ -20,6 +21,7 @@ from torchtitan_like.errors import UserError
 
 VERSION = 1
 MANIFEST, CONFIG, TOKENIZER = "checkpoint.json", "config.toml", "tokenizer"
+_NOT_MATHS = ("name", "flavor", "hf_assets_path", "tokenizer_path", "block")  # of [model]'s keys
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +95,13 @@ class Stored:
 
     @property
     def shape(self) -> dict[str, Any]:
-        return {name: self.settings.get(f"model.{name}") for name in SHAPE_KEYS}
+        """The keys that say what the model computes. One that is newer than it has its default."""
+        shape = {}
+        for key in keys_of(Model):
+            default = None if key.default is FROM_FLAVOR else key.default
+            value = self.settings.get(f"model.{key.name}", default)
+            shape[key.name] = tuple(value) if isinstance(value, list) else value
+        return {name: value for name, value in shape.items() if name not in _NOT_MATHS}
 
     @property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
