@@ -1,4 +1,4 @@
-"""A TE block refuses a model whose block is no longer Llama's."""
+"""A TE block, and an export, refuse a model that is no longer Llama."""
 
 from functools import partial
 
@@ -12,6 +12,7 @@ from torchtitan_like import model
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
 from torchtitan_like.fp8.te_maths import check_te_maths
+from torchtitan_like.tools.export_hf.maths import check_is_llama
 
 ROTATE, ATTEND, BLOCK = model.rotate, model.causal_attention, model.Block.forward
 
@@ -66,3 +67,21 @@ def test_the_same_maths_pass_however_written_and_leave_the_seed_alone(monkeypatc
     monkeypatch.setattr(model, "causal_attention", by_hand)
     check()
     assert torch.get_rng_state().equal(before)
+
+
+FORWARD = model.Llama.forward
+OTHER_ENDS = {
+    "embedding": (torch.nn.Embedding, "forward", lambda m, ids: 8 * F.embedding(ids, m.weight)),
+    "logits": (model.Llama, "forward", lambda *given: 30 * torch.tanh(FORWARD(*given) / 30)),
+    "layers.0": CHANGES["gelu"],
+}
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("name", OTHER_ENDS)
+def test_an_export_refuses_other_maths_outside_the_blocks_too(name, tied, monkeypatch):
+    shape = load_config(flags(keys(model__tie_embeddings=tied))).model
+    check_is_llama(shape, 32)
+    monkeypatch.setattr(*OTHER_ENDS[name])
+    with pytest.raises(UserError, match=f"this model's {name} differ"):
+        check_is_llama(shape, 32)

@@ -3,6 +3,8 @@
 No TE is needed here: `_llama_block` is what TE computes, and tests/gpu holds TE to it.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -21,35 +23,51 @@ _TOLERANCE = 1e-3  # in fp32, where equal maths agree within 1e-5
 
 
 def check_te_maths(shape: Model, seq_len: int) -> None:
-    """Run a narrow model on the CPU, and compare each block's result and gradients.
+    if difference := block_difference(shape, seq_len):
+        raise UserError(
+            f"model.block = {shape.block} computes Llama's block, and this model's {difference}. "
+            'Set model.block = "native", which runs model.py, in FP8 too.'
+        )
 
-    To keep it quick, only the first two blocks get a long sample, for a window to show.
-    """
+
+@contextmanager
+def narrow_model(shape: Model) -> Iterator[Llama]:
+    """On the CPU, with a seed of its own, and weights large enough for a soft cap to show."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         model = Llama(replace(shape, **_NARROW))  # type: ignore[arg-type]
         for name, weight in model.named_parameters():
-            # Large enough for a cap on attention's scores to show.
             nn.init.normal_(weight, mean=float("norm" in name), std=0.3)
+        yield model
+
+
+def block_difference(shape: Model, seq_len: int) -> str | None:
+    """The first block whose parameters, result or gradients are not Llama's, and which it is.
+
+    To keep it quick, only the first two blocks get a long sample, for a window to show.
+    """
+    differences: list[str] = []
+
+    def compare(name: str, block: nn.Module, inputs: tuple, out: Tensor) -> Tensor:
+        if what := _what_differs(block, inputs[0], out, model.shape):
+            differences.append(f"layers.{name} differs in {what}")
+        return torch.randn_like(out).requires_grad_()  # each block is tried at the same scale
+
+    with narrow_model(shape) as model:
         for name, block in model.layers.items():
-            block.register_forward_hook(partial(_compare, f"layers.{name}", model.shape))
+            block.register_forward_hook(partial(compare, name))
         for most_tokens in (64, 8192):
             positions = torch.arange(min(seq_len, most_tokens))[None]
             model(torch.randint(model.shape.vocab_size, positions.shape), positions)
             model.layers = nn.ModuleDict(dict(islice(model.layers.items(), 2)))
+    return next(iter(differences), None)
 
 
-def _compare(path: str, shape: Model, block: nn.Module, inputs: tuple, out: Tensor) -> Tensor:
-    def refuse(difference: str) -> UserError:
-        return UserError(
-            f"model.block = {shape.block} computes Llama's block, and this model's {path} "
-            f'{difference}. Set model.block = "native", which runs model.py, in FP8 too.'
-        )
-
-    weights, x = dict(block.named_parameters()), inputs[0]
+def _what_differs(block: nn.Module, x: Tensor, out: Tensor, shape: Model) -> str | None:
+    weights = dict(block.named_parameters())
     known = {*NORMS.values(), *(name for names in MATRICES.values() for name in names)}
     if differing := known ^ weights.keys():
-        raise refuse(f"differs in {', '.join(sorted(differing))}")
+        return ", ".join(sorted(differing))
     sources, probe = [x, *weights.values()], torch.randn_like(x)
     ours, theirs = (
         [y - x, *torch.autograd.grad(y, sources, probe, materialize_grads=True)]
@@ -57,8 +75,8 @@ def _compare(path: str, shape: Model, block: nn.Module, inputs: tuple, out: Tens
     )
     for what, a, b in zip(["result", *["gradients"] * len(sources)], ours, theirs, strict=True):
         if not (a - b).norm() <= _TOLERANCE * b.norm():
-            raise refuse(f"differs in its {what}")
-    return torch.randn_like(out).requires_grad_()  # each block is tried at the same scale
+            return f"its {what}"
+    return None
 
 
 def _llama_block(x: Tensor, weights: dict[str, nn.Parameter], shape: Model) -> Tensor:

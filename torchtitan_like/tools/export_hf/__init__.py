@@ -16,6 +16,7 @@ from torchtitan_like.checkpoint.state import row_blocks
 from torchtitan_like.config.hugging_face import config_json
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
+from torchtitan_like.tools.export_hf.maths import check_is_llama
 from torchtitan_like.tools.export_hf.tokenizer import write_tokenizer
 from torchtitan_like.tools.trained import Trained, open_trained, parser_for_checkpoint
 
@@ -40,6 +41,7 @@ def main(argv: list[str]) -> None:
 
 
 def export(trained: Trained, output: Path, dtype: str, file_bytes: int = FILE_BYTES) -> None:
+    check_is_llama(trained.model, trained.seq_len)
     scratch, tokenizer = scratch_path(output), trained.tokenizer
     ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_id", None) for role in ("bos", "eos")}
     config = config_json(trained.model, trained.seq_len) | ids | {"torch_dtype": dtype}
@@ -70,9 +72,7 @@ def _write_weights(trained: Trained, folder: Path, dtype: str, file_bytes: int) 
     groups: list[dict[str, int]] = []
     for name, size in sizes.items():
         if name not in names:
-            raise UserError(
-                f"{name} has no Hugging Face name. Add one to checkpoint/hugging_face.py."
-            )
+            raise UserError(f"{name} has no name in Hugging Face's Llama.")
         if not groups or sum(groups[-1].values()) + size > file_bytes:
             groups.append({})
         groups[-1][name] = size
