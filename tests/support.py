@@ -185,6 +185,6 @@ def assert_same_training(outcome, reference, tolerance=1e-5):
             if kind == "master":
                 gap = (ours - theirs).abs().max().item()
                 assert gap <= tolerance, f"{name} differs by up to {gap:.1e}"
-            else:
+            elif not ours.equal(theirs):  # state that a fork leaves at zero has no relative error
                 gap = relative_error(ours, theirs)
                 assert gap <= 2 * tolerance, f"{kind} of {name} differs by {gap:.1e} of its size"

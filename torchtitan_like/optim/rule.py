@@ -45,7 +45,7 @@ def make_update(
             [torch.full((), count - 1.0, device=device if fused else None)],
             fused=fused,
             foreach=s.implementation == "foreach",
-            decoupled_weight_decay=s.name == "AdamW",
+            decoupled_weight_decay=s.name != "Adam",
             amsgrad=False,
             maximize=False,
             lr=lr,

@@ -1,0 +1,73 @@
+"""The changes of docs/forking.md, applied from that page to a copy of the code."""
+
+import re
+import shutil
+from functools import partial
+
+import pytest
+
+from tests import support
+from tests.support import (
+    ROOT,
+    Case,
+    assert_same_training,
+    flags,
+    keys,
+    launch,
+    read_metrics,
+    run_python,
+    small_job,
+)
+
+pytestmark = pytest.mark.slow
+
+CHANGES = ["--model.qk_norm", "--training.z_loss=1e-2", "--optimizer.name=Muon"]
+
+
+@pytest.fixture(scope="module")
+def fork(tmp_path_factory):
+    root = tmp_path_factory.mktemp("fork")
+    for name in ("torchtitan_like", "tests", "scripts"):
+        shutil.copytree(ROOT / name, root / name, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "train.py", root)
+    page = (ROOT / "docs/forking.md").read_text()
+    for name, hunk in re.findall(r"^--- (.+)\n((?:(?!--- )[-+ ].*\n)+)", page, re.MULTILINE):
+        lines, path = hunk.splitlines(keepends=True), root / name
+        old, new = ("".join(x[1:] for x in lines if x[0] != other) for other in "+-")
+        text = path.read_text() if path.exists() else ""
+        assert text.count(old) == 1, f"{name} does not have the guide's lines, once:\n{old}"
+        path.write_text(text.replace(old, new))
+    return root
+
+
+def python(fork, *arguments):
+    return run_python(*arguments, cwd=fork, env={"PYTHONPATH": str(fork)})
+
+
+def test_each_change_takes_effect_and_a_layout_still_matches(fork, tmp_path, monkeypatch):
+    def case(name, changes, **settings):
+        return Case(small_job(tmp_path / name, keys(**settings)), more_flags=changes)
+
+    monkeypatch.setattr(support, "run_python", partial(run_python, cwd=fork))
+    all_but = {x: case(x, [change for change in CHANGES if change != x]) for x in CHANGES}
+    one = launch(1, all_but | {"all": case("all", CHANGES)}, tmp_path / "one")
+    split = case("split", CHANGES, tp=2, batch=2, optimizer__offload="cpu")
+    assert_same_training(launch(4, {"split": split}, tmp_path / "four")["split"], one["all"])
+    for name in CHANGES:
+        assert abs(one[name].metrics[-1]["loss"] - one["all"].metrics[-1]["loss"]) > 1e-4, name
+
+
+def test_the_fork_resumes_and_samples_but_is_not_exported_as_a_llama(fork, tmp_path):
+    (tmp_path / "text.txt").write_text("".join(f"{n} " for n in range(5000)))
+    job = keys(checkpoint__enable=True, training__dataset_path=tmp_path / "text.txt")
+    job = small_job(tmp_path, keys(model__vocab_size=512)) | job
+    for steps in (2, 3):
+        done = python(fork, "train.py", *flags(job), *CHANGES, f"--training.steps={steps}")
+        assert done.returncode == 0, done.stderr
+    assert "Resuming" in done.stderr
+    assert len(read_metrics(tmp_path / "run")) == 3
+    done = python(fork, "scripts/generate.py", tmp_path / "run", "--prompt=1 2", "--max-tokens=3")
+    assert done.stdout.startswith("1 2"), done.stderr
+    done = python(fork, "scripts/export_hf.py", tmp_path / "run", tmp_path / "exported")
+    assert "layers.0 differs in attention.k_norm.weight" in done.stderr
+    assert not (tmp_path / "exported").exists()
