@@ -5,7 +5,7 @@ import pytest
 from tests.support import Case, assert_ran, flags, keys, launch, small_job
 from torchtitan_like.config import load_config
 from torchtitan_like.estimate.share import share_of
-from torchtitan_like.estimate.traffic import traffic
+from torchtitan_like.tools.plan.traffic import traffic
 
 pytestmark = pytest.mark.slow
 

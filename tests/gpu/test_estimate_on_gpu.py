@@ -16,7 +16,7 @@ from torchtitan_like import machine
 from torchtitan_like.config import load_config
 from torchtitan_like.estimate import GIB, worst_memory
 from torchtitan_like.estimate.constants import find_gpu
-from torchtitan_like.estimate.speed import Cluster, step_time
+from torchtitan_like.tools.plan.speed import Cluster, step_time
 
 EVERY_JOB = keys(
     training__seq_len=8192,

@@ -21,8 +21,8 @@ from torchtitan_like.estimate import GIB, activations
 from torchtitan_like.estimate.advice import changed, ways_to_fit
 from torchtitan_like.estimate.constants import GPUS
 from torchtitan_like.estimate.share import distinct_ranks, share_of
-from torchtitan_like.estimate.speed import Cluster, step_time
 from torchtitan_like.log import log
+from torchtitan_like.tools.plan.speed import Cluster, step_time
 
 H100 = GPUS["H100"]
 LLAMA_8B = keys(model__flavor="8B", training__seq_len=8192, batch=1, compile__enable=True)

@@ -1,7 +1,4 @@
-"""What a job costs, by arithmetic alone. Nothing here imports torch.
-
-The trainer uses the counts and the memory. `traffic` and `speed` are the planner's.
-"""
+"""What a job costs in parameters, FLOPs and memory, by arithmetic alone and without torch."""
 
 from torchtitan_like.estimate.constants import GIB, peak_flops
 from torchtitan_like.estimate.counts import flops_per_token, parameter_count

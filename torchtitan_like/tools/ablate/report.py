@@ -7,9 +7,9 @@ from typing import Any
 
 from torchtitan_like.estimate import parameter_count
 from torchtitan_like.estimate.advice import as_flags
-from torchtitan_like.estimate.traffic import AXES
 from torchtitan_like.tools.ablate.results import Result
 from torchtitan_like.tools.ablate.study import Study
+from torchtitan_like.tools.plan.traffic import AXES
 from torchtitan_like.tools.tables import as_columns, size_text
 
 _COLUMNS = [

@@ -18,10 +18,10 @@ from torchtitan_like.errors import UserError, did_you_mean
 from torchtitan_like.estimate import GIB, parameter_count, usable_memory
 from torchtitan_like.estimate.advice import Changes, changed
 from torchtitan_like.estimate.constants import GPUS, find_gpu
-from torchtitan_like.estimate.speed import Cluster
 from torchtitan_like.tools.plan import search as keys
 from torchtitan_like.tools.plan import show
 from torchtitan_like.tools.plan.search import Layout, Search, find_layouts
+from torchtitan_like.tools.plan.speed import Cluster
 
 _MAX_GPUS = 2**20
 _LAYOUT_KEYS = ("parallelism.", "activation_checkpoint.", keys.OFFLOAD, keys.LOCAL_BATCH)

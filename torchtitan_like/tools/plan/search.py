@@ -13,7 +13,7 @@ from torchtitan_like.errors import UserError
 from torchtitan_like.estimate import Memory, usable_memory, worst_memory
 from torchtitan_like.estimate.advice import Changes, changed
 from torchtitan_like.estimate.share import gpu_itemsize
-from torchtitan_like.estimate.speed import Cluster, Timing, step_time
+from torchtitan_like.tools.plan.speed import Cluster, Timing, step_time
 
 REPLICATE = "parallelism.data_parallel_replicate_degree"
 SHARD = "parallelism.data_parallel_shard_degree"

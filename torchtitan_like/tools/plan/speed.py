@@ -14,7 +14,7 @@ from torchtitan_like.estimate.share import (
     reshards,
     share_of,
 )
-from torchtitan_like.estimate.traffic import AXES, Transfer, bytes_by_axis, traffic
+from torchtitan_like.tools.plan.traffic import AXES, Transfer, bytes_by_axis, traffic
 
 
 @dataclass(frozen=True)
