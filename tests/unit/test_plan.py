@@ -112,6 +112,7 @@ def test_the_hardware_matters(capsys):
         ("--gpus 1 --gpu H1000", "not known. Did you mean H100"),
         ("--gpus 1 --gpu A100 --fp8.enable", "A100 has no FP8"),
         ("--gpus 1 --training.seq_lenn 4", "Did you mean training.seq_len"),
+        ("--gpus 2 --experimental.pipeline_parallel_microbatches 4", "microbatches cannot be held"),
     ],
 )
 def test_a_refusal_says_why(line, message):

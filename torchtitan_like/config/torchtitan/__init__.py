@@ -4,8 +4,8 @@
 `defaults` says what differs where a file is silent. No other module reads those keys.
 """
 
-from torchtitan_like.config.torchtitan.keys import THEIR_KEYS, present_name
+from torchtitan_like.config.torchtitan.keys import MICROBATCHES, THEIR_KEYS, present_name
 from torchtitan_like.config.torchtitan.tables import key_tables
 from torchtitan_like.config.torchtitan.translate import translate
 
-__all__ = ["THEIR_KEYS", "key_tables", "present_name", "translate"]
+__all__ = ["MICROBATCHES", "THEIR_KEYS", "key_tables", "present_name", "translate"]

@@ -13,7 +13,7 @@ from typing import Any
 from torchtitan_like.config import Config
 from torchtitan_like.config.load import KEYS, read_config
 from torchtitan_like.config.sources import read_flags
-from torchtitan_like.config.torchtitan import present_name
+from torchtitan_like.config.torchtitan import MICROBATCHES, present_name
 from torchtitan_like.errors import UserError, did_you_mean
 from torchtitan_like.estimate import GIB, parameter_count, usable_memory
 from torchtitan_like.estimate.advice import Changes, changed
@@ -134,6 +134,11 @@ def _job(written: Config, gpus: int) -> Config:
 def _held(written: Config, words: list[str]) -> Changes:
     """The parts of the layout that flags set, also under one of torchtitan's older names."""
     names = [present_name(flag) for flag in read_flags(words)]
+    if MICROBATCHES in names:  # the flags to paste would contradict it
+        raise UserError(
+            f"--{MICROBATCHES} cannot be held while the batch is searched. Give "
+            f"--{keys.MICROBATCH} and --{keys.LOCAL_BATCH} instead."
+        )
     return {
         name: attrgetter(name)(written)
         for name in names
