@@ -42,7 +42,7 @@ def test_a_study_goes_on_past_what_fails_and_skips_what_has_finished(tmp_path):
         {"name": "one"},
         {"name": "illegal", "ranks": 4} | keys(tp=4),
         {"name": "fails"} | keys(profiling__enable_memory_snapshot=True),
-        {"name": "tp", "ranks": 2} | keys(tp=2),
+        {"name": "tp", "ranks": 2} | keys(tp=2, validation__enable=True),
     ]
     done = run_python(*write_study(tmp_path, variants))
     assert done.returncode == 0, done.stderr
@@ -54,7 +54,10 @@ def test_a_study_goes_on_past_what_fails_and_skips_what_has_finished(tmp_path):
     assert fails["reason"].startswith("profiling.enable_memory_snapshot")
     assert fails["reason"] in done.stdout
     assert float(tp["loss_gap"]) < 1e-5
-    assert float(tp["final_loss"]) == read_metrics(tmp_path / "out" / tp["folder"])[-1]["loss"]
+    last = read_metrics(tmp_path / "out" / tp["folder"])[-1]
+    assert (float(tp["final_loss"]), float(tp["val_loss"])) == (last["loss"], last["val_loss"])
+    assert one["val_loss"] == ""
+    assert f"{last['val_loss']:.4f}" in done.stdout
     # Twelve collectives of 256 x 64 floats, three norms' gradients, and three floats for a token.
     assert (one["tp_bytes"], int(tp["tp_bytes"])) == ("0", 4 * (12 * 256 * 64 + 3 * 64 + 3 * 256))
 

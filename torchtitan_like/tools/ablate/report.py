@@ -17,7 +17,7 @@ _COLUMNS = [
     *("tokens_per_second", "tokens_per_second_min", "tokens_per_second_max", "peak_memory_gib"),
     *("collectives", "collective_bytes", *(f"{axis}_bytes" for axis in AXES)),
     *("final_loss", "loss_gap", "grad_norm_gap", "flagged"),
-    *("device", "overrides", "reason", "folder"),
+    *("device", "overrides", "reason", "folder", "val_loss"),
 ]
 
 
@@ -79,7 +79,8 @@ def as_markdown(study: Study, results: list[Result], plots: dict[str, str]) -> s
 
 def _summary(study: Study, results: list[Result]) -> list[list[str]]:
     heads = ["variant", "status", "ranks", "tokens/s", "range", "peak GiB", "collectives", "bytes"]
-    rows = [[*heads, "last loss", "loss gap", "norm gap"]]
+    validated = any(result.val_loss is not None for result in results)
+    rows = [[*heads, "last loss", *["val loss"] * validated, "loss gap", "norm gap"]]
     for result in results:
         baseline, status = result.variant.name == study.baseline, str(result.outcome.status)
         if result.finished:
@@ -90,6 +91,8 @@ def _summary(study: Study, results: list[Result]) -> list[list[str]]:
             row += [f"{result.speed:,.0f}", f"{min(result.speeds):,.0f}-{max(result.speeds):,.0f}"]
             row += [f"{result.peak_memory_gib:.2f}", f"{calls:,}", size_text(size)]
             row.append(f"{result.losses[-1]:.4f}")
+            if validated:
+                row.append("" if result.val_loss is None else f"{result.val_loss:.4f}")
             if result.loss_gaps and not baseline:
                 row += [f"{max(result.loss_gaps):.1e}", f"{max(result.grad_norm_gaps):.1e}"]
         rows.append(row + [""] * (len(rows[0]) - len(row)))
@@ -116,6 +119,7 @@ def _row(study: Study, result: Result) -> dict[str, Any]:
             sizes = (size for (on, _), (_, size) in result.collectives.items() if on == axis)
             row[f"{axis}_bytes"] = sum(sizes)
         row["final_loss"], row["device"] = result.losses[-1], result.outcome.facts["device"]
+        row["val_loss"] = result.val_loss
     if result.loss_gaps:
         row["loss_gap"], row["grad_norm_gap"] = max(result.loss_gaps), max(result.grad_norm_gaps)
         row["flagged"] = result.flagged

@@ -37,6 +37,14 @@ class Result:
         return [math.nan if line["loss"] is None else line["loss"] for line in self.outcome.steps]
 
     @property
+    def val_loss(self) -> float | None:
+        """After the last step. None without validation."""
+        last = self.outcome.steps[-1] if self.finished else {}
+        if "val_loss" not in last:
+            return None
+        return math.nan if last["val_loss"] is None else last["val_loss"]
+
+    @property
     def collectives(self) -> dict[tuple[str, str], list[int]]:
         """(axis, op) -> [calls, bytes] in a step, on the rank that moves the most bytes."""
         ranks = (
