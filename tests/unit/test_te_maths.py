@@ -1,6 +1,7 @@
 """A TE block, and an export, refuse a model that is no longer Llama."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ ROTATE, ATTEND, BLOCK = model.rotate, model.causal_attention, model.Block.forwar
 
 
 def check(**settings):
-    job = keys(model__block="te_layer", model__n_layers=4, **settings)
+    job = keys(model__block="te_layer", model__n_layers=4, model__head_dim=64, **settings)
     check_te_maths(load_config(flags(job)).model, 256)
 
 
@@ -35,14 +36,24 @@ def no_rope_in_the_last(self, x, cos, sin):
     return BLOCK(self, x, *((cos**0, sin * 0) if last else (cos, sin)))
 
 
+def rope_on_32_values(x, cos, sin):
+    turned = ROTATE(x[..., :32], cos[..., :16], sin[..., :16])
+    return torch.cat([turned, x[..., 32:]], dim=-1)
+
+
 CHANGES = {
     "gelu": (model.FeedForward, "forward", lambda m, x: m.w2(F.gelu(m.w1(x)) * m.w3(x))),
     "window": (model, "causal_attention", partial(by_hand, window=200)),
     "soft cap": (model, "causal_attention", partial(by_hand, cap=50)),
     "rope the other way": (model, "rotate", lambda x, cos, sin: ROTATE(x, cos, -sin)),
-    "norm without weights": (model, "rotate", lambda x, *a: ROTATE(F.rms_norm(x, [16]), *a)),
+    "norm without weights": (
+        model,
+        "rotate",
+        lambda x, *a: ROTATE(F.rms_norm(x, x.shape[-1:]), *a),
+    ),
     "dropout": (model, "causal_attention", lambda *qkv: F.dropout(ATTEND(*qkv), 0.01)),
     "stopped gradient": (model, "causal_attention", lambda q, k, v: ATTEND(q, k.detach(), v)),
+    "rope on part of a head": (model, "rotate", rope_on_32_values),
     "one layer": (model.Block, "forward", no_rope_in_the_last),
 }
 
@@ -70,10 +81,19 @@ def test_the_same_maths_pass_however_written_and_leave_the_seed_alone(monkeypatc
 
 
 FORWARD = model.Llama.forward
+
+
+def each_block_twice(self, *given):
+    twice = {f"{name}{x}": block for x in "ab" for name, block in self.layers.items()}
+    with patch.dict(self._modules, layers=torch.nn.ModuleDict(twice)):
+        return FORWARD(self, *given)
+
+
 OTHER_ENDS = {
     "embedding": (torch.nn.Embedding, "forward", lambda m, ids: 8 * F.embedding(ids, m.weight)),
     "logits": (model.Llama, "forward", lambda *given: 30 * torch.tanh(FORWARD(*given) / 30)),
-    "layers.0": CHANGES["gelu"],
+    "between": (model.Llama, "forward", each_block_twice),
+    "block": CHANGES["gelu"],
 }
 
 
@@ -83,5 +103,5 @@ def test_an_export_refuses_other_maths_outside_the_blocks_too(name, tied, monkey
     shape = load_config(flags(keys(model__tie_embeddings=tied))).model
     check_is_llama(shape, 32)
     monkeypatch.setattr(*OTHER_ENDS[name])
-    with pytest.raises(UserError, match=f"this model's {name} differ"):
+    with pytest.raises(UserError, match="layers.0" if name == "block" else "outside its blocks"):
         check_is_llama(shape, 32)

@@ -18,7 +18,7 @@ from torchtitan_like.errors import UserError
 from torchtitan_like.fp8.fused import MATRICES, NORMS
 from torchtitan_like.model import Llama, rope_angles
 
-_NARROW = {"dim": 32, "n_heads": 2, "n_kv_heads": 2, "head_dim": 16, "ffn_dim": 48, "vocab_size": 8}
+_NARROW = {"dim": 32, "n_heads": 2, "n_kv_heads": 2, "ffn_dim": 48, "vocab_size": 8}
 _TOLERANCE = 1e-3  # in fp32, where equal maths agree within 1e-5
 
 
@@ -44,8 +44,13 @@ def narrow_model(shape: Model) -> Iterator[Llama]:
 def block_difference(shape: Model, seq_len: int) -> str | None:
     """The first block whose parameters, result or gradients are not Llama's, and which it is.
 
-    To keep it quick, only the first two blocks get a long sample, for a window to show.
+    A long sample makes a window show. To keep that quick, two blocks get it, with small heads.
     """
+    short = _first_difference(shape, min(seq_len, 64), shape.n_layers)
+    return short or _first_difference(replace(shape, head_dim=16), min(seq_len, 8192), 2)
+
+
+def _first_difference(shape: Model, tokens: int, blocks: int) -> str | None:
     differences: list[str] = []
 
     def compare(name: str, block: nn.Module, inputs: tuple, out: Tensor) -> Tensor:
@@ -54,12 +59,10 @@ def block_difference(shape: Model, seq_len: int) -> str | None:
         return torch.randn_like(out).requires_grad_()  # each block is tried at the same scale
 
     with narrow_model(shape) as model:
+        model.layers = nn.ModuleDict(dict(islice(model.layers.items(), blocks)))
         for name, block in model.layers.items():
             block.register_forward_hook(partial(compare, name))
-        for most_tokens in (64, 8192):
-            positions = torch.arange(min(seq_len, most_tokens))[None]
-            model(torch.randint(model.shape.vocab_size, positions.shape), positions)
-            model.layers = nn.ModuleDict(dict(islice(model.layers.items(), 2)))
+        model(torch.randint(model.shape.vocab_size, (1, tokens)), torch.arange(tokens)[None])
     return next(iter(differences), None)
 
 
