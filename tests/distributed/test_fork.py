@@ -71,3 +71,20 @@ def test_the_fork_resumes_and_samples_but_is_not_exported_as_a_llama(fork, tmp_p
     done = python(fork, "scripts/export_hf.py", tmp_path / "run", tmp_path / "exported")
     assert "layers.0 differs in attention.k_norm.weight" in done.stderr
     assert not (tmp_path / "exported").exists()
+    done = python(fork, "train.py", *flags(job), "--training.steps=4")
+    assert "absent here" in done.stderr
+    assert "model.qk_norm is False here and True there" in done.stderr
+
+
+def test_a_forks_key_comes_back_unset_and_is_not_ignored_by_other_code(fork, tmp_path):
+    own = shutil.copytree(fork, tmp_path / "own")
+    schema, field = own / "torchtitan_like/config/schema.py", "    qk_norm: bool"
+    cap = '    cap: float | None = key(2.0, "A cap.")\n'
+    schema.write_text(schema.read_text().replace(field, cap + field))
+    job = flags(small_job(tmp_path, keys(checkpoint__enable=True)))
+    for steps in (1, 2):
+        done = python(own, "train.py", *job, "--model.cap=", f"--training.steps={steps}")
+        assert done.returncode == 0, done.stderr
+    assert "trained otherwise" not in done.stderr
+    done = run_python("scripts/export_hf.py", tmp_path / "run", tmp_path / "exported")
+    assert re.search(r"model\.(cap|qk_norm) .* not a known key", done.stderr)

@@ -16,9 +16,9 @@ Source = Stored | HuggingFaceFolder
 def check_model(source: Source, model: Model) -> None:
     """Sizes must match. The rest may change, as RoPE does when a context is extended."""
     differences = {
-        name: f"model.{name} is {getattr(model, name)} here and {value} there"
+        name: f"model.{name} is {getattr(model, name, 'not a key')} here and {value} there"
         for name, value in source.shape.items()
-        if getattr(model, name) != value
+        if getattr(model, name, None) != value
     }
     if model.rope_scaling_factor == source.shape["rope_scaling_factor"] == 1:
         differences.pop("rope_original_seq_len", None)  # it means nothing without scaling
@@ -27,16 +27,17 @@ def check_model(source: Source, model: Model) -> None:
         fix = "Use its shape, or a new job.dump_folder"
         fix = fix if isinstance(source, Stored) else 'model.flavor = "hf" takes its shape'
         raise UserError(f"{source.folder} holds another model: {'; '.join(fatal)}. {fix}.")
-    for text in differences.values():
-        log.warning(f"The weights of {source.folder} were trained otherwise: {text}.")
     ours, theirs = parameter_shapes(model), source.weight_shapes
     for name in ours | theirs:
         if ours.get(name) != theirs.get(name):
             raise UserError(
                 f"{source.folder} does not fit the model: {name} is {ours.get(name, 'absent')} "
                 f"here and {theirs.get(name, 'absent')} there. Check that the folder is complete, "
-                "and from the same model code."
+                "and from the same model code and keys."
+                + "".join(f" {text}." for text in differences.values())
             )
+    for text in differences.values():
+        log.warning(f"The weights of {source.folder} were trained otherwise: {text}.")
 
 
 def check_tokenizer(source: Source, config: Config, corpus: Corpus) -> bool:

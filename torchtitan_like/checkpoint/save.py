@@ -40,9 +40,10 @@ from torchtitan_like.data import Corpus
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.estimate import GIB
 from torchtitan_like.log import log
+from torchtitan_like.optim.rule import STATE
 from torchtitan_like.world import World
 
-_BYTES_PER_PARAMETER = 12  # an fp32 master and two moments
+_BYTES_PER_PARAMETER = 4 * (1 + len(STATE))  # the master and the state, in fp32
 
 
 class Saver:

@@ -14,8 +14,9 @@ from torchtitan_like.checkpoint.files import THREADS, Damaged, Sums, new_file, r
 from torchtitan_like.checkpoint.tensors import Reader
 from torchtitan_like.config.keys import FROM_FLAVOR, keys_of
 from torchtitan_like.config.schema import Model
-from torchtitan_like.config.sources import dotted
+from torchtitan_like.config.sources import Setting, dotted
 from torchtitan_like.config.toml_file import read_toml
+from torchtitan_like.config.values import typed_value
 from torchtitan_like.data import Tokenizer, load_tokenizer
 from torchtitan_like.errors import UserError
 
@@ -95,12 +96,15 @@ class Stored:
 
     @property
     def shape(self) -> dict[str, Any]:
-        """The keys that say what the model computes. One that is newer than it has its default."""
-        shape = {}
+        """The keys that say what the model computes, with any that this code lacks."""
+        own = {k: v for k, v in self.settings.items() if k.startswith("model.")}
+        shape = {name.removeprefix("model."): value for name, value in own.items()}
         for key in keys_of(Model):
-            default = None if key.default is FROM_FLAVOR else key.default
-            value = self.settings.get(f"model.{key.name}", default)
-            shape[key.name] = tuple(value) if isinstance(value, list) else value
+            if key.name not in shape:  # unset, or newer than the checkpoint
+                shape[key.name] = None if key.default is FROM_FLAVOR else key.default
+            elif key.name not in _NOT_MATHS:
+                setting = Setting(shape[key.name], str(self.folder / CONFIG))
+                shape[key.name] = typed_value(key, setting)
         return {name: value for name, value in shape.items() if name not in _NOT_MATHS}
 
     @property

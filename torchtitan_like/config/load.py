@@ -5,6 +5,7 @@ import difflib
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 
@@ -51,12 +52,21 @@ def read_config(argv: Sequence[str]) -> Config:
 
 def to_toml(config: Config) -> str:
     """A file that stands alone: loading it gives the same run."""
-    table = dataclasses.asdict(
-        config, dict_factory=lambda pairs: {name: v for name, v in pairs if v is not None}
-    )
+    table = _as_table(config)
     for name in _DIRECTIVES:
         table["job"].pop(name, None)
     return tomli_w.dumps(table)
+
+
+def _as_table(section: Any) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        if dataclasses.is_dataclass(value):
+            table[field.name] = _as_table(value)
+        elif value is not None or field.default is not None:  # left out, it would get its default
+            table[field.name] = "" if value is None else value
+    return table
 
 
 def _world_size() -> int:
