@@ -70,10 +70,7 @@ def offload_share(config: Config, world: World) -> float:
 
 def check_memory(config: Config, world: World) -> None:
     """Refuse a job that surely cannot fit, and warn of one that is estimated not to."""
-    if config.activation_checkpoint.mode == "auto":
-        config, layers = fit_recompute(config, world), config.model.n_layers
-        count = sum(map(config.activation_checkpoint.covers, range(layers)))
-        log.info(f"recomputing {count} of {layers} blocks")
+    asked, config = config.activation_checkpoint.mode, fit_recompute(config, world)
     itemsize = compute_dtype(config.training, world.device).itemsize
     share, room = offload_share(config, world), _room(world)
     floor = estimate.memory_floor(config, itemsize, world.pp.get_local_rank(), share)
@@ -105,6 +102,9 @@ def check_memory(config: Config, world: World) -> None:
             f"This job will probably run out of memory: a rank needs an estimated "
             f"{likely / GIB:.1f} GiB, and can use {usable / GIB:.1f}. {_ways_to_fit(config, world)}"
         )
+    if asked == "auto":
+        count = sum(map(config.activation_checkpoint.covers, range(config.model.n_layers)))
+        log.info(f"recomputing {count} of {config.model.n_layers} blocks")
     if config.optimizer.offload != "none":
         log.info(
             f"offloading {share:.0%} of the optimizer's state: {floor.host / GIB:.1f} GiB a rank"

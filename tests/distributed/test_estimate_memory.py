@@ -64,11 +64,11 @@ class _FusedNorm(torch.autograd.Function):
 
 @contextmanager
 def peak_bytes():
-    """The most that the allocator held, from before the model until `train` waits at its end."""
+    """The most that the allocator held, from before the model until its one update is done."""
     notes, profiler = [], profile(activities=[ProfilerActivity.CPU], profile_memory=True)
     with (
         patch.object(F, "rms_norm", _FusedNorm.apply),
-        patch.object(Optimizer, "wait", lambda self: profiler.stop()),
+        patch.object(Optimizer, "zero_grad", lambda self: profiler.stop()),
     ):
         profiler.start()
         yield notes
