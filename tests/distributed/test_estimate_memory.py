@@ -1,5 +1,6 @@
 """The memory estimate beside the CPU allocator's own record of real steps."""
 
+import gc
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -65,6 +66,7 @@ class _FusedNorm(torch.autograd.Function):
 @contextmanager
 def peak_bytes():
     """The most that the allocator held, from before the model until its one update is done."""
+    gc.collect()  # or the last job's tensors would be freed within this one's record
     notes, profiler = [], profile(activities=[ProfilerActivity.CPU], profile_memory=True)
     with (
         patch.object(F, "rms_norm", _FusedNorm.apply),
@@ -98,5 +100,5 @@ def test_the_estimate_is_near_the_real_peak_and_the_floor_below_it(ranks, tmp_pa
     print(ratios)
     for (name, _), ratio in ratios.items():
         # gloo's threads let go of a collective's buffers in their own time, which moves the real
-        # peak by a tenth from run to run.
-        assert abs(ratio - 1) < (0.25 if name in ("fsdp", "tp", "cp") else 0.1), ratios
+        # peak by some 5% from run to run.
+        assert abs(ratio - 1) < (0.15 if name in ("fsdp", "tp", "cp") else 0.1), ratios
