@@ -11,9 +11,9 @@ from torchtitan_like.checkpoint.state import parameter_shapes
 from torchtitan_like.checkpoint.stored import CONFIG, MANIFEST, Stored
 from torchtitan_like.config import load_config
 from torchtitan_like.config.schema import Model
-from torchtitan_like.config.values import as_toml
 from torchtitan_like.data import Tokenizer, load_tokenizer
 from torchtitan_like.errors import UserError
+from torchtitan_like.estimate.advice import as_flags
 from torchtitan_like.log import log
 from torchtitan_like.tools.arguments import Parser
 
@@ -37,10 +37,7 @@ def open_trained(path: str | Path, tokenizer_path: str | None = None) -> Trained
     log.info(f"Checking {folder}.")
     stored = Stored(folder)
     stored.verify(weights_only=True)
-    flags = [
-        f"--model.{name}={as_toml(value) if isinstance(value, tuple) else value}"
-        for name, value in stored.shape.items()
-    ]
+    flags = as_flags({f"model.{name}": value for name, value in stored.shape.items()})
     if stored.settings.get("model.flavor") == "hf":
         flags.append("--model.flavor=hf")
     seq_len = stored.settings.get("training.seq_len")

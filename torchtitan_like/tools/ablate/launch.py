@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -18,6 +17,7 @@ import psutil
 from torchtitan_like.config import to_toml
 from torchtitan_like.errors import writing
 from torchtitan_like.tools.ablate.study import Options, Variant
+from torchtitan_like.tools.processes import trainer_environment
 
 _ENTRY = "torchtitan_like.tools.ablate.counted"
 _OTHER_LAUNCHES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
@@ -54,10 +54,7 @@ def read_finished(variant: Variant, folder: Path) -> Outcome | None:
 
 def run_variant(variant: Variant, options: Options, folder: Path) -> Outcome:
     assert variant.config is not None
-    package_parent = str(Path(__file__).parents[3])
-    env = {name: value for name, value in os.environ.items() if name not in _OTHER_LAUNCHES}
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [package_parent, env.get("PYTHONPATH")]))
-    env.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    env = {k: v for k, v in trainer_environment().items() if k not in _OTHER_LAUNCHES}
     if options.cpu:
         env["CUDA_VISIBLE_DEVICES"] = ""
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={variant.ranks}"]

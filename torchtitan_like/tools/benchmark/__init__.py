@@ -19,6 +19,7 @@ from torchtitan_like.errors import UserError, writing
 from torchtitan_like.estimate import GIB
 from torchtitan_like.log import log
 from torchtitan_like.tools.arguments import Parser
+from torchtitan_like.tools.processes import trainer_environment
 
 _8B = "--model.flavor 8B --training.seq_len 8192"
 WORKLOADS = {
@@ -133,16 +134,13 @@ def _run(
     workload: str, trainer: str, module: str, flags: list[str], warm_up: int, folder: Path
 ) -> Result:
     """Each run has a process of its own, so that none inherits another's memory or caches."""
-    package_parent = str(Path(__file__).parents[3])
-    search_path = os.pathsep.join(filter(None, [package_parent, os.environ.get("PYTHONPATH")]))
-    env = {"PYTORCH_ALLOC_CONF": "expandable_segments:True", **os.environ}
     command = [sys.executable, "-m", module, *flags, f"--job.dump_folder={folder}"]
     log.info(f"running {trainer} on {workload}")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "log.txt").open("w") as output:
             process = subprocess.Popen(
-                command, env=env | {"PYTHONPATH": search_path}, stdout=output, stderr=output
+                command, env=trainer_environment(), stdout=output, stderr=output
             )
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
