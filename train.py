@@ -80,6 +80,7 @@ def build(config: Config, world: World | None = None) -> Trainer:
 
     models = list(parts.values())
     weights = make_weights(models, config, world, offload_share(config, world))
+    fp8.arrange_weights(models, config)
     casts = fp8.parameter_casts(models, config, world)
     optimizer = Optimizer(weights, models, casts, config, world)
     step = make_step(parts, plan, config, world, dtype)

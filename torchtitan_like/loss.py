@@ -47,7 +47,9 @@ def chunk_loss(
         logits = GatherForAll.apply(logits, 1, tp)[:, :vocab_size]
     logits = logits.float()
     ids = torch.arange(logits.shape[1], device=logits.device) + (tp.rank * width if split else 0)
-    log_z = logits.logsumexp(dim=1)
+    # Written out, since Inductor then finds the maximum and the sum in one pass.
+    top = logits.detach().amax(dim=1, keepdim=True)
+    log_z = ((logits - top).exp().sum(dim=1, keepdim=True).log() + top)[:, 0]
     # A mask, not a gather: its gradient fuses with the softmax's instead of being scattered.
     label_logit = torch.where(ids == labels[:, None], logits, 0).sum(dim=1)
     if split:
@@ -56,15 +58,27 @@ def chunk_loss(
     return torch.where(labels != IGNORE, token_loss(log_z, label_logit), 0).sum()
 
 
+def _scaled(dtype: torch.dtype, scale: Tensor, grad: Tensor) -> Tensor:
+    # Not in place: a zero-bubble schedule runs the backward twice, once for each gradient.
+    return torch.mul(grad, scale.view(1, 1), out=torch.empty_like(grad, dtype=dtype))
+
+
 class Matmuls:
     """The output layer's three matmuls, for one microbatch. `fp8.output` has another set."""
 
     def __init__(self, weight: Tensor, compile: Callable[[Callable], Callable]) -> None:
-        self.weight = weight
+        self.weight, self.compile = weight, compile
         self.weight_grad: Tensor | None = None  # fp32, summed over the chunks
+
+    def start(self, hidden: Tensor) -> None:
+        """Sees all tokens, before the other methods get them chunk by chunk."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden @ self.weight.T
+
+    def loss_and_grad(self, score: Callable, logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        loss = score(logits.requires_grad_(), labels)
+        return loss.detach(), *torch.autograd.grad(loss, logits)
 
     def backward(self, logits_grad: Tensor, hidden: Tensor) -> Tensor:
         """Add to the weight's gradient, and return the gradient of `hidden`."""
@@ -76,6 +90,10 @@ class Matmuls:
         else:
             torch.addmm(self.weight_grad, a, b, out=self.weight_grad, **wide)  # type: ignore[call-overload]
         return logits_grad @ self.weight
+
+    def finish(self) -> tuple[Callable[..., Tensor], list[Any]]:
+        """A function of (the loss's gradient, *tensors) for the weight's, and those tensors."""
+        return partial(self.compile(_scaled), self.weight.dtype), [self.weight_grad]
 
 
 def make_loss(config: Config, world: World, matmuls: type[Matmuls]) -> Callable[..., Tensor]:
@@ -121,24 +139,19 @@ class _ChunkedLoss(torch.autograd.Function):
         size: int,
     ) -> Tensor:
         losses, hidden_grads = [], []
+        layer.start(hidden.detach())
         for x, y in zip(hidden.detach().split(size), labels.split(size), strict=True):
-            logits = layer.logits(x).requires_grad_()
             with torch.enable_grad():
-                loss = score(logits, y)
-                (logits_grad,) = torch.autograd.grad(loss, logits)
-            losses.append(loss.detach())
-            del logits, loss
+                loss, logits_grad = layer.loss_and_grad(score, layer.logits(x), y)
+            losses.append(loss)
             hidden_grads.append(layer.backward(logits_grad, x))
             del logits_grad  # before the next chunk's logits are made
-        ctx.save_for_backward(torch.cat(hidden_grads), layer.weight_grad)
+        ctx.hidden_grad = partial(layer.compile(_scaled), hidden.dtype)
+        ctx.weight_grad, tensors = layer.finish()
+        ctx.save_for_backward(torch.cat(hidden_grads), *tensors)
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        # Not in place: a zero-bubble schedule comes here twice, once for each gradient.
-        dtype = ctx.saved_tensors[0].dtype
-        grads = [
-            torch.mul(grad, scale.view(1, 1), out=torch.empty_like(grad, dtype=dtype))
-            for grad in ctx.saved_tensors
-        ]
-        return *grads, None, None, None, None
+        hidden_grad, *tensors = ctx.saved_tensors
+        return ctx.hidden_grad(scale, hidden_grad), ctx.weight_grad(scale, *tensors), *[None] * 4

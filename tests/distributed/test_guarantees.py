@@ -15,7 +15,8 @@ from tests.support import (
 
 pytestmark = pytest.mark.slow
 
-BF16 = keys(precision="bfloat16", training__steps=1)
+# The first moment is the unclipped gradient.
+BF16 = keys(precision="bfloat16", training__steps=1, training__max_norm=1e9, optimizer__beta1=0)
 BF16_LAYOUTS = {"tp": keys(tp=2, batch=4), "pp": keys(pp=2), "fsdp": keys(batch=4)}
 SELDOM_LOGGED = keys(training__steps=5, metrics__log_freq=10)
 ONE_BLOCK = keys(model__n_layers=1, training__steps=1)
@@ -73,6 +74,14 @@ def test_bf16_computes_in_bf16_with_fp32_masters_and_rope(one, two, name):
         assert not master.equal(master.bfloat16().float())
     for parameter, moment in one["bf16"].tensors["exp_avg"].items():
         assert relative_error(two[f"bf16-{name}"].tensors["exp_avg"][parameter], moment) < 0.03
+
+
+@pytest.mark.parametrize("name", BF16_LAYOUTS)
+def test_bf16_gradients_are_summed_in_fp32(one, two, name):
+    lone, summed = (each.tensors["exp_avg"] for each in (one["bf16"], two[f"bf16-{name}"]))
+    for parameter, grad in summed.items():
+        assert lone[parameter].equal(lone[parameter].bfloat16().float()), parameter
+        assert not grad.equal(grad.bfloat16().float()), parameter
 
 
 @pytest.mark.parametrize("name", ["nan-replicas", "nan-pp"])

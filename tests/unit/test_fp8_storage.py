@@ -14,7 +14,7 @@ from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
 from torchtitan_like.fp8 import support
 from torchtitan_like.fp8.fp8_bytes import Fp8Bytes
-from torchtitan_like.fp8.fused import MATRICES, NORMS, TE_NAMES, stack_rows
+from torchtitan_like.fp8.fused import MATRICES, NORMS, TE_NAMES, stack_rows, store_stacked
 from torchtitan_like.model import Block
 
 
@@ -43,6 +43,32 @@ def test_stacked_matrices_split_as_te_splits_them(block):
     layers = (block.attention.wq, block.attention.wk, block.attention.wv)
     for part, layer in zip(F.linear(x, qkv).split([64, 32, 32], dim=-1), layers, strict=True):
         torch.testing.assert_close(part, layer(x))
+
+
+def test_weights_stored_stacked_are_not_copied_and_get_their_own_gradients(block):
+    parts = [block.get_parameter(name) for name in MATRICES["qkv"]]
+    expected, probe = torch.cat(parts).detach(), torch.randn(128, 64)
+    assert stack_rows(parts).data_ptr() != parts[0].data_ptr()
+    store_stacked(block)
+    stacked = stack_rows(parts)
+    assert stacked.data_ptr() == parts[0].data_ptr() and stacked.equal(expected)
+    stacked.backward(probe)
+    assert torch.cat([part.grad for part in parts]).equal(probe)
+
+    parts[1].detach().fill_(7)  # as an update does
+    assert stack_rows(parts).equal(torch.cat(parts))
+    for others in (parts[::-1], parts[::2]):
+        assert stack_rows(others).equal(torch.cat(others))
+
+
+def test_fp8_bytes_are_stored_stacked_too(block):
+    linears = (block.feed_forward.w1, block.feed_forward.w3)
+    for linear in linears:
+        linear.weight = torch.nn.Parameter(Fp8Bytes(torch.zeros(96, 64).byte(), torch.bfloat16))
+    store_stacked(block)
+    stacked = stack_rows([linear.weight.bytes for linear in linears])
+    linears[1].weight.detach().bytes.fill_(3)  # as a cast does
+    assert stacked[:, 0].tolist() == [0] * 96 + [3] * 96
 
 
 def test_fp8_bytes_stay_bytes_and_refuse_arithmetic():

@@ -31,7 +31,7 @@ def block_bytes(share: Share, fp8: bool) -> float:
 
 def weight_copy_bytes(share: Share, fp8: bool) -> float:
     """A TE block computes with stacked matrices, and with FP8 ones in both layouts."""
-    stacked = share.config.model.dim * (share.q + 2 * share.kv + 2 * share.ffn)
+    stacked = share.config.model.dim * (share.q + 2 * share.kv + 2 * share.ffn) * share.stacks
     if fp8 and share.config.fp8.params:
         return stacked
     return share.itemsize * stacked + (2 * share.block if fp8 else 0)
@@ -61,17 +61,20 @@ def loss_bytes(share: Share) -> tuple[float, float]:
     config, size = share.config, share.itemsize
     layout, dim = config.parallelism, config.model.dim
     hidden = share.tokens * size * dim
-    kept = 4 * share.table + hidden + share.tokens * size * share.stream
+    kept = hidden + share.tokens * size * share.stream
     chunk = min(share.tokens, config.training.loss_chunk_tokens)
     gathered = layout.tensor_parallel_degree if layout.disable_loss_parallel else 1
     # Compiled: logits and their gradient. Eager: also a mask and the softmax's steps in fp32.
     each = 2 * size if config.compile.covers("loss") else size + 16 + 4 * (size < 4)
     logits = chunk * share.vocab * gathered * each
-    if chunk == share.tokens:  # the weight's gradient comes only when the logits have gone
-        logits = max(logits - 4 * share.table, chunk * share.vocab * size)
     if config.fp8.enable and config.fp8.output:
-        # The weight and the logits' gradient in both layouts, and a chunk's part of the sum.
-        logits += 2 * share.table + (size * share.table if chunk < share.tokens else 0)
+        # It keeps the logits' gradient and the hidden states in FP8, and casts the weight twice.
+        kept += share.tokens * (share.vocab + dim)
+        logits += 2 * share.table - chunk * share.vocab * (size - 1)
+    else:
+        kept += 4 * share.table
+        if chunk == share.tokens:  # the weight's gradient comes only when the logits have gone
+            logits = max(logits - 4 * share.table, chunk * share.vocab * size)
     return kept, max(logits, size * share.table) + hidden
 
 

@@ -48,6 +48,11 @@ class Share:
     compiled: bool  # the blocks are
     te: bool
 
+    @property
+    def stacks(self) -> bool:
+        """A TE block copies its matrices to stack them, unless they are whole."""
+        return self.te and (self.fsdp or self.config.parallelism.tensor_parallel_degree > 1)
+
 
 def share_of(config: Config, itemsize: int, rank: int) -> Share:
     model, layout, training = config.model, config.parallelism, config.training

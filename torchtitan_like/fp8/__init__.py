@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchtitan_like.config import Config
 from torchtitan_like.config.stages import plan_stages
+from torchtitan_like.fp8.fused import store_stacked
 from torchtitan_like.fp8.output import Fp8Matmuls
 from torchtitan_like.loss import Matmuls
 from torchtitan_like.model import Llama
@@ -29,6 +30,14 @@ def apply_blocks(model: Llama, config: Config, world: World) -> None:
         from torchtitan_like.fp8.torchao_linear import use_float8_linears
 
         use_float8_linears(model, config, world)
+
+
+def arrange_weights(parts: list[Llama], config: Config) -> None:
+    """Once the parameters have their memory: lay it out as the blocks read it."""
+    if config.model.block != "native":
+        for part in parts:
+            for block in part.layers.values():
+                store_stacked(block)
 
 
 def output_matmuls(config: Config) -> type[Matmuls]:

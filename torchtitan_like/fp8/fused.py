@@ -1,7 +1,13 @@
 """Which of Llama's parameters make up each of TE's. No TE is needed here."""
 
+from itertools import pairwise
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from torchtitan_like.fp8.fp8_bytes import Fp8Bytes
 
 # Rows are stacked on each rank, after the tensor-parallel split, which is how TE expects them:
 # a rank's fc1 is its w1 on top of its w3, and not a slice of the whole w1 on the whole w3.
@@ -31,4 +37,40 @@ TE_NAMES = {
 
 
 def stack_rows(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    if len(parts) == 1:
+        return parts[0]
+    return _Stacked.apply(*parts) if _adjacent(parts) else torch.cat(parts)
+
+
+def store_stacked(block: nn.Module) -> None:
+    """Put each matrix's parts next to each other in memory, so that stacking them copies nothing.
+
+    Only whole parameters can move: FSDP and DTensor own the memory of sharded ones.
+    """
+    for names in MATRICES.values():
+        parts = [block.get_parameter(name) for name in names]
+        if len(parts) > 1 and not isinstance(parts[0], DTensor):
+            field = "bytes" if isinstance(parts[0], Fp8Bytes) else "data"
+            whole = torch.cat([getattr(part, field) for part in parts])
+            for part, rows in zip(parts, whole.split([len(part) for part in parts]), strict=True):
+                setattr(part, field, rows)
+
+
+def _adjacent(parts: list[Tensor]) -> bool:
+    # Neighbours in the allocator are not enough: a view cannot leave its storage.
+    return all(part.is_contiguous() for part in parts) and all(
+        a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+        and a.storage_offset() + a.numel() == b.storage_offset()
+        for a, b in pairwise(parts)
+    )
+
+
+class _Stacked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *parts: Tensor) -> Tensor:
+        ctx.rows = [len(part) for part in parts]
+        return parts[0].data.as_strided((sum(ctx.rows), parts[0].shape[1]), parts[0].stride()).data
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return grad.split(ctx.rows)

@@ -1,13 +1,23 @@
-"""The output layer's three matmuls in FP8, for the chunked loss, with torch's own kernels."""
+"""The output layer's three matmuls in FP8, for the chunked loss, with torch's own kernels.
+
+The logits' gradient is rounded as it is made, and kept at one byte a value. So the weight's
+gradient is one matmul over all tokens, and not a sum in fp32 that each chunk would read and write.
+"""
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchtitan_like.loss import Matmuls
+
+# Always e5m2: most of a softmax is too small for e4m3, and zeros would bias the gradient.
+_GRAD = torch.float8_e5m2
+# The gradient of a summed cross-entropy is within 1, so its scale is known before it is. This one
+# holds sizes from 4e-9 to 14.
+_GRAD_SCALE = 2.0**12
 
 
 class _Cast(NamedTuple):
@@ -18,35 +28,75 @@ class _Cast(NamedTuple):
     unscale: Tensor
 
 
-def _cast(x: Tensor, dtype: torch.dtype) -> _Cast:
-    largest = torch.finfo(dtype).max
+def _cast(x: Tensor) -> _Cast:
+    largest = torch.finfo(torch.float8_e4m3fn).max
     unscale = x.abs().max().float().clamp(min=1e-12) / largest
-    rows = (x.float() * (1 / unscale)).clamp(-largest, largest).to(dtype)
+    rows = (x.float() * (1 / unscale)).clamp(-largest, largest).to(torch.float8_e4m3fn)
     return _Cast(rows, rows.T.contiguous(), unscale)
 
 
-def _product(a: Tensor, b: Tensor, scales: tuple[Tensor, Tensor], dtype: torch.dtype) -> Tensor:
-    """a @ b.T"""
-    return torch._scaled_mm(a, b.T, *scales, out_dtype=dtype)
+class _GradientInFp8(torch.autograd.Function):
+    """Passes the logits on, and gives their gradient to `slot`, which has its shape and dtype."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, slot: Tensor) -> Tensor:
+        return logits.view_as(logits)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
+        scaled = grad.float() * _GRAD_SCALE
+        # Another objective's may be too large. That has to stop the run, and not be clipped.
+        return None, torch.where(scaled.abs() <= torch.finfo(_GRAD).max, scaled, torch.nan).to(
+            _GRAD
+        )
+
+
+def _score_for_slot(score: Callable, logits: Tensor, labels: Tensor, slot: Tensor) -> Tensor:
+    return score(_GradientInFp8.apply(logits, slot), labels)
+
+
+def _transpose(source: Tensor, target: Tensor) -> None:
+    target.copy_(source.T)
+
+
+def _weight_grad(
+    dtype: torch.dtype, scale: Tensor, grad: Tensor, x: Tensor, size: Tensor
+) -> Tensor:
+    return torch._scaled_mm(grad, x.T, scale.float() / _GRAD_SCALE, size, out_dtype=dtype)
 
 
 class Fp8Matmuls(Matmuls):
-    def __init__(self, weight: Tensor, compile: Callable[[Callable], Callable]) -> None:
-        self.cast = compile(_cast)
-        self.dtype = weight.dtype
-        self.w = self.cast(weight, torch.float8_e4m3fn)
-        self.weight_grad: Tensor | None = None
+    def start(self, hidden: Tensor) -> None:
+        self.w, self.x = (self.compile(_cast)(each.data) for each in (self.weight, hidden))
+        self.grad_columns = hidden.new_empty((len(self.weight), len(hidden)), dtype=_GRAD)
+        self.grad_unscale = torch.full_like(self.w.unscale, 1 / _GRAD_SCALE)
+        self.chunk = slice(0, 0)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        self.x = x = self.cast(hidden, torch.float8_e4m3fn)
-        return _product(x.rows, self.w.rows, (x.unscale, self.w.unscale), self.dtype)
+        self.chunk = slice(self.chunk.stop, self.chunk.stop + len(hidden))
+        x, w = self.x, self.w
+        return torch._scaled_mm(
+            x.rows[self.chunk],
+            w.rows.T,
+            x.unscale,
+            w.unscale,
+            out_dtype=hidden.dtype,
+            use_fast_accum=True,  # as TE and torchao do in a forward
+        )
+
+    def loss_and_grad(self, score: Callable, logits: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        slot = logits.new_empty((), dtype=_GRAD).expand_as(logits).detach().requires_grad_()
+        loss = self.compile(_score_for_slot)(score, logits, labels, slot)
+        return loss.detach(), *torch.autograd.grad(loss, slot)
 
     def backward(self, logits_grad: Tensor, hidden: Tensor) -> Tensor:
-        # Always e5m2: most of a softmax is too small for e4m3, and zeros would bias the gradient.
-        grad, x, w = self.cast(logits_grad, torch.float8_e5m2), self.x, self.w
-        weight_grad = partial(_product, grad.columns, x.columns, (grad.unscale, x.unscale))
-        if self.weight_grad is None:
-            self.weight_grad = weight_grad(torch.float32)
-        else:
-            self.weight_grad += weight_grad(self.dtype)
-        return _product(grad.rows, w.columns, (grad.unscale, w.unscale), self.dtype)
+        # `data` hides that it is a view, so that all chunks share one kernel.
+        both = (logits_grad, self.grad_columns[:, self.chunk])
+        self.compile(_transpose)(*(each.view(torch.uint8).data for each in both))
+        return torch._scaled_mm(
+            logits_grad, self.w.columns.T, self.grad_unscale, self.w.unscale, out_dtype=hidden.dtype
+        )
+
+    def finish(self) -> tuple[Callable[..., Tensor], list[Any]]:
+        tensors = [self.grad_columns, self.x.columns, self.x.unscale]
+        return partial(_weight_grad, self.weight.dtype), tensors

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.config import Config
 from torchtitan_like.config.schema import Model
+from torchtitan_like.fp8.te_swiglu import SWIGLU
 from torchtitan_like.model import rope_angles, rotate
 from torchtitan_like.world import World
 
@@ -55,7 +56,7 @@ class TeModules(nn.Module):
         self.layernorm_mlp = te.LayerNormMLP(
             shape.dim,
             shape.ffn_dim,
-            activation="swiglu",
+            activation=SWIGLU,
             set_parallel_mode=True,
             **normed,
             **common,
@@ -94,7 +95,7 @@ class TeLayer(te.TransformerLayer):
             kv_channels=shape.head_dim,
             layernorm_epsilon=shape.norm_eps,
             normalization="RMSNorm",
-            activation="swiglu",
+            activation=SWIGLU,
             hidden_dropout=0.0,
             attention_dropout=0.0,
             self_attn_mask_type="causal",

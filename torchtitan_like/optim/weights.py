@@ -63,6 +63,20 @@ def first_user(name: str) -> str:
     return top if top == "output" else ""  # FSDP gathers the others as the whole model starts
 
 
+def _sum_gradients_in_fp32(parameter: nn.Parameter, config: Config) -> None:
+    if parameter.dtype == torch.float32 or config.parallelism.pipeline_parallel_degree > 1:
+        parameter.grad_dtype = torch.float32  # some schedules add gradients up without hooks
+        return
+
+    def widen(parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        parameter.grad = parameter.grad.float()
+
+    # Only the first is widened. The others are added as they are, which moves half the bytes.
+    parameter.grad_dtype = None
+    parameter.register_post_accumulate_grad_hook(widen)
+
+
 def make_weights(
     parts: list[Llama], config: Config, world: World, offload_share: float
 ) -> list[Weight]:
@@ -102,7 +116,7 @@ def make_weights(
         # A lone bf16 gradient loses nothing by staying bf16.
         if config.accumulates and config.training.gradient_dtype == "float32":
             for parameter in parameters:
-                parameter.grad_dtype = torch.float32
+                _sum_gradients_in_fp32(parameter, config)
         holders = world.size // world.pp.size() // shard_count(first)
         if name == "tok_embeddings.weight" and config.model.tie_embeddings and not has_both_ends:
             holders *= 2

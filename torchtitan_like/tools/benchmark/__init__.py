@@ -40,7 +40,8 @@ VARIANTS = {
     "native-fp8": "--fp8.enable --model.block native",
     "te_modules-fp8": "--fp8.enable --model.block te_modules",
     "te_layer-fp8": "--fp8.enable --model.block te_layer",
-    "fp8-all": "--fp8.enable --fp8.output --fp8.attention dpa --training.loss_chunk_tokens 8192",
+    "fp8-output": "--fp8.enable --fp8.output",
+    "fp8-all": "--fp8.enable --fp8.output --fp8.params --fp8.attention dpa",
 }
 _EVERY_RUN = "--compile.enable --optimizer.lr 3e-4 --metrics.log_freq 5 --training.steps 20"
 

@@ -86,16 +86,16 @@ def _microbatch_seconds(share: Share, gpu: Gpu) -> float:
         if stage.last:
             fp8 = config.fp8.enable and config.fp8.output
             seconds += 6 * share.tokens * share.table / _matmul_rate(share, fp8, gpu)
-            each = (3 * size if config.compile.covers("loss") else 90) + 8 * fp8
+            each = (3 * size if config.compile.covers("loss") else 90) + fp8
             chunks = -(-share.tokens // config.training.loss_chunk_tokens)
-            sums = (14 if fp8 else 4) * chunks * share.table  # of the weight's gradient
+            sums = (7 if fp8 else 4 * chunks) * share.table  # the weight's casts, or its gradient
             seconds += (each * share.tokens * share.vocab + sums) / bandwidth
-    # Bytes moved for each parameter: FSDP copies it in and out, and a sum widens and adds.
+    # Bytes moved for each parameter: FSDP copies it in and out, and a sum adds to it.
     each = 0
     if share.fsdp and config.parallelism.pipeline_parallel_degree == 1:
         each = 2 * size * (1 + reshards(config.parallelism)) + size + 4
     elif config.accumulates:
-        each = 3 * size if config.training.gradient_dtype == "bfloat16" else size + 16
+        each = 3 * size if config.training.gradient_dtype == "bfloat16" else size + 8
     return seconds + each * share.parameters / bandwidth
 
 
@@ -109,7 +109,7 @@ def _block_seconds(share: Share, kind: BlockKind, gpu: Gpu) -> float:
         name = "compiled" if share.compiled else "eager"
     values = share.tokens * (4 * share.stream + 2 * share.q + 2 * share.kv + 3 * share.ffn)
     moved = constants.PASSES[name] * values * share.itemsize
-    if share.te and not (kind.fp8 and config.fp8.params):
+    if share.stacks and not (kind.fp8 and config.fp8.params):
         moved += 1.5 * share.itemsize * share.block  # stacking three quarters of the weights
     rest = moved / (gpu.bandwidth * constants.MEMORY_EFFICIENCY)
     matmuls = 6 * share.tokens * share.block / _matmul_rate(share, kind.fp8, gpu)
