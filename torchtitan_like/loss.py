@@ -46,12 +46,13 @@ def chunk_loss(
         logits = F.pad(logits, (0, width - logits.shape[1]))  # the last rank's part may be short
         logits = GatherForAll.apply(logits, 1, tp)[:, :vocab_size]
     logits = logits.float()
-    ids = torch.arange(logits.shape[1], device=logits.device) + (tp.rank * width if split else 0)
+    ids = torch.arange(logits.shape[1], device=logits.device, dtype=torch.int32)
+    own_labels = labels.int() - (tp.rank * width if split else 0)
     # Written out, since Inductor then finds the maximum and the sum in one pass.
     top = logits.detach().amax(dim=1, keepdim=True)
     log_z = ((logits - top).exp().sum(dim=1, keepdim=True).log() + top)[:, 0]
     # A mask, not a gather: its gradient fuses with the softmax's instead of being scattered.
-    label_logit = torch.where(ids == labels[:, None], logits, 0).sum(dim=1)
+    label_logit = torch.where(ids == own_labels[:, None], logits, 0).sum(dim=1)
     if split:
         log_z = GatherForAll.apply(log_z[None], 0, tp).logsumexp(dim=0)
         label_logit = SumToAll.apply(label_logit, tp)
@@ -103,8 +104,11 @@ def make_loss(config: Config, world: World, matmuls: type[Matmuls]) -> Callable[
     def compile(function: Callable) -> Callable:
         if not config.compile.covers("loss"):
             return function
+        backend = config.compile.backend
+        # The GPU's own exp, good to about 1e-6. With the library's, arithmetic limits the softmax.
+        options: Any = {"use_fast_math": True} if backend == "inductor" else None
         return torch.compile(
-            function, backend=config.compile.backend, fullgraph=True, dynamic=False
+            function, backend=backend, options=options, fullgraph=True, dynamic=False
         )
 
     score = partial(

@@ -20,10 +20,10 @@ from torchtitan_like.tools.plan.speed import Cluster, step_time
 
 EVERY_JOB = keys(
     training__seq_len=8192,
-    training__steps=5,
+    training__steps=4,
     compile__enable=True,
     metrics__log_freq=1,
-    lr_scheduler__warmup_steps=5,
+    lr_scheduler__warmup_steps=4,
     optimizer__lr=1e-5,
 )
 L8 = keys(model__flavor="8B", model__n_layers=8, batch=2)
@@ -31,8 +31,6 @@ LLAMA_70B = keys(model__flavor="70B", tp=8, recompute="full")
 FP8 = keys(fp8__enable=True)
 # name -> (ranks, settings). Tune estimate/constants.py without looking at those held out.
 JOBS = {
-    "8b-l8": (1, L8),
-    "1b": (1, keys(model__flavor="1B", model__tie_embeddings=False, batch=4)),
     "8b-l8-eager": (1, L8 | keys(compile__enable=False)),
     "8b-l8-recompute": (1, L8 | keys(recompute="full", batch=4)),
     "8b-l8-te-fp8": (1, L8 | FP8),

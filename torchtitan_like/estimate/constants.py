@@ -34,6 +34,7 @@ PASSES = {
 }
 HOST_LINK = 46e9  # bytes/s each way at once. Measured.
 HOST_ADAM = 4.6e9  # parameters/s of a node's CPUs. Measured on 16 cores.
+BLOCK_LAUNCH_SECONDS = 4e-3  # the host's, for a compiled block both ways. Measured under TP.
 
 # All assumed.
 FP32_MATMUL = 0.05  # of the BF16 rate: fp32 does not use the tensor cores
@@ -42,7 +43,6 @@ LINK_EFFICIENCY = 0.75  # of a link's nominal speed
 HOP_SECONDS = {"node": 1e-6, "network": 5e-6}  # for each rank of a ring
 COLLECTIVE_SECONDS = 10e-6  # to start one
 ASYNC_TP_HIDES = 0.5  # of tensor parallelism's time on the wire
-BLOCK_LAUNCH_SECONDS = 1.5e-3  # the host's time for a block's forward and backward
 
 
 @dataclass(frozen=True)

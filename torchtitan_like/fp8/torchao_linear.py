@@ -45,6 +45,8 @@ def use_float8_linears(model: Llama, config: Config, world: World) -> None:
     for index, block in model.layers.items():
         if not fp8.covers(int(index), config.model.n_layers):
             continue
+        # Or RMSNorm's backward is fused with a transposed cast, ten times slower (torch 2.11).
+        block.inductor_options = {"triton.mix_order_reduction": False}  # type: ignore[assignment]
         for path, layer in list(block.named_modules(prefix=f"layers.{index}")):
             linears = {n: m for n, m in layer.named_children() if type(m) is nn.Linear}
             chosen = [n for n in linears if not any(s in f"{path}.{n}" for s in fp8.skip_modules)]

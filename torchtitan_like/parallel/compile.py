@@ -24,11 +24,13 @@ def apply_compile(model: Llama, world: World, settings: Compile, layout: Paralle
     """Blocks are all alike, so one compilation serves them all."""
     if not settings.covers("model"):
         return
-    options = _async_tensor_parallel(world) if layout.enable_async_tensor_parallel else None
+    shared = _async_tensor_parallel(world) if layout.enable_async_tensor_parallel else {}
     if layout.zero_bubble:
         # These schedules run a graph's backward twice, so it may not overwrite what it saved.
         torch._functorch.config.donated_buffer = False
     for block in native_blocks(model).values():
+        own = getattr(block, "inductor_options", {}) if settings.backend == "inductor" else {}
+        options = shared | own or None
         forward = torch.compile(
             block.forward, backend=settings.backend, options=options, fullgraph=True, dynamic=False
         )
