@@ -117,6 +117,7 @@ def train(config: Config) -> Trainer:
 
                 report = {"loss": loss, "grad_norm": norm, "lr": lr}
                 if run.held_out and (step % validation.freq == 0 or step == training.steps):
+                    trainer.optimizer.wait()  # the update is on the clock
                     with metrics.paused():
                         size = config.validation_local_batch_size
                         held_out = run.held_out.batches(size, world.dp_rank, world.dp_size)
@@ -130,6 +131,7 @@ def train(config: Config) -> Trainer:
                         "optimizer.lr, warm up for longer, or check the data and the hardware."
                     )
                 if run.saver.is_due(step):
+                    trainer.optimizer.wait()
                     with metrics.paused():
                         run.saver.save(trainer, Progress(step, samples_consumed, skipped))
                     if run.saver.stopping:

@@ -26,7 +26,7 @@ from torchtitan_like import world
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log, start_logging
-from torchtitan_like.optim import offload
+from torchtitan_like.optim import offload, optimizer
 from train import train
 
 
@@ -80,6 +80,7 @@ def run_rank(rank, ranks, folder):
     torch.set_num_threads(1)
     if not torch.cuda.is_available():
         offload.OFFLOAD_CHUNK_VALUES = 5000  # so that a small weight takes several chunks
+        optimizer.PACED_ON = {"cpu"}  # as on a GPU, so that a missing wait reads stale weights
     start_logging()
     if torch.cuda.is_available():
         use_gpu(rank, ranks)

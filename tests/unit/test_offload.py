@@ -75,6 +75,28 @@ def test_each_module_waits_for_its_own_weights(tmp_path, monkeypatch):
     assert waits == [("", 2), ("layers.0", 9), ("layers.1", 9), ("output", 1)]
 
 
+def test_a_paced_update_runs_one_module_ahead_of_the_forward(tmp_path, monkeypatch):
+    left, wait_for = [], offload.Offload.wait_for
+
+    def noted(self, path, *hook_arguments):
+        wait_for(self, path)
+        if hook_arguments:
+            left.append((path, list(self.pending), list(self.queued)))
+
+    monkeypatch.setattr(offload.Offload, "wait_for", noted)
+    monkeypatch.setattr("torchtitan_like.optim.optimizer.PACED_ON", {"cpu"})
+    paced = trained(tmp_path / "a", OFFLOAD | keys(batch=8, training__steps=2))
+    assert left[4:] == [
+        ("", ["layers.0"], ["layers.1", "output"]),
+        ("layers.0", ["layers.1"], ["output"]),
+        ("layers.1", ["output"], []),
+        ("output", [], []),
+    ]
+    resident = trained(tmp_path / "b", keys(batch=8, training__steps=2))
+    for ours, theirs in zip(paced, resident, strict=True):
+        torch.testing.assert_close(ours.master, theirs.master, atol=1e-7, rtol=0)
+
+
 @pytest.mark.parametrize("share", [0, 0.4, 1])
 def test_a_cast_gets_each_steps_new_masters_without_reading_the_host(tmp_path, monkeypatch, share):
     seen = []

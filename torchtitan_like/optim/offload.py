@@ -3,12 +3,15 @@
 The update itself is the one that resident state gets. Three streams form a pipeline over chunks:
 one brings a chunk in, one updates it, and one takes it back. The next forward starts meanwhile, and
 each of its modules waits only for its own weights.
+
+A module's update is launched just before the forward needs it. The GPU copies in the order that it
+is asked to, so the forward's own tokens would wait behind a whole update.
 """
 
 import mmap
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import cycle
 from typing import Any
 
@@ -54,24 +57,28 @@ class Offload:
             for _ in range(OFFLOAD_BUFFERS)
         ]
         self.turns = cycle(self.buffers)
-        # By module: the event after its update, and what that update still reads.
-        self.pending: dict[str, tuple[Any, Any]] = {}
+        # By module: its update or, once launched, the event after it; and what that update reads.
+        self.queued: dict[str, tuple[Callable, tuple]] = {}
+        self.pending: dict[str, tuple[Any, tuple]] = {}
 
-    @contextmanager
-    def module(self, path: str, reads: Any) -> Iterator[None]:
-        """What this block queues runs beside the next forward, and `wait_for(path)` awaits it."""
+    def queue(self, path: str, update: Callable, *reads: Any) -> None:
+        """`update(path, *reads)` runs beside the next forward, and `wait_for(path)` awaits it."""
         for stream in (self.inward, self.updating):
             stream.wait_stream(self.api.current_stream())
-        with self.api.stream(self.updating):
-            yield
-        done = self.api.Event()
-        done.record(self.updating)
-        self.pending[path] = (done, reads)
+        self.queued[path] = (update, reads)
+
+    def launch(self, count: int) -> None:
+        for path in list(self.queued)[:count]:
+            (update, reads), done = self.queued.pop(path), self.api.Event()
+            with self.api.stream(self.updating):
+                update(path, *reads)
+            done.record(self.updating)
+            self.pending[path] = (done, reads)
 
     def stream(
         self, update: Callable, grad: Tensor, state: list[Tensor], copies: list[Tensor]
     ) -> None:
-        """Within `module`: `update(grad, *state, *copies)`, all flat, with `state` on the host."""
+        """In a queued call: `update(grad, *state, *copies)`, all flat, `state` on the host."""
         for start in range(0, len(grad), self.chunk):
             chunk, (buffer, free) = slice(start, start + self.chunk), next(self.turns)
             on_host = [tensor[chunk] for tensor in state]
@@ -92,13 +99,16 @@ class Offload:
         The host waits, not a stream: FSDP gathers on streams of its own, and a host that ran ahead
         would allocate the next gradients while these are still held.
         """
+        while path in self.queued:
+            self.launch(1)
+        self.launch(1)  # the next one, so that the link stays busy
         if path in self.pending:
             self.pending[path][0].synchronize()
             del self.pending[path]
 
     def wait(self) -> None:
         """Until all modules' are, and the state is back on the host."""
-        for path in list(self.pending):
+        for path in [*self.pending, *self.queued]:
             self.wait_for(path)
         for _, free in self.buffers:
             free.synchronize()

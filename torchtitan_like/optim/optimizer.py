@@ -15,6 +15,8 @@ from torchtitan_like.optim.rule import STATE, make_update
 from torchtitan_like.optim.weights import Weight, first_user
 from torchtitan_like.world import World
 
+PACED_ON = {"cuda"}  # where the forward launches an offloaded update, module by module
+
 
 class Optimizer:
     """Updates the masters, and makes the model's copies from them: plain ones, or FP8 `casts`."""
@@ -47,6 +49,8 @@ class Optimizer:
                 wait = partial(self._offload.wait_for, path)
                 # Ahead of FSDP's hook, which gathers these weights.
                 parts[0].get_submodule(path).register_forward_pre_hook(wait, prepend=True)
+        # Ranks may offload different modules, and have to reach a cast's all-reduce together.
+        self._paced = world.device.type in PACED_ON and not (casts and world.stage.size() > 1)
         self.refresh_copies()
 
     def grad_norm(self) -> Tensor:
@@ -64,22 +68,25 @@ class Optimizer:
         update = make_update(self.settings, self._backend, lr, clip, self.updates, self._device)
         self.wait()
         for path, weights in self._modules.items():
+            grads = [weight.grad for weight in weights]
             if self._offload and any(weight.offloaded for weight in weights):
-                with self._offload.module(path, reads=(update, [w.grad for w in weights])):
-                    self._update_module(path, update)
+                self._offload.queue(path, self._update_module, update, grads)
             else:
-                self._update_module(path, update)
+                self._update_module(path, update, grads)
+        if self._offload:
+            self._offload.launch(1 if self._paced else len(self._modules))
         if not self._overlaps:
             self.wait()
 
-    def _update_module(self, path: str, update: Callable) -> None:
+    @torch.no_grad()
+    def _update_module(self, path: str, update: Callable, grads: list[Tensor]) -> None:
         cast, masters = self._casts.get(path), {}
-        for weight in self._modules[path]:
+        for weight, grad in zip(self._modules[path], grads, strict=True):
             masters[weight.name], copies = weight.master, weight.copies
             if cast and weight.offloaded:  # keep the new master, or it would have to come back
                 masters[weight.name] = torch.empty_like(weight.master, device=self._device)
                 copies.append(masters[weight.name])
-            grad, copies = weight.grad.view(-1), [copy.view(-1) for copy in copies]
+            grad, copies = grad.view(-1), [copy.view(-1) for copy in copies]
             state = [tensor.view(-1) for tensor in (weight.master, *weight.state.values())]
             if self._offload and weight.offloaded:
                 self._offload.stream(update, grad, state, copies)
