@@ -226,3 +226,11 @@ def slow_offload():
 
     with patch.multiple(offload, _copy=slowly, OFFLOAD_CHUNK_VALUES=2**17):
         yield
+
+
+@contextmanager
+def compiled_graphs():
+    stats, notes = torch._dynamo.utils.counters["stats"], []
+    before = stats["unique_graphs"]
+    yield notes
+    notes.append(stats["unique_graphs"] - before)

@@ -8,7 +8,7 @@ has all tokens and a part of the features. Outside it has all features, and a pa
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -69,7 +69,7 @@ def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, layout: Parallelism) -
         *parents, name = path.split(".")
         if name in SPLIT_LAYERS:
             enter = getattr(module, "enter", border.enter)  # an FP8 layer has its own way in
-            module.forward = _between(enter, module.forward, border.leave)
+            _override(module, _split_layer, enter=enter, leave=border.leave)
         held = [key for key, _ in module.named_parameters(recurse=False)]
         if not held:
             continue
@@ -85,31 +85,39 @@ def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, layout: Parallelism) -
         if isinstance(module, nn.RMSNorm):
             # A norm that sees only some tokens, or some heads, gets only part of its gradient.
             sees_part = layout.sequence_parallel or any(p in SPLIT_LAYERS for p in parents)
-            module.forward = partial(_norm, module, border.group if sees_part else None)
+            _override(module, _norm, parts=border.group if sees_part else None)
         elif isinstance(module, nn.Embedding):
             module.forward = partial(_embed, module, border)
         elif type(module) is nn.Linear:  # the output layer and FP8 ones take their shard themselves
-            module.forward = partial(_linear, module)
+            _override(module, _linear)
     if model.last:
-        model.norm.forward = _between(lambda x: x, model.norm.forward, border.enter)
+        model.norm.register_forward_hook(lambda _module, _inputs, x: border.enter(x))
 
 
-def _between(before: Callable, forward: Callable, after: Callable) -> Callable:
-    def wrapped(x: Tensor, *rest: Any) -> Tensor:
-        return after(forward(before(x), *rest))
+def _override(module: nn.Module, forward: Callable, **attributes: Any) -> None:
+    """Through its class: Dynamo compiles each block anew if a module has its own `forward`."""
+    module.__class__ = _subclass(type(module), forward)  # type: ignore[arg-type]
+    vars(module).update(attributes)
 
-    return wrapped
+
+@cache
+def _subclass(plain: type[nn.Module], forward: Callable) -> type[nn.Module]:
+    return type(plain.__name__, (plain,), {"forward": forward, "plain_forward": plain.forward})
+
+
+def _split_layer(module: Any, x: Tensor, *rest: Any) -> Tensor:
+    return module.leave(module.plain_forward(module.enter(x), *rest))
 
 
 def _linear(module: nn.Linear, x: Tensor) -> Tensor:
     return F.linear(x, local(module.weight))
 
 
-def _norm(module: nn.RMSNorm, parts: Group | None, x: Tensor) -> Tensor:
+def _norm(module: Any, x: Tensor) -> Tensor:
     weight = local(module.weight)
-    if parts is not None:
+    if module.parts is not None:
         # Summed at once, so a gradient is never left partial for clipping or FSDP to misread.
-        weight = ShareForParts.apply(weight, parts)
+        weight = ShareForParts.apply(weight, module.parts)
     return F.rms_norm(x, module.normalized_shape, weight, module.eps)
 
 
