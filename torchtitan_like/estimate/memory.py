@@ -35,11 +35,6 @@ class Memory:
         return f"{self.total / constants.GIB:,.1f} GiB ({', '.join(kinds)})"
 
 
-def offload_buffers(config: Config) -> int:
-    """They are filled during the backward. That is worth more of them only in a short step."""
-    return OFFLOAD_BUFFERS * (1 if config.accumulates else 3)
-
-
 def usable_memory(config: Config, capacity: float) -> float:
     """What torch's allocator can have of a GPU with `capacity` bytes."""
     layout = config.parallelism
@@ -122,8 +117,7 @@ def peak_memory(config: Config, compute_bytes: int, pipeline_rank: int, offloade
     gradients, kept, buffers = max(_moments(share, gradients), key=sum)
     buffers += _standing_buffers(share)
     if offloaded:
-        chunk = min(OFFLOAD_CHUNK_VALUES, _largest(share))
-        buffers += offload_buffers(config) * STATE_BYTES * chunk
+        buffers += OFFLOAD_BUFFERS * STATE_BYTES * min(OFFLOAD_CHUNK_VALUES, _largest(share))
         buffers += 4 * share.block / share.shards * bool(share.fp8_parameters)  # masters to cast
     tensors = weights + optimizer + gradients + kept + buffers
     overhead = constants.WORKSPACES + constants.ALLOCATOR_SLACK * tensors

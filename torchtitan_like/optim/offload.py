@@ -10,9 +10,9 @@ is asked to, so the forward's own tokens would wait behind a whole update.
 
 import mmap
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -47,17 +47,16 @@ def host_zeros(shape: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 class Offload:
-    def __init__(
-        self, device: torch.device, rows: int, largest: int, buffers: int = OFFLOAD_BUFFERS
-    ) -> None:
+    def __init__(self, device: torch.device, rows: int, largest: int) -> None:
         """For weights of up to `largest` values, with `rows` such tensors each on the host."""
         self.api = torch.get_device_module(device)
         self.inward, self.updating, self.outward = (self.api.Stream() for _ in range(3))
         self.chunk = min(OFFLOAD_CHUNK_VALUES, max(largest, 1))
-        self.buffers = deque(  # the next one first, each with the event that says it is free
-            (torch.empty(rows, self.chunk, device=device), self.api.Event()) for _ in range(buffers)
-        )
-        self.prefetched: list[int] = []  # the host's addresses of what those buffers already hold
+        self.buffers = [  # each with the event that says it is free
+            (torch.empty(rows, self.chunk, device=device), self.api.Event())
+            for _ in range(OFFLOAD_BUFFERS)
+        ]
+        self.turns = cycle(self.buffers)
         # By module: its update or, once launched, the event after it; and what that update reads.
         self.queued: dict[str, tuple[Callable, tuple]] = {}
         self.pending: dict[str, tuple[Any, tuple]] = {}
@@ -80,35 +79,19 @@ class Offload:
         self, update: Callable, grad: Tensor, state: list[Tensor], copies: list[Tensor]
     ) -> None:
         """In a queued call: `update(grad, *state, *copies)`, all flat, `state` on the host."""
-        for chunk, on_host in self._chunks(state):
-            buffer, free = self.buffers[0]
-            self.buffers.rotate(-1)
+        for start in range(0, len(grad), self.chunk):
+            chunk, (buffer, free) = slice(start, start + self.chunk), next(self.turns)
+            on_host = [tensor[chunk] for tensor in state]
             on_device = [row[: len(on_host[0])] for row in buffer]
-            if not self.prefetched or self.prefetched.pop(0) != on_host[0].data_ptr():
-                with self.api.stream(self.inward):
-                    free.wait(self.inward)
-                    _copy(on_device, on_host)
+            with self.api.stream(self.inward):
+                free.wait(self.inward)
+                _copy(on_device, on_host)
             self.updating.wait_stream(self.inward)
             update(grad[chunk], *on_device, *(copy[chunk] for copy in copies))
             self.outward.wait_stream(self.updating)
             with self.api.stream(self.outward):
                 _copy(on_host, on_device)
                 free.record(self.outward)
-
-    def prefetch(self, states: Iterable[list[Tensor]]) -> None:
-        """Fill the buffers with the first chunks of the next update, while the link is idle."""
-        self.wait()
-        chunks = (on_host for state in states for _, on_host in self._chunks(state))
-        self.prefetched = []
-        with self.api.stream(self.inward):
-            for (buffer, _), on_host in zip(self.buffers, chunks, strict=False):
-                _copy([row[: len(on_host[0])] for row in buffer], on_host)
-                self.prefetched.append(on_host[0].data_ptr())
-
-    def _chunks(self, state: list[Tensor]) -> Iterator[tuple[slice, list[Tensor]]]:
-        for start in range(0, state[0].numel(), self.chunk):
-            chunk = slice(start, start + self.chunk)
-            yield chunk, [tensor.view(-1)[chunk] for tensor in state]
 
     def wait_for(self, path: str, *_hook_arguments: Any) -> None:
         """Until this module's copies of its weights are new.

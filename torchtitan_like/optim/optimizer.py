@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.config import Config
-from torchtitan_like.estimate import offload_buffers
 from torchtitan_like.fp8 import Cast
 from torchtitan_like.model import Llama
 from torchtitan_like.optim.offload import Offload
@@ -42,8 +41,7 @@ class Optimizer:
         self._shares = torch.tensor(shares, dtype=torch.float64, device=self._device)
 
         sizes = [weight.master.numel() for weight in weights if weight.offloaded]
-        rows, buffers = 1 + len(STATE), offload_buffers(config)
-        self._offload = Offload(world.device, rows, max(sizes), buffers) if sizes else None
+        self._offload = Offload(world.device, 1 + len(STATE), max(sizes)) if sizes else None
         # An offloaded update runs on into the next forward. A pipeline gathers its weights first.
         self._overlaps = world.pp.size() == 1
         if self._offload and self._overlaps:
@@ -57,9 +55,6 @@ class Optimizer:
 
     def grad_norm(self) -> Tensor:
         """The whole model's, the same on all ranks. Non-finite if any rank's gradient is."""
-        if self._offload:  # the device is still at the backward, and the update comes next
-            offloaded = (weight for weight in self.weights if weight.offloaded)
-            self._offload.prefetch([each.master, *each.state.values()] for each in offloaded)
         # A CPU's long fp32 sums drift, and differently for each way of sharding.
         dtype = torch.float64 if self._device.type == "cpu" else torch.float32
         norms = torch._foreach_norm([weight.grad for weight in self.weights], 2, dtype=dtype)
@@ -103,8 +98,6 @@ class Optimizer:
     @torch.no_grad()
     def refresh_copies(self) -> None:
         """After anything but `step` has written to the masters. All ranks call it together."""
-        if self._offload:
-            self._offload.prefetched.clear()
         for path, weights in self._modules.items():
             for weight in weights:
                 for copy in weight.copies:
