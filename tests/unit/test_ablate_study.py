@@ -166,6 +166,26 @@ def test_the_plots_are_drawn_whatever_the_names(finished_study):
         assert image.imread(output / name).std() > 0.01
 
 
+@pytest.mark.slow
+def test_validation_is_plotted_against_the_baseline(finished_study, monkeypatch):
+    figure = pytest.importorskip("matplotlib.figure").Figure
+    argv, output = finished_study
+    ablate.main(argv)
+    assert not (output / "loss_validation.png").exists()
+
+    for path in output.glob("runs/*/metrics.jsonl"):
+        lines = [json.loads(line) for line in path.read_text().splitlines()]
+        for line in lines[1::2]:
+            line["val_loss"] = line["loss"]
+        path.write_text("\n".join(map(json.dumps, lines)))
+    drawn = {}
+    monkeypatch.setattr(figure, "savefig", lambda self, path, dpi: drawn.update({path.name: self}))
+    ablate.main(argv)
+    base, near, _ = drawn["loss_validation.png"].axes[1].lines
+    assert list(near.get_xdata()) == [2, 4] and list(base.get_ydata()) == [0, 0]
+    assert list(near.get_ydata()) == pytest.approx([100 * 0.005 / 3, 0])
+
+
 def test_a_report_that_is_not_ours_is_left_alone(finished_study, tmp_path):
     (tmp_path / "report.md").write_text("mine")
     with pytest.raises(UserError, match="would be overwritten"):

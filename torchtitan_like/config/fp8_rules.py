@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from torchtitan_like.config.fp8 import Fp8
 from torchtitan_like.config.schema import Config
+from torchtitan_like.log import log
 
 _SIZE_MULTIPLE = {"block": 128, "mxfp8": 32}  # and 16 for the rest
 _DELAYED_KEYS = ("amax_history_len", "amax_algorithm", "margin")
@@ -19,7 +21,21 @@ def resolve(config: Config) -> Config:
         fp8 = replace(fp8, recipe="current" if block == "native" else "delayed")
     if fp8.enable and fp8.format == "auto":
         fp8 = replace(fp8, format="hybrid" if fp8.recipe in ("delayed", "current") else "e4m3")
-    return replace(config, model=replace(config.model, block=block), fp8=fp8)
+    wanted, fp8 = fp8.where_possible, replace(fp8, where_possible=())
+    config = replace(config, model=replace(config.model, block=block), fp8=fp8)
+    for name in wanted if fp8.enable else ():
+        config = _on_if_possible(config, name)
+    return config
+
+
+def _on_if_possible(config: Config, name: str) -> Config:
+    on: Any = "dpa" if name == "attention" else True
+    tried, known = replace(config, fp8=replace(config.fp8, **{name: on})), set(problems(config))
+    for problem in problems(tried):
+        if problem not in known:
+            log.info(f"fp8.{name} stays off: {problem.split('. ')[0]}.")
+            return config
+    return tried
 
 
 def problems(config: Config) -> Iterator[str]:

@@ -47,7 +47,10 @@ def read_config(argv: Sequence[str]) -> Config:
     for name in ("job.extends", "job.config_file"):
         if name in flags and flags[name].value:
             files += _read_chain(find_config(flags[name].value, Path(), name))
-    return fill(Config, with_shape(torchtitan.translate(files, flags)))
+    values = with_shape(torchtitan.translate(files, flags))
+    wanted, written = values["fp8.where_possible"], set(flags).union(*files)
+    values["fp8.where_possible"] = tuple(name for name in wanted if f"fp8.{name}" not in written)
+    return fill(Config, values)
 
 
 def to_toml(config: Config) -> str:

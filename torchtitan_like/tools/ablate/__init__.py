@@ -19,7 +19,7 @@ from torchtitan_like.tools.ablate.study import Study, read_study
 
 Runs = dict[str, tuple[Outcome, Path | None]]  # by name, with the folder inside the output
 
-_PLOTS = ("loss.png", "speed_memory.png")
+_PLOTS = ("loss.png", "speed_memory.png", "loss_validation.png")
 
 
 def main(argv: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""A study's two plots. Only this file needs matplotlib."""
+"""A study's plots. Only this file needs matplotlib."""
 
 import math
 import warnings
@@ -29,6 +29,8 @@ _MAX_LEGEND = 40
 def write_plots(study: Study, finished: list[Result], folder: Path) -> dict[str, str]:
     """File name -> title."""
     plots = {"loss.png": ("Loss", _losses), "speed_memory.png": ("Speed against memory", _speeds)}
+    if any(result.val_losses for result in finished):
+        plots["loss_validation.png"] = ("Validation loss", _validation)
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for file, (_, draw) in plots.items():
@@ -68,7 +70,27 @@ def _losses(figure: Figure, study: Study, results: list[Result]) -> None:
         panel.set(
             title="Gap in loss from the baseline", ylim=(0, 4 * max(largest, tolerance, 1e-7))
         )
-    for panel in (curves, *rest):
+    _label_steps(figure)
+
+
+def _validation(figure: Figure, study: Study, results: list[Result]) -> None:
+    """Unlike a step's loss, this is steady enough to show which way a variant is off."""
+    baseline = next((r.val_losses for r in results if r.variant.name == study.baseline), {})
+    curves, *rest = figure.subplots(1, 2 if baseline else 1, squeeze=False)[0]
+    for index, result in enumerate(results):
+        losses, line = result.val_losses, _look(index) | {"linewidth": 1, "markersize": 4}
+        curves.plot(list(losses), list(losses.values()), **line)
+        steps = [step for step in losses if baseline.get(step)]
+        for panel in rest:
+            panel.plot(steps, [100 * (losses[step] / baseline[step] - 1) for step in steps], **line)
+    curves.set(title="Validation loss")
+    for panel in rest:
+        panel.set(title="Difference from the baseline, in %")
+    _label_steps(figure)
+
+
+def _label_steps(figure: Figure) -> None:
+    for panel in figure.axes:
         panel.set_xlabel("step")
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
 

@@ -37,12 +37,15 @@ class Result:
         return [math.nan if line["loss"] is None else line["loss"] for line in self.outcome.steps]
 
     @property
+    def val_losses(self) -> dict[int, float]:
+        """By step."""
+        logged = {x["step"]: x["val_loss"] for x in self.outcome.steps if "val_loss" in x}
+        return {step: math.nan if loss is None else loss for step, loss in logged.items()}
+
+    @property
     def val_loss(self) -> float | None:
         """After the last step. None without validation."""
-        last = self.outcome.steps[-1] if self.finished else {}
-        if "val_loss" not in last:
-            return None
-        return math.nan if last["val_loss"] is None else last["val_loss"]
+        return self.val_losses.get(len(self.outcome.steps))
 
     @property
     def collectives(self) -> dict[tuple[str, str], list[int]]:
