@@ -4,12 +4,22 @@ import importlib.util
 
 import pytest
 
-from tests.support import Case, assert_ran, keys, launch, small_job
+from tests.support import (
+    Case,
+    assert_ran,
+    flags,
+    keys,
+    launch,
+    read_metrics,
+    run_python,
+    small_job,
+    write_tokens,
+)
 
 pytestmark = pytest.mark.slow
 
 JOB = keys(
-    model__n_layers=10,
+    model__n_layers=4,
     training__steps=2,
     batch=4,
     compile__enable=True,
@@ -51,3 +61,28 @@ def test_blocks_share_their_graph(outcomes, name):
         pytest.skip("needs torchao")
     assert_ran(outcomes[name])
     assert outcomes[name].notes == [[LAYOUTS[name][0]]] * 2
+
+
+@pytest.mark.parametrize(("file", "ranks"), [("llama_70b.toml", 64), ("llama_405b.toml", 512)])
+def test_the_large_configs_run_at_their_real_depth(tmp_path, file, ranks):
+    """Narrow, as the first rank alone, and without async-TP, which needs GPUs."""
+    job = keys(
+        job__config_file=file,
+        job__dump_folder=tmp_path / "run",
+        model__dim=64,
+        model__n_heads=8,
+        model__head_dim=8,
+        model__ffn_dim=64,
+        model__vocab_size=256,
+        training__dataset_path=write_tokens(tmp_path / "tokens.npy", count=50_000),
+        training__seq_len=16,
+        training__steps=1,
+        training__global_batch_size=-1,
+        validation__enable=False,
+        compile__backend="eager",
+        comm__mode="fake_backend",
+        async_tp=False,
+    )
+    done = run_python("train.py", *flags(job), env={"WORLD_SIZE": str(ranks)})
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert [line["step"] for line in read_metrics(tmp_path / "run")] == [1]

@@ -111,6 +111,16 @@ def test_a_crash_is_known_by_its_cause_and_not_by_torchruns_summary(log, reason)
     assert failure_reason(log, 1) == reason
 
 
+def test_the_fp8_studys_advice_for_timing_gives_legal_and_different_variants():
+    header = (SHIPPED_STUDIES / "fp8.toml").read_text().partition("\n\n")[0]
+    words = header.partition("add ")[2].replace("#", "").rstrip(".").split()
+    for job in ("llama_8b.toml", "llama_8b_fp8.toml"):
+        flags = [word.replace("llama_8b.toml", job) for word in words]
+        configs = [variant.config for variant in read_study("fp8.toml", flags).variants]
+        assert {config.training.seq_len for config in configs} == {8192}
+        assert len({(config.model.block, config.fp8) for config in configs}) == len(configs)
+
+
 HOSTILE = "=1+1 | <b>_x_ $\\bad$"
 
 

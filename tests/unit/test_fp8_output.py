@@ -32,7 +32,12 @@ def gradients(settings):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, pytest.param(keys(compile__enable=True), marks=pytest.mark.slow)],
+    [
+        {},
+        pytest.param(
+            keys(compile__enable=True, compile__backend="aot_eager"), marks=pytest.mark.slow
+        ),
+    ],
     ids=["eager", "compiled"],
 )
 def test_gradients_are_rounded_and_keep_their_size(settings):

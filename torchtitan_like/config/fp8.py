@@ -42,10 +42,8 @@ class Fp8:
     params: bool = key(
         False, "Hold and all-gather the blocks' weights in FP8. The masters stay in fp32."
     )
-    where_possible: tuple[Literal["attention", "output", "params"], ...] = key(
-        (),
-        "Turn each of these on, unless it is set or the job cannot have it. The log names those "
-        "that it cannot. attention becomes dpa.",
+    where_possible: tuple[Literal["output", "params"], ...] = key(
+        (), "Turn each of these on, unless it is set or the job cannot have it, as the log says."
     )
     skip_modules: tuple[str, ...] = key(
         (), "Native block: linear layers whose names contain one of these stay in BF16."

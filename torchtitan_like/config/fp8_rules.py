@@ -29,13 +29,14 @@ def resolve(config: Config) -> Config:
 
 
 def _on_if_possible(config: Config, name: str) -> Config:
-    on: Any = "dpa" if name == "attention" else True
-    tried, known = replace(config, fp8=replace(config.fp8, **{name: on})), set(problems(config))
-    for problem in problems(tried):
-        if problem not in known:
-            log.info(f"fp8.{name} stays off: {problem.split('. ')[0]}.")
-            return config
-    return tried
+    on: dict[str, Any] = {name: True}
+    tried, known = replace(config, fp8=replace(config.fp8, **on)), set(problems(config))
+    new = [problem for problem in problems(tried) if problem not in known]
+    if config.fp8.emulate:
+        new.append("fp8.emulate does not cover it, so it would need FP8 hardware")
+    if new:
+        log.info(f"fp8.{name} stays off: {new[0].split('. ')[0]}.")
+    return config if new else tried
 
 
 def problems(config: Config) -> Iterator[str]:

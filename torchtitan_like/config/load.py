@@ -47,10 +47,7 @@ def read_config(argv: Sequence[str]) -> Config:
     for name in ("job.extends", "job.config_file"):
         if name in flags and flags[name].value:
             files += _read_chain(find_config(flags[name].value, Path(), name))
-    values = with_shape(torchtitan.translate(files, flags))
-    wanted, written = values["fp8.where_possible"], set(flags).union(*files)
-    values["fp8.where_possible"] = tuple(name for name in wanted if f"fp8.{name}" not in written)
-    return fill(Config, values)
+    return fill(Config, with_shape(torchtitan.translate(files, flags)))
 
 
 def to_toml(config: Config) -> str:

@@ -63,9 +63,10 @@ def first_user(name: str) -> str:
     return top if top == "output" else ""  # FSDP gathers the others as the whole model starts
 
 
-def _sum_gradients_in_fp32(parameter: nn.Parameter, config: Config) -> None:
-    if parameter.dtype == torch.float32 or config.parallelism.pipeline_parallel_degree > 1:
-        parameter.grad_dtype = torch.float32  # some schedules add gradients up without hooks
+def _sum_gradients_in_fp32(parameter: nn.Parameter, tied: bool, config: Config) -> None:
+    # Hooks do not see a tied weight's two gradients being added, nor some schedules' sums.
+    if parameter.dtype == torch.float32 or tied or config.parallelism.pipeline_parallel_degree > 1:
+        parameter.grad_dtype = torch.float32
         return
 
     def widen(parameter: Tensor) -> None:
@@ -113,12 +114,13 @@ def make_weights(
             separate = shard.dtype != torch.float32 or not _is_plain(shard)
             master = torch.empty(shard.shape, device=device) if separate else None
             moments = [torch.zeros(shard.shape, device=device) for _ in STATE]
+        tied = name == "tok_embeddings.weight" and config.model.tie_embeddings
         # A lone bf16 gradient loses nothing by staying bf16.
         if config.accumulates and config.training.gradient_dtype == "float32":
             for parameter in parameters:
-                _sum_gradients_in_fp32(parameter, config)
+                _sum_gradients_in_fp32(parameter, tied, config)
         holders = world.size // world.pp.size() // shard_count(first)
-        if name == "tok_embeddings.weight" and config.model.tie_embeddings and not has_both_ends:
+        if tied and not has_both_ends:
             holders *= 2
         state = dict(zip(STATE, moments, strict=True))
         weight = Weight(

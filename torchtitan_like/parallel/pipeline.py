@@ -33,20 +33,25 @@ def cut_to_stage(model: Llama, stage: Stage) -> Llama:
 
 
 class _Runner(PipelineStage):
-    """torch's stage, with two of torch 2.11's faults mended."""
+    """torch's stage, with three of its faults mended."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._graphs: dict[int, GradientEdge] = {}
 
     def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
-        # In a V shape this warm-up sends to the sender itself. gloo cannot, and needs no warming.
+        # In a V shape, 2.11's warm-up sends to the sender. gloo cannot, and needs no warming.
         return [] if self.device.type == "cpu" else super()._get_init_p2p_neighbors_ops()
+
+    def _warmup_backward_result(self, received_result: Tensor | None = None) -> Tensor:
+        # From 2.13 on, stages vote on whether to trust our shapes. A fake group's votes are zeros.
+        vote = super()._warmup_backward_result(received_result)  # type: ignore[misc]
+        return torch.ones_like(vote) if dist.get_backend(self.group) == "fake" else vote
 
     def backward_one_chunk(  # type: ignore[override]
         self, chunk: int, loss: Any = None, full_backward: bool = True, last_backward: bool = False
     ) -> None:
-        # Between a zero-bubble schedule's two backwards, nothing else keeps the nodes of
+        # Between a zero-bubble schedule's two backwards, nothing in 2.11 keeps the nodes of
         # autograd.Functions alive, and the second one starts from those.
         if not full_backward:
             outputs, _inputs = self.fwd_cache[chunk]

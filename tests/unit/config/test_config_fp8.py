@@ -11,22 +11,27 @@ FILE = "llama_8b_fp8.toml"
 @pytest.mark.parametrize(
     ("flags", "expected", "announced"),
     [
-        ("", ("dpa", True, True), []),
-        ("--model.block te_layer --fp8.recipe current", ("dpa", True, True), []),
-        ("--model.block native", ("off", True, False), ["attention", "params"]),
-        ("--fp8.recipe block", ("dpa", True, False), ["params"]),
-        ("--model.flavor 1B", ("off", True, True), ["attention"]),
-        ("--model.vocab_size 32001", ("dpa", False, True), ["output"]),
-        ("--fp8.no-output --fp8.attention mha", ("mha", False, True), []),
-        ("--fp8.params false --fp8.attention off", ("off", True, False), []),
-        ("--fp8.where_possible []", ("off", False, False), []),
-        ("--fp8.no-enable", ("off", False, False), []),
+        ("", (True, True), []),
+        ("--model.block te_layer --fp8.recipe current", (True, True), []),
+        ("--model.block native", (True, False), ["params"]),
+        ("--model.block native --fp8.emulate", (False, False), ["output", "params"]),
+        ("--fp8.recipe block", (True, False), ["params"]),
+        ("--model.vocab_size 32001", (False, True), ["output"]),
+        ("--fp8.no-output", (False, True), []),
+        ("--fp8.params false", (True, False), []),
+        (
+            "--model.converters float8 --quantize.linear.float8.filter_fqns output",
+            (False, False),
+            ["params"],
+        ),
+        ("--fp8.where_possible []", (False, False), []),
+        ("--fp8.no-enable", (False, False), []),
     ],
 )
 def test_what_is_turned_on(tmp_path, flags, expected, announced):
     with logged() as lines:
         config = load(flags, FILE)
-    assert (config.fp8.attention, config.fp8.output, config.fp8.params) == expected
+    assert (config.fp8.output, config.fp8.params) == expected
     assert [line.split()[0][4:] for line in lines if "stays off" in line] == announced
     assert load(file=write(tmp_path / "resolved.toml", to_toml(config))).fp8 == config.fp8
 

@@ -38,7 +38,9 @@ def translate(files: list[Source], flags: Source) -> dict[str, Any]:
         _report(
             f"Defaults differ from torchtitan {VERSIONS[version]}", differences(layers, version)
         )
-    return layers.values()
+    # Only here is it known which keys are set, by name or through one of torchtitan's.
+    unset = tuple(name for name in layers["fp8.where_possible"] if f"fp8.{name}" not in layers)
+    return layers.values() | {"fp8.where_possible": unset}
 
 
 def _version(sources: list[Source]) -> int | None:
