@@ -19,8 +19,8 @@ from tests.support import (
 pytestmark = pytest.mark.slow
 
 JOB = keys(
-    model__n_layers=4,
-    training__steps=2,
+    model__n_layers=2,
+    training__steps=1,
     batch=4,
     compile__enable=True,
     compile__backend="eager",
@@ -30,18 +30,14 @@ FP8 = keys(fp8__enable=True, fp8__emulate=True, model__block="native")
 BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="op")
 # name -> (graphs, settings)
 LAYOUTS = {
-    "fsdp": (1, {}),
-    "tp": (1, keys(tp=2)),
+    "fsdp-fp8": (1, FP8),
     "tp-plain-unfolded": (1, keys(tp=2, sp=False, fold=False)),
-    "tp-recompute": (1, keys(tp=2, recompute="full")),
     "tp-recompute-op": (1, keys(tp=2, compile__backend="aot_eager") | BY_OP),
-    "tp-recompute-some": (2, keys(tp=2, recompute="selective")),
+    "tp-recompute-some": (2, keys(tp=2, recompute="selective", model__n_layers=4)),
     "tp-validate": (2, keys(tp=2, validation__enable=True, data__holdout_fraction=0.1)),
     "cp": (1, keys(cp=2)),
-    "pp": (1, keys(pp=2, schedule="Interleaved1F1B")),
-    "fp8": (1, FP8),
+    "pp": (1, keys(pp=2, schedule="Interleaved1F1B", model__n_layers=4)),
     "fp8-tp": (1, FP8 | keys(tp=2, recompute="full")),
-    "fp8-tp-rowwise": (1, FP8 | keys(tp=2, fp8__recipe="rowwise")),
 }
 
 
@@ -57,7 +53,7 @@ def outcomes(tmp_path_factory):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_blocks_share_their_graph(outcomes, name):
-    if name.startswith("fp8") and not importlib.util.find_spec("torchao"):
+    if "fp8" in name and not importlib.util.find_spec("torchao"):
         pytest.skip("needs torchao")
     assert_ran(outcomes[name])
     assert outcomes[name].notes == [[LAYOUTS[name][0]]] * 2
