@@ -160,7 +160,8 @@ def _moments(share: Share, gradients: float) -> list[tuple[float, float, float]]
     early = gradients if config.accumulates or share.fsdp else 0
     table = share.table if any(s.first or s.last for s, _ in share.parts) else 0
     # A new gradient, before it is added to the sum or reduced; and FSDP's weights of the moment.
-    wide = 4 * share.fsdp
+    widens = config.model.tie_embeddings or config.parallelism.pipeline_parallel_degree > 1
+    wide = 4 if share.fsdp or (widens and config.accumulates and size < 4) else 0
     fresh = size * (config.accumulates or share.fsdp)
     gathers = share.fsdp and config.parallelism.pipeline_parallel_degree == 1
     gathered = size * (gathers and reshards(config.parallelism))
