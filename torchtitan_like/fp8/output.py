@@ -45,10 +45,9 @@ class _GradientInFp8(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
         scaled = grad.float() * _GRAD_SCALE
-        # Another objective's may be too large. That has to stop the run, and not be clipped.
-        return None, torch.where(scaled.abs() <= torch.finfo(_GRAD).max, scaled, torch.nan).to(
-            _GRAD
-        )
+        # Another objective's may be too large. That has to fail the step, and not be clipped.
+        fits = scaled.abs() <= torch.finfo(_GRAD).max
+        return None, torch.where(fits, scaled, torch.nan).to(_GRAD)
 
 
 def _score_for_slot(score: Callable, logits: Tensor, labels: Tensor, slot: Tensor) -> Tensor:
@@ -60,9 +59,9 @@ def _transpose(source: Tensor, target: Tensor) -> None:
 
 
 def _weight_grad(
-    dtype: torch.dtype, scale: Tensor, grad: Tensor, x: Tensor, size: Tensor
+    dtype: torch.dtype, scale: Tensor, grad: Tensor, x: Tensor, x_unscale: Tensor
 ) -> Tensor:
-    return torch._scaled_mm(grad, x.T, scale.float() / _GRAD_SCALE, size, out_dtype=dtype)
+    return torch._scaled_mm(grad, x.T, scale.float() / _GRAD_SCALE, x_unscale, out_dtype=dtype)
 
 
 class Fp8Matmuls(Matmuls):

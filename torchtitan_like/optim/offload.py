@@ -4,8 +4,8 @@ The update itself is the one that resident state gets. Three streams form a pipe
 one brings a chunk in, one updates it, and one takes it back. The next forward starts meanwhile, and
 each of its modules waits only for its own weights.
 
-A module's update is launched just before the forward needs it. The GPU copies in the order that it
-is asked to, so the forward's own tokens would wait behind a whole update.
+A module's update is launched just before the forward needs it, which measures faster than launching
+them all at once (docs/performance.md).
 """
 
 import mmap

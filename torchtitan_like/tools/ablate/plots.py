@@ -80,7 +80,8 @@ def _validation(figure: Figure, study: Study, results: list[Result]) -> None:
     for index, result in enumerate(results):
         losses, line = result.val_losses, _look(index) | {"linewidth": 1, "markersize": 4}
         curves.plot(list(losses), list(losses.values()), **line)
-        steps = [step for step in losses if baseline.get(step)]
+        # As for a step's loss, a run on a fake process group is not compared.
+        steps = [step for step in losses if result.loss_gaps and baseline.get(step)]
         for panel in rest:
             panel.plot(steps, [100 * (losses[step] / baseline[step] - 1) for step in steps], **line)
     curves.set(title="Validation loss")
