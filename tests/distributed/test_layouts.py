@@ -22,6 +22,7 @@ VALIDATE = keys(
 COMPILE = keys(compile__enable=True, compile__backend="aot_eager")
 BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="op")
 OFFLOAD = keys(optimizer__offload="cpu")
+PREFETCH = OFFLOAD | keys(optimizer__offload_prefetch=7)
 WHOLE_LOGITS = keys(parallelism__disable_loss_parallel=True)
 
 # What is trained. One process runs each of these, and every layout is compared with that.
@@ -90,7 +91,7 @@ LAYOUTS = {
         "pp-v-shape-compile": ("clipped", keys(pp=2, schedule=V_SHAPE) | COMPILE),
         "offload-fsdp": ("tied", OFFLOAD | keys(batch=1)),
         "offload-pp": ("clipped", OFFLOAD | keys(pp=2, batch=2)),
-        "offload-v-shape": ("tied", OFFLOAD | keys(pp=2, batch=2, schedule=V_SHAPE)),
+        "offload-v-shape": ("tied", PREFETCH | keys(pp=2, batch=2, schedule=V_SHAPE)),
         "offload-everything-fsdp": ("clipped", keys(training__enable_cpu_offload=True, batch=2)),
         "pp-bare-output": ("base", keys(pp=2, parallelism__pipeline_parallel_split_points="norm")),
     },
@@ -112,7 +113,7 @@ LAYOUTS = {
         "fsdp-pp": ("masked", keys(pp=2, batch=2)),
         "fsdp-pp-v-shape": ("tied", keys(pp=2, schedule=V_SHAPE, batch=4)),
         "cp-pp-compile": ("clipped", keys(cp=2, pp=2, microbatch=4) | COMPILE),
-        "offload-hsdp": ("clipped", OFFLOAD | keys(replicate=2, batch=1)),
+        "offload-hsdp": ("clipped", PREFETCH | keys(replicate=2, batch=1)),
         "offload-tp-cp": ("tied257", OFFLOAD | keys(tp=2, cp=2, batch=2)),
         "pp4": ("tied", keys(pp=4)),
     },

@@ -84,6 +84,8 @@ TRAINS = FP8 | keys(
 )
 SAVES = keys(checkpoint__enable=True, batch=4, lr_scheduler__total_steps=4)
 OFFLOAD = keys(optimizer__offload="cpu")
+# The update of resident state finds the largest values for the cast. With offload, the cast does.
+ONE_PASS = TRAINS | keys(compile__enable=True, compile__components="optimizer")
 # One checkpoint, handed from each to the next. Only the first changes the weights.
 HANDOVERS = {
     "moved": keys(optimizer__lr=1e-3),
@@ -125,6 +127,7 @@ LAUNCHES = {
         }
         | {name: settings for name, (ranks, settings, _) in ON_LAYOUTS.items() if ranks == 2},
     ),
+    "one-pass": (1, {"resident": ONE_PASS, "offloaded": (ONE_PASS | OFFLOAD, "slow_offload")}),
     "compiled": (2, {"async-tp": ASYNC_TP}),
     "four": (4, {name: s for name, (ranks, s, _) in ON_LAYOUTS.items() if ranks == 4}),
 }
@@ -226,7 +229,8 @@ def test_delayed_scales_resume(run):
 
 
 @pytest.mark.parametrize(
-    ("launch", "resident"), [("one", "te_modules-validated"), ("resume", "whole")]
+    ("launch", "resident"),
+    [("one", "te_modules-validated"), ("resume", "whole"), ("one-pass", "resident")],
 )
 def test_fp8_parameters_train_the_same_with_offload(run, launch, resident):
     assert_same_training(run(launch)["offloaded"], run(launch)[resident])

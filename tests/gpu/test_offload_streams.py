@@ -17,6 +17,7 @@ JOB = SHAPE | keys(
     data__holdout_fraction=0.15,
 )
 OFFLOAD = keys(optimizer__offload="cpu")
+OFFLOADS = {"offload": OFFLOAD, "prefetch": OFFLOAD | keys(optimizer__offload_prefetch=9)}
 LAYOUTS = {
     "one": {
         "plain": {},
@@ -30,7 +31,11 @@ LAUNCHES = {
     launch: (
         ranks,
         LAYOUTS[launch]
-        | {f"{name}-offload": (s | OFFLOAD, "slow_offload") for name, s in LAYOUTS[launch].items()}
+        | {
+            f"{name}-{kind}": (layout | offload, "slow_offload")
+            for name, layout in LAYOUTS[launch].items()
+            for kind, offload in OFFLOADS.items()
+        }
         | {"fp32": FP32, "everything": FP32 | keys(training__enable_cpu_offload=True)},
     )
     for launch, ranks in (("one", 1), ("two", 2))
@@ -43,8 +48,9 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("launch", "name"), [(k, n) for k, each in LAYOUTS.items() for n in each])
-def test_offload_matches_resident_state(run, launch, name):
-    assert_same_training(run(launch)[f"{name}-offload"], run(launch)[name])
+@pytest.mark.parametrize("kind", OFFLOADS)
+def test_offload_matches_resident_state(run, launch, name, kind):
+    assert_same_training(run(launch)[f"{name}-{kind}"], run(launch)[name])
 
 
 @pytest.mark.parametrize("launch", LAYOUTS)

@@ -5,11 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 import train as entry
 from tests.support import BASE_JOB, flags, keys, relative_error, small_job
 from torchtitan_like import machine
 from torchtitan_like.config import load_config
+from torchtitan_like.data import Batch
 from torchtitan_like.errors import UserError
 from torchtitan_like.optim import offload
 
@@ -97,10 +100,69 @@ def test_a_paced_update_runs_one_module_ahead_of_the_forward(tmp_path, monkeypat
         torch.testing.assert_close(ours.master, theirs.master, atol=1e-7, rtol=0)
 
 
+def test_nothing_is_launched_before_the_next_tokens_are_on_their_way(monkeypatch):
+    monkeypatch.setattr("torchtitan_like.optim.optimizer.PACED_ON", {"cpu"})
+    trainer = entry.build(load_config(flags(BASE_JOB | JOB | OFFLOAD)))
+    text = torch.arange(8 * 32).view(8, 32)
+    trainer.step.forward_backward(Batch(text, text))
+    before = [weight.master.clone() for weight in trainer.weights]
+    trainer.optimizer.step(1e-2, 1, 1)
+    assert all(w.master.equal(old) for w, old in zip(trainer.weights, before, strict=True))
+    trainer.optimizer.wait()
+    assert not any(w.master.equal(old) for w, old in zip(trainer.weights, before, strict=True))
+
+
+@pytest.mark.parametrize("early", [1, 7, 256])
+def test_a_prefetch_moves_copies_earlier_and_adds_none(tmp_path, monkeypatch, early):
+    copies, copy, step = [], offload._copy, entry.Optimizer.step
+    at_steps = []
+    monkeypatch.setattr(offload, "_copy", lambda *both: copies.append(copy(*both)))
+    monkeypatch.setattr(
+        entry.Optimizer, "step", lambda *given: (at_steps.append(len(copies)), step(*given))
+    )
+    weights = trained(tmp_path / "a", OFFLOAD | keys(optimizer__offload_prefetch=early))
+    chunks = sum(-(-weight.master.numel() // 5000) for weight in weights)
+    assert at_steps == [2 * chunks * done + min(early, chunks) for done in range(3)]
+    assert len(copies) == 2 * chunks * 3
+    assert_same(weights, trained(tmp_path / "b", {}))
+
+
+@given(
+    early=st.integers(1, 9),
+    calls=st.lists(
+        st.tuples(
+            st.sampled_from(["prefetch", "update", "write"]),
+            st.lists(st.integers(0, 2), unique=True),
+        ),
+        max_size=12,
+    ),
+)
+@example(
+    early=4, calls=[("prefetch", [0, 1]), ("update", [1]), *[("update", [0])] * 2, ("update", [1])]
+)
+def test_an_update_never_reads_an_outdated_prefetch(early, calls):
+    """Whatever a fork does between them: skip some weights, reorder them, or write to one."""
+    states = [list(torch.zeros(2, size)) for size in (2, 1, 5)]
+    expected = [0] * len(states)
+    link = offload.Offload(torch.device("cpu"), rows=2, largest=2, early=early)
+    for call, picked in calls:
+        if call == "prefetch":
+            link.prefetch(states[index] for index in picked)
+            continue
+        for index in picked:
+            expected[index] += 1
+            if call == "write":
+                states[index][1].add_(1)
+            else:
+                grad = torch.ones_like(states[index][0])
+                link.stream(lambda grad, _, moment: moment.add_(grad), grad, states[index], [])
+    assert [moment.unique().tolist() for _, moment in states] == [[each] for each in expected]
+
+
 @pytest.mark.parametrize("share", [0, 0.4, 1])
 def test_a_cast_gets_each_steps_new_masters_without_reading_the_host(tmp_path, monkeypatch, share):
     seen = []
-    casts = {"layers.1": lambda masters: seen.append((masters, deepcopy(masters)))}
+    casts = {"layers.1": lambda masters, peaks: seen.append((masters, deepcopy(masters)))}
     monkeypatch.setattr(entry.fp8, "parameter_casts", lambda *_: casts)
     monkeypatch.setattr(entry, "offload_share", lambda config, world: share)
     weights = [w for w in trained(tmp_path, {}) if w.name.startswith("layers.1.")]

@@ -90,6 +90,25 @@ def test_clipping_and_update_equal_torchs(name, compiled):
         torch.testing.assert_close(weight.master, parameter.data, atol=1e-5, rtol=0)
 
 
+def test_a_compiled_update_tells_a_cast_the_largest_new_values(monkeypatch):
+    seen = []
+    casts = {"layers.0": lambda masters, peaks: seen.append((masters, peaks))}
+    monkeypatch.setattr("torchtitan_like.fp8.parameter_casts", lambda *_: casts)
+    compiled = keys(compile__enable=True, compile__components="optimizer", compile__backend="eager")
+    trainers = built(model__n_layers=1), built(model__n_layers=1, **compiled)
+    for trainer in trainers:
+        text = torch.arange(8 * 32).view(8, 32)
+        trainer.step.forward_backward(Batch(text, text))
+        trainer.optimizer.step(1e-2, 1, 1)
+    (plain, none), (updated, peaks) = seen[-2:]
+    assert not none
+    assert {name for name in updated if "feed_forward" in name} <= peaks.keys()
+    for name, found in peaks.items():
+        torch.testing.assert_close(updated[name], plain[name], atol=1e-6, rtol=0)
+        assert found.max() == updated[name].abs().max()
+        assert found.numel() * 1024 == updated[name].numel()
+
+
 def test_bf16_gradients_accumulate_in_fp32():
     trainer = built(precision="bfloat16", batch=1, model__n_layers=1)
     text = torch.randint(256, (8, 32))

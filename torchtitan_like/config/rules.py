@@ -220,6 +220,11 @@ def _options(config: Config) -> Iterator[str]:
             "training.enable_cpu_offload already keeps the optimizer on the host. Set "
             'optimizer.offload = "none", or turn it off.'
         )
+    if config.optimizer.offload_prefetch and config.optimizer.offload != "cpu":
+        yield (
+            f'optimizer.offload_prefetch needs optimizer.offload = "cpu", which is '
+            f'"{config.optimizer.offload}". Set that, or set the prefetch to 0.'
+        )
     if (config.training.gradient_dtype, config.training.mixed_precision_param) == (
         "bfloat16",
         "float32",

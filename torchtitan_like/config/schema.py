@@ -137,6 +137,13 @@ class Optimizer:
         "Keep masters and moments in host memory: cpu all of them, auto only those that do not fit "
         "on the GPU.",
     )
+    offload_prefetch: int = key(
+        0,
+        "With offload = cpu: chunks of the state to fetch during the backward. Each beyond four "
+        "takes 192 MiB of the GPU.",
+        at_least=0,
+        at_most=256,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from torchtitan_like.config import Config, rules
 from torchtitan_like.config.values import as_toml
 from torchtitan_like.errors import UserError
 from torchtitan_like.estimate.constants import GIB
-from torchtitan_like.estimate.memory import Memory, usable_memory, worst_memory
+from torchtitan_like.estimate.memory import OFFLOAD_BUFFERS, Memory, usable_memory, worst_memory
 
 Changes = dict[str, Any]  # values under dotted keys
 
@@ -100,6 +100,8 @@ def _knobs(config: Config, offload: bool) -> Iterator[list[Changes]]:
     """Each with its settings, the mildest first. Of two knobs, the later costs less speed."""
     layout, training = config.parallelism, config.training
     tp, recompute = layout.tensor_parallel_degree, config.activation_checkpoint
+    if config.optimizer.offload_prefetch > OFFLOAD_BUFFERS:
+        yield [{"optimizer.offload_prefetch": OFFLOAD_BUFFERS}]
     if offload and config.optimizer.offload != "cpu" and not training.enable_cpu_offload:
         modes = ["cpu"] if config.optimizer.offload == "auto" else ["auto", "cpu"]
         yield [{"optimizer.offload": mode} for mode in modes]

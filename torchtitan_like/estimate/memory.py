@@ -117,7 +117,7 @@ def peak_memory(config: Config, compute_bytes: int, pipeline_rank: int, offloade
     gradients, kept, buffers = max(_moments(share, gradients), key=sum)
     buffers += _standing_buffers(share)
     if offloaded:
-        buffers += OFFLOAD_BUFFERS * STATE_BYTES * min(OFFLOAD_CHUNK_VALUES, _largest(share))
+        buffers += max(OFFLOAD_BUFFERS, config.optimizer.offload_prefetch) * chunk_bytes(share)
         buffers += 4 * share.block / share.shards * bool(share.fp8_parameters)  # masters to cast
     tensors = weights + optimizer + gradients + kept + buffers
     overhead = constants.WORKSPACES + constants.ALLOCATOR_SLACK * tensors
@@ -200,6 +200,11 @@ def _standing_buffers(share: Share) -> float:
         copies = 1 if layout.pipeline_parallel_schedule == "1F1B" else 2
         total += copies * borders * share.microbatches * share.tokens * share.stream * size
     return total
+
+
+def chunk_bytes(share: Share) -> float:
+    """Of offloaded state."""
+    return STATE_BYTES * min(OFFLOAD_CHUNK_VALUES, _largest(share))
 
 
 def _largest(share: Share) -> float:

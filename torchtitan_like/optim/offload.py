@@ -4,15 +4,17 @@ The update itself is the one that resident state gets. Three streams form a pipe
 one brings a chunk in, one updates it, and one takes it back. The next forward starts meanwhile, and
 each of its modules waits only for its own weights.
 
-A module's update is launched just before the forward needs it, which measures faster than launching
-them all at once (docs/performance.md).
+The forward launches the updates, a module ahead of itself. Launched sooner, they would hold it up:
+the GPU stays with a stream's copies for as long as there are any, so the next tokens would wait.
 """
 
 import mmap
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import cycle
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -46,17 +48,26 @@ def host_zeros(shape: tuple[int, ...], device: torch.device) -> Tensor:
     return flat.view(shape)
 
 
+@dataclass
+class _Buffer:
+    rows: Tensor  # a chunk of a master, and of each of its moments
+    idle: Any  # the event after its last copy, in or out
+    holds: list | None = None  # the addresses and versions on the host that it is a copy of
+
+
 class Offload:
-    def __init__(self, device: torch.device, rows: int, largest: int) -> None:
-        """For weights of up to `largest` values, with `rows` such tensors each on the host."""
+    def __init__(self, device: torch.device, rows: int, largest: int, early: int = 0) -> None:
+        """For weights of up to `largest` values, with `rows` such tensors each on the host.
+
+        `early` is the number of chunks that `prefetch` brings in.
+        """
         self.api = torch.get_device_module(device)
         self.inward, self.updating, self.outward = (self.api.Stream() for _ in range(3))
-        self.chunk = min(OFFLOAD_CHUNK_VALUES, max(largest, 1))
-        self.buffers = [  # each with the event that says it is free
-            (torch.empty(rows, self.chunk, device=device), self.api.Event())
-            for _ in range(OFFLOAD_BUFFERS)
-        ]
-        self.turns = cycle(self.buffers)
+        self.chunk, self.early = min(OFFLOAD_CHUNK_VALUES, max(largest, 1)), early
+        self.buffers = deque(  # in the order of their turns
+            _Buffer(torch.empty(rows, self.chunk, device=device), self.api.Event())
+            for _ in range(max(OFFLOAD_BUFFERS, early))
+        )
         # By module: its update or, once launched, the event after it; and what that update reads.
         self.queued: dict[str, tuple[Callable, tuple]] = {}
         self.pending: dict[str, tuple[Any, tuple]] = {}
@@ -79,19 +90,44 @@ class Offload:
         self, update: Callable, grad: Tensor, state: list[Tensor], copies: list[Tensor]
     ) -> None:
         """In a queued call: `update(grad, *state, *copies)`, all flat, `state` on the host."""
-        for start in range(0, len(grad), self.chunk):
-            chunk, (buffer, free) = slice(start, start + self.chunk), next(self.turns)
-            on_host = [tensor[chunk] for tensor in state]
-            on_device = [row[: len(on_host[0])] for row in buffer]
-            with self.api.stream(self.inward):
-                free.wait(self.inward)
-                _copy(on_device, on_host)
+        for chunk, on_host in self._chunks(state):
+            buffer = self.buffers[0]
+            self.buffers.rotate(-1)
+            on_device = self._fetch(buffer, on_host)
+            for outdated in [each for each in self.buffers if each.holds == buffer.holds]:
+                outdated.holds = None
             self.updating.wait_stream(self.inward)
             update(grad[chunk], *on_device, *(copy[chunk] for copy in copies))
             self.outward.wait_stream(self.updating)
             with self.api.stream(self.outward):
-                _copy(on_host, on_device)
-                free.record(self.outward)
+                # `data` leaves the version alone, which all of a weight's chunks share.
+                _copy([tensor.data for tensor in on_host], on_device)
+                buffer.idle.record(self.outward)
+
+    def prefetch(self, states: Iterable[list[Tensor]]) -> None:
+        """Bring in the first chunks that `stream` will be given."""
+        if self.early:
+            self.wait()
+            chunks = (on_host for state in states for _, on_host in self._chunks(state))
+            for buffer, on_host in zip(self.buffers, islice(chunks, self.early), strict=False):
+                self._fetch(buffer, on_host)
+
+    def _chunks(self, state: list[Tensor]) -> Iterator[tuple[slice, list[Tensor]]]:
+        for start in range(0, len(state[0]), self.chunk):
+            chunk = slice(start, start + self.chunk)
+            yield chunk, [tensor[chunk] for tensor in state]
+
+    def _fetch(self, buffer: _Buffer, on_host: list[Tensor]) -> list[Tensor]:
+        """Unless the buffer has these already, and nothing has written to them since."""
+        on_device = [row[: len(on_host[0])] for row in buffer.rows]
+        wanted = [(tensor.data_ptr(), tensor._version) for tensor in on_host]
+        if buffer.holds != wanted:
+            with self.api.stream(self.inward):
+                buffer.idle.wait(self.inward)
+                _copy(on_device, on_host)
+                buffer.idle.record(self.inward)
+            buffer.holds = wanted
+        return on_device
 
     def wait_for(self, path: str, *_hook_arguments: Any) -> None:
         """Until this module's copies of its weights are new.
@@ -110,8 +146,8 @@ class Offload:
         """Until all modules' are, and the state is back on the host."""
         for path in [*self.pending, *self.queued]:
             self.wait_for(path)
-        for _, free in self.buffers:
-            free.synchronize()
+        for buffer in self.buffers:
+            buffer.idle.synchronize()
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:

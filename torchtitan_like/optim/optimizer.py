@@ -11,7 +11,7 @@ from torchtitan_like.config import Config
 from torchtitan_like.fp8 import Cast
 from torchtitan_like.model import Llama
 from torchtitan_like.optim.offload import Offload
-from torchtitan_like.optim.rule import STATE, make_update
+from torchtitan_like.optim.rule import STATE, Peaks, make_update
 from torchtitan_like.optim.weights import Weight, first_user
 from torchtitan_like.world import World
 
@@ -41,7 +41,8 @@ class Optimizer:
         self._shares = torch.tensor(shares, dtype=torch.float64, device=self._device)
 
         sizes = [weight.master.numel() for weight in weights if weight.offloaded]
-        self._offload = Offload(world.device, 1 + len(STATE), max(sizes)) if sizes else None
+        rows, early = 1 + len(STATE), self.settings.offload_prefetch
+        self._offload = Offload(world.device, rows, max(sizes), early) if sizes else None
         # An offloaded update runs on into the next forward. A pipeline gathers its weights first.
         self._overlaps = world.pp.size() == 1
         if self._offload and self._overlaps:
@@ -55,6 +56,8 @@ class Optimizer:
 
     def grad_norm(self) -> Tensor:
         """The whole model's, the same on all ranks. Non-finite if any rank's gradient is."""
+        if self._offload:  # the device is still in the backward, and the link is idle
+            self._offload.prefetch(each.flat_state for each in self.weights if each.offloaded)
         # A CPU's long fp32 sums drift, and differently for each way of sharding.
         dtype = torch.float64 if self._device.type == "cpu" else torch.float32
         norms = torch._foreach_norm([weight.grad for weight in self.weights], 2, dtype=dtype)
@@ -65,7 +68,9 @@ class Optimizer:
     def step(self, lr: float, grad_norm: float, max_norm: float) -> None:
         self.updates += 1
         clip = min(1.0, max_norm / (grad_norm + 1e-6))
-        update = make_update(self.settings, self._backend, lr, clip, self.updates, self._device)
+        update = make_update(
+            self.settings, self._backend, lr, clip, self.updates, self._device, bool(self._casts)
+        )
         self.wait()
         for path, weights in self._modules.items():
             grads = [weight.grad for weight in weights]
@@ -73,27 +78,27 @@ class Optimizer:
                 self._offload.queue(path, self._update_module, update, grads)
             else:
                 self._update_module(path, update, grads)
-        if self._offload:
-            self._offload.launch(1 if self._paced else len(self._modules))
+        if self._offload and not self._paced:
+            self._offload.launch(len(self._modules))
         if not self._overlaps:
             self.wait()
 
     @torch.no_grad()
     def _update_module(self, path: str, update: Callable, grads: list[Tensor]) -> None:
-        cast, masters = self._casts.get(path), {}
+        cast, masters, peaks = self._casts.get(path), {}, {}
         for weight, grad in zip(self._modules[path], grads, strict=True):
             masters[weight.name], copies = weight.master, weight.copies
             if cast and weight.offloaded:  # keep the new master, or it would have to come back
                 masters[weight.name] = torch.empty_like(weight.master, device=self._device)
                 copies.append(masters[weight.name])
             grad, copies = grad.view(-1), [copy.view(-1) for copy in copies]
-            state = [tensor.view(-1) for tensor in (weight.master, *weight.state.values())]
+            state = weight.flat_state
             if self._offload and weight.offloaded:
                 self._offload.stream(update, grad, state, copies)
-            elif len(grad):
-                update(grad, *state, *copies)
+            elif len(grad) and isinstance(found := update(grad, *state, *copies), Peaks):
+                peaks[weight.name] = found.values
         if cast:
-            cast(masters)
+            cast(masters, peaks)
 
     @torch.no_grad()
     def refresh_copies(self) -> None:
@@ -103,7 +108,7 @@ class Optimizer:
                 for copy in weight.copies:
                     copy.copy_(weight.master)
             if cast := self._casts.get(path):
-                cast({weight.name: weight.master.to(self._device) for weight in weights})
+                cast({weight.name: weight.master.to(self._device) for weight in weights}, {})
 
     def zero_grad(self) -> None:
         for weight in self.weights:

@@ -1,7 +1,8 @@
 """AdamW's rule, on flat tensors: with torch's kernels, or written out for the compiler."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,13 @@ from torch.optim.adam import adam
 from torchtitan_like.config.schema import Optimizer
 
 STATE = ("exp_avg", "exp_avg_sq")  # fp32 tensors shaped like the weight, which start at zero
+_ROW = 1024  # the longest that Inductor reduces without a loop, and so at no cost
+
+
+class Peaks(NamedTuple):
+    """They spare an FP8 cast a pass over the new master."""
+
+    values: Tensor  # the largest magnitude in each of its pieces
 
 
 def make_update(
@@ -19,20 +27,19 @@ def make_update(
     clip: float,
     count: int,
     device: torch.device,
-) -> Callable[..., None]:
+    peaks: bool = False,
+) -> Callable[..., Peaks | None]:
     """The `count`-th update, as a function of (grad, master, *STATE, *copies).
 
     It scales the gradient by `clip`, changes the master and the state in place, and casts the new
-    master into each of the copies.
+    master into each of the copies. With `peaks`, it may return those of a master that has no copy.
     """
     if compile_backend is not None:
         coupled, decoupled = (s.weight_decay, 0) if s.name == "Adam" else (0, s.weight_decay)
         scalars = [clip, coupled, 1 - lr * decoupled, 1 - s.beta1, 1 - s.beta2]
         scalars += [lr / (1 - s.beta1**count), (1 - s.beta2**count) ** -0.5, s.eps]
         on_device = torch.tensor(scalars).to(device, non_blocking=True)
-        one_pass = _compiled(compile_backend)
-        # `data` hides that they are views, so that all shapes share one kernel.
-        return lambda *tensors: one_pass(on_device, *(tensor.data for tensor in tensors))
+        return partial(_in_one_pass, compile_backend, peaks, on_device)
 
     def update(grad: Tensor, master: Tensor, mean: Tensor, square: Tensor, *copies: Tensor) -> None:
         grad, fused = grad.float(), s.implementation == "fused"
@@ -60,6 +67,22 @@ def make_update(
     return update
 
 
+def _in_one_pass(backend: str, peaks: bool, scalars: Tensor, *tensors: Tensor) -> Peaks | None:
+    # `data` hides that they are views, so that all shapes share one kernel.
+    size, has_copy = len(tensors[0]), len(tensors) > 2 + len(STATE)
+    if peaks and not has_copy and size % _ROW == 0 and size > _ROW:
+        rows = (tensor.view(-1, _ROW).data for tensor in tensors)
+        return Peaks(_compiled(_with_peaks, backend)(scalars, *rows))
+    _compiled(_clip_update_cast, backend)(scalars, *(tensor.data for tensor in tensors))
+    return None
+
+
+def _with_peaks(scalars: Tensor, grad: Tensor, master: Tensor, *state: Tensor) -> Tensor:
+    torch._check(master.shape[1] == _ROW)
+    _clip_update_cast(scalars, grad, master, *state)
+    return master.abs().amax(dim=1)
+
+
 def _clip_update_cast(
     scalars: Tensor, grad: Tensor, master: Tensor, mean: Tensor, square: Tensor, *copies: Tensor
 ) -> None:
@@ -74,5 +97,5 @@ def _clip_update_cast(
 
 
 @cache
-def _compiled(backend: str) -> Callable:
-    return torch.compile(_clip_update_cast, backend=backend, fullgraph=True, dynamic=True)
+def _compiled(function: Callable, backend: str) -> Callable:
+    return torch.compile(function, backend=backend, fullgraph=True, dynamic=True)

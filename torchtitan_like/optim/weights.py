@@ -36,6 +36,10 @@ class Weight:
         return local(self.parameters[0].detach())
 
     @property
+    def flat_state(self) -> list[Tensor]:
+        return [tensor.view(-1) for tensor in (self.master, *self.state.values())]
+
+    @property
     def copies(self) -> list[Tensor]:
         """What has to be made anew when the master changes."""
         parameters = self.parameters[1:] if self.separate_master is None else self.parameters

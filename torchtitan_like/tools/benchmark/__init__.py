@@ -35,6 +35,7 @@ FOLDING = "folding"  # not a training run: see folding.py
 VARIANTS = {
     "bf16": "",
     "offload": "--optimizer.offload cpu",
+    "offload-prefetch": "--optimizer.offload cpu --optimizer.offload_prefetch 20",
     "te_modules-bf16": "--model.block te_modules",
     "te_layer-bf16": "--model.block te_layer",
     "native-fp8": "--fp8.enable --model.block native",

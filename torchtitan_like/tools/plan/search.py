@@ -26,7 +26,7 @@ MICROBATCH = "parallelism.pipeline_parallel_microbatch_size"
 LOCAL_BATCH = "training.local_batch_size"
 RECOMPUTE = "activation_checkpoint.mode"
 RECOMPUTE_OPTION = "activation_checkpoint.selective_ac_option"
-OFFLOAD = "optimizer.offload"
+OFFLOAD, PREFETCH = "optimizer.offload", "optimizer.offload_prefetch"
 # These cut the model for one pipeline, and mean nothing to another.
 _OWN_STAGES = {
     "pipeline_parallel_layers_per_stage": None,
@@ -146,6 +146,8 @@ def _ways_to_save_memory(search: Search, changes: Changes) -> list[Layout]:
             for name, unset in _OWN_STAGES.items()
             if getattr(job.parallelism, name) and f"parallelism.{name}" not in search.held
         }
+    if job.optimizer.offload_prefetch and search.held.keys().isdisjoint({OFFLOAD, PREFETCH}):
+        changes |= {PREFETCH: 0}
     recomputes: list[Changes] = []
     for mode in _choices(search, RECOMPUTE, ["none", "selective", "full"]):
         options = _choices(search, RECOMPUTE_OPTION, ["op", "2"]) if mode == "selective" else []

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torchtitan_like.config import Config
 from torchtitan_like.estimate import constants
 from torchtitan_like.estimate.constants import Gpu
-from torchtitan_like.estimate.memory import STATE_BYTES, fit_recompute, offload_share
+from torchtitan_like.estimate.memory import STATE_BYTES, chunk_bytes, fit_recompute, offload_share
 from torchtitan_like.estimate.share import (
     BlockKind,
     Share,
@@ -189,6 +189,8 @@ def _update(share: Share, cluster: Cluster, microbatch_seconds: float) -> float:
     seconds = each * held / (gpu.bandwidth * constants.MEMORY_EFFICIENCY)
     offloaded = offload_share(config, share.itemsize, share.rank, gpu.memory)
     streaming = offloaded * held * STATE_BYTES / constants.HOST_LINK
+    early = config.optimizer.offload_prefetch * chunk_bytes(share) / constants.HOST_LINK
+    streaming -= min(streaming, early, microbatch_seconds * 2 / 3)  # beside the last backward
     if config.parallelism.pipeline_parallel_degree == 1:
         streaming = max(streaming - microbatch_seconds / 3, 0)  # beside the next forward
     return seconds * (1 - offloaded) + streaming
