@@ -73,7 +73,7 @@ def build(config: Config, world: World | None = None) -> Trainer:
         fp8.apply_blocks(model, config, world)
         apply_tensor_parallel(model, world.tp, layout)
         apply_context_parallel(model, world.cp)
-        apply_recompute(model, config.activation_checkpoint)
+        apply_recompute(model, config.activation_checkpoint, world.tp.size() * world.cp.size() > 1)
         apply_compile(model, world, config.compile, layout)
         apply_fsdp(model, world.fsdp, layout, config.training, dtype)
         parts[stage] = model

@@ -4,6 +4,7 @@ import logging
 import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -12,12 +13,14 @@ import torch.distributed as dist
 from torch.distributed import _symmetric_memory
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import train
 from tests.support import write_tokens
 from torchtitan_like import collectives, model, run
 from torchtitan_like.data import IGNORE
 from torchtitan_like.log import log
 from torchtitan_like.optim import offload
 from torchtitan_like.parallel import compile as compiling
+from torchtitan_like.shards import local
 from torchtitan_like.step import Step
 
 
@@ -137,9 +140,37 @@ def async_tp_on_cpu():
 
             library.impl(op, kernel, "CPU")
         stack.callback(library._destroy)
+        # torch's kernels for the rest too: compiling C++ for it would take minutes.
+        stack.enter_context(torch._inductor.config.patch(fallback_by_default=True))
         stack.enter_context(_symmetric_memory._test_mode())
         stack.enter_context(patch.object(dist, "is_nccl_available", lambda: True))
         stack.enter_context(patch.object(compiling, "has_peer_memory", lambda world: True))
+        yield notes
+
+
+@contextmanager
+def kept_by_blocks():
+    """What each block's forward saves, weights apart, as a multiple of its input."""
+    notes, apply = [], train.apply_compile
+
+    def measured(block, forward, x, *tables):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor
+        ):
+            out = forward(x, *tables)
+        sizes = {tensor.data_ptr(): tensor.nbytes for tensor in saved}
+        for given in (*block.parameters(), *tables):
+            sizes.pop(local(given).data_ptr(), None)
+        notes.append(sum(sizes.values()) / x.nbytes)
+        return out
+
+    def compile_and_measure(stage, *rest):
+        apply(stage, *rest)
+        for block in stage.layers.values():
+            block.forward = partial(measured, block, block.forward)
+
+    with patch.object(train, "apply_compile", compile_and_measure):
         yield notes
 
 

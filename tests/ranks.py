@@ -42,7 +42,10 @@ def use_gpu(rank, ranks):
             TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1",
         )
     torch.cuda.set_device(rank % gpus)
-    # NCCL's communicators are slow to make, so cases with the same degrees share them.
+
+
+def share_worlds():
+    """Among cases with the same degrees. NCCL's groups are slow to make, and gloo's poll."""
     worlds, join = {}, world.join_world
 
     def join_once(layout, comm):
@@ -84,6 +87,7 @@ def run_rank(rank, ranks, folder):
     start_logging()
     if torch.cuda.is_available():
         use_gpu(rank, ranks)
+    share_worlds()
     dist.init_process_group(
         "nccl" if torch.cuda.is_available() else "gloo",
         init_method=f"file://{folder}/store",

@@ -22,6 +22,13 @@ SELDOM_LOGGED = keys(training__steps=5, metrics__log_freq=10)
 ONE_BLOCK = keys(model__n_layers=1, training__steps=1)
 ASYNC_TP = keys(tp=2, async_tp=True, compile__enable=True, compile__components="model")
 
+RECOMPUTED = ONE_BLOCK | keys(
+    recompute="full",
+    compile__enable=True,
+    compile__components="model",
+    compile__backend="aot_eager",
+)
+
 
 def run(ranks, folder, entries):
     cases = {
@@ -55,6 +62,9 @@ def two(tmp_path_factory):
         "unfolded": (ONE_BLOCK | keys(tp=2, fold=False), "collectives_and_cats"),
         "async-tp": (ONE_BLOCK | ASYNC_TP, "async_tp_on_cpu"),
         "async-tp-unfolded": (ONE_BLOCK | ASYNC_TP | keys(fold=False), "async_tp_on_cpu"),
+        "async-tp-recomputed": (ONE_BLOCK | ASYNC_TP | keys(recompute="full"), "async_tp_on_cpu"),
+        "recomputed-tp": (RECOMPUTED | keys(tp=2), "kept_by_blocks"),
+        "recomputed-cp": (RECOMPUTED | keys(cp=2), "kept_by_blocks"),
         "async-tp-no-gpu": (ASYNC_TP, None),
         "other-data": (keys(batch=4), "other_data_on_rank_1"),
         "missing-data": (keys(batch=4), "no_data_on_rank_1"),
@@ -116,13 +126,20 @@ def test_folding_removes_every_concatenation_around_a_collective(two):
     assert folded["collectives"] >= 12
 
 
-@pytest.mark.parametrize("name", ["async-tp", "async-tp-unfolded"])
+@pytest.mark.parametrize("name", ["async-tp", "async-tp-unfolded", "async-tp-recomputed"])
 def test_async_tp_runs_fused_ops_with_the_same_numbers(one, two, name):
     assert_same_training(two[name], one["one-block"])
     notes = two[name].notes[0]
     assert "async-TP fused 4 of 4 collectives in one of a block's graphs" in notes
     assert notes.count("fused_all_gather_matmul") >= 2
     assert notes.count("fused_matmul_reduce_scatter") >= 2
+
+
+@pytest.mark.parametrize("name", ["recomputed-tp", "recomputed-cp"])
+def test_a_recomputed_block_does_not_keep_what_it_gathered(one, two, name):
+    assert_same_training(two[name], one["one-block"])
+    (kept,) = two[name].notes[0]
+    assert 1 <= kept < 1.5  # attention keeps a little; each gather would add 2
 
 
 def test_a_norm_added_inside_attention_needs_no_change_to_the_plan(two):

@@ -27,6 +27,9 @@ LAYOUTS = {
         "async-tp": ASYNC_TP,
         "cp-compile-recompute": keys(cp=2, compile__components="model") | COMPILE | BY_OP,
     },
+    "recomputed": {
+        "async-tp-recompute": ASYNC_TP | keys(recompute="full", compile__components="model"),
+    },
     "four": {
         "fsdp-tp": keys(tp=2, batch=4),
         "tp-pp": keys(tp=2, pp=2, microbatch=2, schedule="Interleaved1F1B"),
@@ -60,6 +63,7 @@ LAUNCHES = {
         | {"cp-fp32": keys(cp=2) | FP32, "broken": (keys(tp=2), "removed_reduction")},
     ),
     "compiled": (2, LAYOUTS["compiled"]),
+    "recomputed": (2, LAYOUTS["recomputed"]),
     "four": (4, LAYOUTS["four"]),
 }
 

@@ -27,19 +27,28 @@ _COSTLY = {
 }
 
 
-def apply_recompute(model: Llama, settings: ActivationCheckpoint) -> None:
+def apply_recompute(model: Llama, settings: ActivationCheckpoint, split: bool = False) -> None:
+    """`split` says that a block has collectives in it."""
+    # Compiled, torch 2.11 keeps what a collective in an autograd.Function returns, unless a policy
+    # says otherwise: under TP 8, seventeen times the block's input. 2.13 does not.
+    needs_policy = split and torch.__version__ < "2.13"
     for layer, block in native_blocks(model).items():
         if settings.covers(layer):
-            block.forward = _recomputed(block.forward, settings.by_op)
+            block.forward = _recomputed(block.forward, settings.by_op, needs_policy)
 
 
-def _recomputed(forward: Callable, by_op: bool) -> Callable:
+def _recomputed(forward: Callable, by_op: bool, needs_policy: bool) -> Callable:
     def recomputed(*inputs: Tensor) -> Tensor:
-        if by_op:
-            return checkpoint(forward, *inputs, use_reentrant=False, context_fn=_keep_costly_ops)
+        if by_op or (needs_policy and torch.compiler.is_compiling()):
+            policy = _keep_costly_ops if by_op else _keep_nothing
+            return checkpoint(forward, *inputs, use_reentrant=False, context_fn=policy)
         return checkpoint(forward, *inputs, use_reentrant=False)
 
     return recomputed
+
+
+def _keep_nothing() -> Any:
+    return create_selective_checkpoint_contexts([])
 
 
 def _keep_costly_ops() -> Any:
