@@ -99,6 +99,17 @@ def test_each_suggestion_loads_fits_and_keeps_the_global_batch(ranks, batch):
         assert estimate.worst_memory(config, 2, H100.memory).total < H100.memory
 
 
+def test_a_prefetch_trades_memory_for_time_and_is_the_first_thing_to_give_up():
+    plain, some, most = (
+        llama_8b(optimizer__offload="cpu", optimizer__offload_prefetch=chunks)
+        for chunks in (0, 20, 256)
+    )
+    before, after = (estimate.peak_memory(job, 2, 0, 1).buffers for job in (plain, some))
+    assert after - before == 16 * 192 * 2**20
+    assert step_time(some, Cluster(H100)).update < step_time(plain, Cluster(H100)).update
+    assert suggestions(ways_to_fit(most, 2, H100.memory))[0] == ["--optimizer.offload_prefetch=4"]
+
+
 def test_offload_is_not_suggested_to_a_host_without_room():
     assert "--optimizer.offload" in ways_to_fit(BASE, 2, H100.memory)
     assert "Use more GPUs" in ways_to_fit(BASE, 2, H100.memory, host_room=16 * GIB)

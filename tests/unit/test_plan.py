@@ -41,6 +41,21 @@ def test_layouts_are_legal_distinct_ranked_and_at_one_global_batch(capsys):
         assert (layout["bytes_by_axis"]["tp"] > 0) == (job.parallelism.tensor_parallel_degree > 1)
 
 
+def test_a_files_prefetch_holds_nothing_and_a_flags_is_kept(capsys, tmp_path):
+    file = tmp_path / "job.toml"
+    file.write_text('[optimizer]\noffload = "cpu"\noffload_prefetch = 8\n')
+    for flag, expected in [
+        ("", ("none", 0)),
+        ("--optimizer.offload=auto --optimizer.offload_prefetch=0", ("auto", 0)),
+        ("--optimizer.offload=cpu", ("cpu", 8)),
+        ("--optimizer.offload_prefetch=6", ("cpu", 6)),
+    ]:
+        jobs = configs(planned(capsys, f"--job.config_file {file} --gpus 1 {flag}"), file, 1)
+        assert {(job.optimizer.offload, job.optimizer.offload_prefetch) for job in jobs} == {
+            expected
+        }
+
+
 @pytest.mark.slow
 def test_the_printed_flags_pass_a_dry_run_as_a_shell_splits_them(tmp_path):
     """The file's own layout is for more GPUs, and its stages for another pipeline."""

@@ -51,7 +51,7 @@ class Fp8Params:
         self.scales.copy_(_E4M3_MAX / torch.stack(shared).clamp(min=1e-12))
         for key, quantizer in self.quantizers.items():
             for name in (name for name in MATRICES[key] if masters[name].numel()):
-                bytes = local(parameters[name].detach()).bytes  # type: ignore[attr-defined]
+                bytes = local(parameters[name]).bytes  # type: ignore[attr-defined]
                 quantizer.quantize(masters[name], out=quantizer.create_tensor_from_data(bytes))
 
     def matrix(self, key: str, parts: list[Tensor]) -> Tensor:

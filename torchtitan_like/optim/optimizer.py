@@ -43,6 +43,8 @@ class Optimizer:
         sizes = [weight.master.numel() for weight in weights if weight.offloaded]
         rows, early = 1 + len(STATE), self.settings.offload_prefetch
         self._offload = Offload(world.device, rows, max(sizes), early) if sizes else None
+        if not self._offload:  # the largest first: the host launches the blocks' meanwhile
+            self._modules = dict(sorted(self._modules.items(), key=lambda x: "layers" in x[0]))
         # An offloaded update runs on into the next forward. A pipeline gathers its weights first.
         self._overlaps = world.pp.size() == 1
         if self._offload and self._overlaps:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -98,4 +98,6 @@ def _clip_update_cast(
 
 @cache
 def _compiled(function: Callable, backend: str) -> Callable:
-    return torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
+    # Autotuning would try each kernel on copies of the largest weight's state: gigabytes.
+    options: Any = {"triton.autotune_pointwise": False} if backend == "inductor" else None
+    return torch.compile(function, backend=backend, options=options, fullgraph=True, dynamic=True)

@@ -43,8 +43,7 @@ class Weight:
     def copies(self) -> list[Tensor]:
         """What has to be made anew when the master changes."""
         parameters = self.parameters[1:] if self.separate_master is None else self.parameters
-        shards = (local(parameter.detach()) for parameter in parameters)
-        return [shard for shard in shards if _is_plain(shard)]
+        return [local(parameter.detach()) for parameter in parameters if _is_plain(parameter)]
 
     @property
     def grad(self) -> Tensor:
@@ -54,9 +53,9 @@ class Weight:
         return local(grad)
 
 
-def _is_plain(shard: Tensor) -> bool:
+def _is_plain(parameter: Tensor) -> bool:
     """An FP8 parameter is not. It needs a scale from all ranks, so it has a cast of its own."""
-    return type(shard) is Tensor
+    return type(getattr(parameter, "_local_tensor", parameter)) in (Tensor, nn.Parameter)
 
 
 def first_user(name: str) -> str:

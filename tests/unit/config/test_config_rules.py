@@ -78,6 +78,11 @@ ROWS = [
         "--optimizer.offload=none",
     ),
     (
+        "--optimizer.offload=auto --optimizer.offload_prefetch=8",
+        "optimizer.offload_prefetch needs",
+        "--optimizer.offload=cpu",
+    ),
+    (
         f"{FP32} --training.gradient_dtype=bfloat16",
         "training.gradient_dtype = bfloat16 needs",
         "--training.mixed_precision_param=auto",

@@ -146,15 +146,16 @@ def _ways_to_save_memory(search: Search, changes: Changes) -> list[Layout]:
             for name, unset in _OWN_STAGES.items()
             if getattr(job.parallelism, name) and f"parallelism.{name}" not in search.held
         }
-    if job.optimizer.offload_prefetch and search.held.keys().isdisjoint({OFFLOAD, PREFETCH}):
-        changes |= {PREFETCH: 0}
+    offloads = ["cpu"] if search.held.get(PREFETCH) else ["none", "auto"]
+    offload, *more_offload = _choices(search, OFFLOAD, offloads)
+    if PREFETCH in search.held or (job.optimizer.offload_prefetch and offload != "cpu"):
+        changes |= {PREFETCH: search.held.get(PREFETCH, 0)}
     recomputes: list[Changes] = []
     for mode in _choices(search, RECOMPUTE, ["none", "selective", "full"]):
         options = _choices(search, RECOMPUTE_OPTION, ["op", "2"]) if mode == "selective" else []
         recomputes += [{RECOMPUTE: mode, RECOMPUTE_OPTION: x} for x in options] or [
             {RECOMPUTE: mode}
         ]
-    offload, *more_offload = _choices(search, OFFLOAD, ["none", "auto"])
 
     # Async-TP is on wherever the rules allow it. If they allow neither, the layout is illegal.
     *preferred, last = _choices(search, ASYNC_TP, [True, False] if fuses else [False])
