@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 _ops = torch.ops._c10d_functional
+_BEFORE_2_13 = torch.__version__ < "2.13"
 
 
 @dataclass(frozen=True)
@@ -30,19 +31,26 @@ class Group:
         return Group(mesh.get_group().group_name, mesh.size(), mesh.get_local_rank())
 
 
+def _wait(x: Tensor) -> Tensor:
+    x = _ops.wait_tensor(x)
+    # That returns its argument. Traced by torch 2.11, an autograd.Function that returns the very
+    # object of an earlier result silently passes back zeros. 2.13 does not.
+    return x.view_as(x) if _BEFORE_2_13 and torch.compiler.is_compiling() else x
+
+
 def all_reduce(x: Tensor, group: Group, op: str = "sum") -> Tensor:
-    return _ops.wait_tensor(_ops.all_reduce(x.contiguous(), op, group.name))
+    return _wait(_ops.all_reduce(x.contiguous(), op, group.name))
 
 
 def all_gather(x: Tensor, dim: int, group: Group) -> Tensor:
-    whole = _ops.wait_tensor(_ops.all_gather_into_tensor(x.contiguous(), group.size, group.name))
+    whole = _wait(_ops.all_gather_into_tensor(x.contiguous(), group.size, group.name))
     # The wire format is split on dim 0. Any other dim costs a copy, which folding avoids.
     return whole if dim == 0 else torch.cat(whole.chunk(group.size), dim)
 
 
 def reduce_scatter(x: Tensor, dim: int, group: Group) -> Tensor:
     whole = x.contiguous() if dim == 0 else torch.cat(x.chunk(group.size, dim))
-    return _ops.wait_tensor(_ops.reduce_scatter_tensor(whole, "sum", group.size, group.name))
+    return _wait(_ops.reduce_scatter_tensor(whole, "sum", group.size, group.name))
 
 
 class GatherForParts(torch.autograd.Function):

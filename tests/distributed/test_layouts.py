@@ -20,6 +20,7 @@ VALIDATE = keys(
     data__holdout_fraction=0.15,
 )
 COMPILE = keys(compile__enable=True, compile__backend="aot_eager")
+TRACED = COMPILE | keys(compile__backend="eager", compile__components="model,loss")
 BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="op")
 OFFLOAD = keys(optimizer__offload="cpu")
 PREFETCH = OFFLOAD | keys(optimizer__offload_prefetch=7)
@@ -80,7 +81,10 @@ LAYOUTS = {
         "tp-vocab257": ("vocab257", keys(tp=2, batch=4)),
         "tp-recompute-op": ("clipped", keys(tp=2) | BY_OP),
         "tp-compile-recompute": ("vocab257", keys(tp=2, recompute="full") | COMPILE),
+        "tp-traced": ("vocab257", keys(tp=2) | TRACED),
+        "tp-plain-traced": ("vocab257", keys(tp=2, sp=False) | WHOLE_LOGITS | TRACED),
         "cp": ("base", keys(cp=2)),
+        "cp-traced": ("clipped", keys(cp=2) | TRACED),
         "cp-unfolded": ("masked", keys(cp=2, fold=False, batch=4)),
         "pp-4x1": ("clipped", keys(pp=2, microbatch=2)),
         "pp-2x2": ("clipped", keys(pp=2, microbatch=2, batch=4)),
@@ -89,9 +93,9 @@ LAYOUTS = {
         "pp-zero-bubble": ("base", keys(pp=2, schedule=ZERO_BUBBLE, recompute="full")),
         "pp-v-shape": ("tied", keys(pp=2, schedule=V_SHAPE, batch=4)),
         "pp-v-shape-compile": ("clipped", keys(pp=2, schedule=V_SHAPE) | COMPILE),
-        "offload-fsdp": ("tied", OFFLOAD | keys(batch=1)),
+        "offload-fsdp": ("tied", PREFETCH | keys(batch=1)),
         "offload-pp": ("clipped", OFFLOAD | keys(pp=2, batch=2)),
-        "offload-v-shape": ("tied", PREFETCH | keys(pp=2, batch=2, schedule=V_SHAPE)),
+        "offload-v-shape": ("tied", OFFLOAD | keys(pp=2, batch=2, schedule=V_SHAPE)),
         "offload-everything-fsdp": ("clipped", keys(training__enable_cpu_offload=True, batch=2)),
         "pp-bare-output": ("base", keys(pp=2, parallelism__pipeline_parallel_split_points="norm")),
     },

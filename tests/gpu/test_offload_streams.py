@@ -35,6 +35,7 @@ LAUNCHES = {
             f"{name}-{kind}": (layout | offload, "slow_offload")
             for name, layout in LAYOUTS[launch].items()
             for kind, offload in OFFLOADS.items()
+            if (name, kind) != ("pp", "prefetch")
         }
         | {"fp32": FP32, "everything": FP32 | keys(training__enable_cpu_offload=True)},
     )
@@ -48,9 +49,9 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("launch", "name"), [(k, n) for k, each in LAYOUTS.items() for n in each])
-@pytest.mark.parametrize("kind", OFFLOADS)
-def test_offload_matches_resident_state(run, launch, name, kind):
-    assert_same_training(run(launch)[f"{name}-{kind}"], run(launch)[name])
+def test_offload_matches_resident_state(run, launch, name):
+    for kind in ["offload"] if name == "pp" else OFFLOADS:
+        assert_same_training(run(launch)[f"{name}-{kind}"], run(launch)[name])
 
 
 @pytest.mark.parametrize("launch", LAYOUTS)

@@ -127,6 +127,19 @@ def test_a_prefetch_moves_copies_earlier_and_adds_none(tmp_path, monkeypatch, ea
     assert_same(weights, trained(tmp_path / "b", {}))
 
 
+def test_weights_restored_after_a_skipped_step_replace_the_prefetched():
+    job = BASE_JOB | JOB | OFFLOAD | keys(optimizer__offload_prefetch=4)
+    trainer, text = entry.build(load_config(flags(job))), torch.arange(8 * 32).view(8, 32)
+    trainer.step.forward_backward(Batch(text, text))
+    trainer.optimizer.grad_norm()
+    trainer.optimizer.wait()
+    trainer.weights[0].master.numpy()[:] = 0.5
+    trainer.optimizer.refresh_copies()
+    trainer.optimizer.step(0, 1, 1)
+    trainer.optimizer.wait()
+    assert trainer.weights[0].master.eq(0.5).all()
+
+
 @given(
     early=st.integers(1, 9),
     calls=st.lists(
@@ -162,7 +175,7 @@ def test_an_update_never_reads_an_outdated_prefetch(early, calls):
 @pytest.mark.parametrize("share", [0, 0.4, 1])
 def test_a_cast_gets_each_steps_new_masters_without_reading_the_host(tmp_path, monkeypatch, share):
     seen = []
-    casts = {"layers.1": lambda masters, peaks: seen.append((masters, deepcopy(masters)))}
+    casts = {"layers.1": lambda masters: seen.append((masters, deepcopy(masters)))}
     monkeypatch.setattr(entry.fp8, "parameter_casts", lambda *_: casts)
     monkeypatch.setattr(entry, "offload_share", lambda config, world: share)
     weights = [w for w in trained(tmp_path, {}) if w.name.startswith("layers.1.")]

@@ -92,7 +92,7 @@ def test_clipping_and_update_equal_torchs(name, compiled):
 
 def test_a_compiled_update_tells_a_cast_the_largest_new_values(monkeypatch):
     seen = []
-    casts = {"layers.0": lambda masters, peaks: seen.append((masters, peaks))}
+    casts = {"layers.0": seen.append}
     monkeypatch.setattr("torchtitan_like.fp8.parameter_casts", lambda *_: casts)
     compiled = keys(compile__enable=True, compile__components="optimizer", compile__backend="eager")
     trainers = built(model__n_layers=1), built(model__n_layers=1, **compiled)
@@ -100,10 +100,9 @@ def test_a_compiled_update_tells_a_cast_the_largest_new_values(monkeypatch):
         text = torch.arange(8 * 32).view(8, 32)
         trainer.step.forward_backward(Batch(text, text))
         trainer.optimizer.step(1e-2, 1, 1)
-    (plain, none), (updated, peaks) = seen[-2:]
-    assert not none
-    assert {name for name in updated if "feed_forward" in name} <= peaks.keys()
-    for name, found in peaks.items():
+    plain, updated = seen[-2:]
+    for name in (name for name, master in plain.items() if master.dim() == 2):
+        found = updated[f"{name}.peaks"]
         torch.testing.assert_close(updated[name], plain[name], atol=1e-6, rtol=0)
         assert found.max() == updated[name].abs().max()
         assert found.numel() * 1024 == updated[name].numel()

@@ -220,10 +220,13 @@ def _options(config: Config) -> Iterator[str]:
             "training.enable_cpu_offload already keeps the optimizer on the host. Set "
             'optimizer.offload = "none", or turn it off.'
         )
-    if config.optimizer.offload_prefetch and config.optimizer.offload != "cpu":
+    overlaps = (
+        config.optimizer.offload == "cpu" and config.parallelism.pipeline_parallel_degree == 1
+    )
+    if config.optimizer.offload_prefetch and not overlaps:
         yield (
-            f'optimizer.offload_prefetch needs optimizer.offload = "cpu", which is '
-            f'"{config.optimizer.offload}". Set that, or set the prefetch to 0.'
+            'optimizer.offload_prefetch needs optimizer.offload = "cpu" and no pipeline, which '
+            "waits for all of the state to go back. Change those, or set the prefetch to 0."
         )
     if (config.training.gradient_dtype, config.training.mixed_precision_param) == (
         "bfloat16",

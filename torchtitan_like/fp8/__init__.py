@@ -17,8 +17,8 @@ from torchtitan_like.model import Llama
 from torchtitan_like.world import World
 
 # Given a block's fp32 masters on the device, by their full names, it rewrites the block's weights.
-# It is also given, for any of them, a smaller tensor with the same largest magnitude.
-Cast = Callable[[dict[str, Tensor], dict[str, Tensor]], None]
+# Under "<name>.peaks" may be a smaller tensor with the same largest magnitude as that master.
+Cast = Callable[[dict[str, Tensor]], None]
 
 
 def apply_blocks(model: Llama, config: Config, world: World) -> None:

@@ -36,12 +36,11 @@ class Fp8Params:
         parameters: dict[str, nn.Parameter],
         stage: DeviceMesh,
         by_full_name: dict[str, Tensor],
-        peaks: dict[str, Tensor],
     ) -> None:
         """Rewrite the bytes of the block at `path` from its masters."""
         names = [name for names in MATRICES.values() for name in names]
         masters = {name: by_full_name[f"{path}.{name}"] for name in names}
-        searched = [peaks.get(f"{path}.{name}", master) for name, master in masters.items()]
+        searched = [by_full_name.get(f"{path}.{name}.peaks", masters[name]) for name in names]
         # A rank's shard may be empty.
         filled = [each if each.numel() else each.new_zeros(1) for each in searched]
         amaxes = torch.stack(torch._foreach_norm(filled, torch.inf))

@@ -112,6 +112,11 @@ class Offload:
             for buffer, on_host in zip(self.buffers, islice(chunks, self.early), strict=False):
                 self._fetch(buffer, on_host)
 
+    def forget(self) -> None:
+        """What was prefetched. A write through `data` or numpy does not change a version."""
+        for buffer in self.buffers:
+            buffer.holds = None
+
     def _chunks(self, state: list[Tensor]) -> Iterator[tuple[slice, list[Tensor]]]:
         for start in range(0, len(state[0]), self.chunk):
             chunk = slice(start, start + self.chunk)

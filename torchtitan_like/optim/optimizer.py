@@ -87,7 +87,7 @@ class Optimizer:
 
     @torch.no_grad()
     def _update_module(self, path: str, update: Callable, grads: list[Tensor]) -> None:
-        cast, masters, peaks = self._casts.get(path), {}, {}
+        cast, masters = self._casts.get(path), {}
         for weight, grad in zip(self._modules[path], grads, strict=True):
             masters[weight.name], copies = weight.master, weight.copies
             if cast and weight.offloaded:  # keep the new master, or it would have to come back
@@ -98,19 +98,21 @@ class Optimizer:
             if self._offload and weight.offloaded:
                 self._offload.stream(update, grad, state, copies)
             elif len(grad) and isinstance(found := update(grad, *state, *copies), Peaks):
-                peaks[weight.name] = found.values
+                masters[f"{weight.name}.peaks"] = found.values
         if cast:
-            cast(masters, peaks)
+            cast(masters)
 
     @torch.no_grad()
     def refresh_copies(self) -> None:
         """After anything but `step` has written to the masters. All ranks call it together."""
+        if self._offload:
+            self._offload.forget()
         for path, weights in self._modules.items():
             for weight in weights:
                 for copy in weight.copies:
                     copy.copy_(weight.master)
             if cast := self._casts.get(path):
-                cast({weight.name: weight.master.to(self._device) for weight in weights}, {})
+                cast({weight.name: weight.master.to(self._device) for weight in weights})
 
     def zero_grad(self) -> None:
         for weight in self.weights:

@@ -83,6 +83,11 @@ ROWS = [
         "--optimizer.offload=cpu",
     ),
     (
+        f"{PP} --optimizer.offload=cpu --optimizer.offload_prefetch=8",
+        "and no pipeline",
+        "--optimizer.offload_prefetch=0",
+    ),
+    (
         f"{FP32} --training.gradient_dtype=bfloat16",
         "training.gradient_dtype = bfloat16 needs",
         "--training.mixed_precision_param=auto",

@@ -148,7 +148,8 @@ def _ways_to_save_memory(search: Search, changes: Changes) -> list[Layout]:
         }
     offloads = ["cpu"] if search.held.get(PREFETCH) else ["none", "auto"]
     offload, *more_offload = _choices(search, OFFLOAD, offloads)
-    if PREFETCH in search.held or (job.optimizer.offload_prefetch and offload != "cpu"):
+    can_prefetch = offload == "cpu" and changes[PP] == 1
+    if PREFETCH in search.held or (job.optimizer.offload_prefetch and not can_prefetch):
         changes |= {PREFETCH: search.held.get(PREFETCH, 0)}
     recomputes: list[Changes] = []
     for mode in _choices(search, RECOMPUTE, ["none", "selective", "full"]):

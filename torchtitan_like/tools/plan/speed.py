@@ -189,8 +189,8 @@ def _update(share: Share, cluster: Cluster, microbatch_seconds: float) -> float:
     seconds = each * held / (gpu.bandwidth * constants.MEMORY_EFFICIENCY)
     offloaded = offload_share(config, share.itemsize, share.rank, gpu.memory)
     streaming = offloaded * held * STATE_BYTES / constants.HOST_LINK
-    early = config.optimizer.offload_prefetch * chunk_bytes(share) / constants.HOST_LINK
-    streaming -= min(streaming, early, microbatch_seconds * 2 / 3)  # beside the last backward
     if config.parallelism.pipeline_parallel_degree == 1:
+        early = config.optimizer.offload_prefetch * chunk_bytes(share) / constants.HOST_LINK
+        streaming -= min(early, microbatch_seconds / 3)  # in half of the last backward
         streaming = max(streaming - microbatch_seconds / 3, 0)  # beside the next forward
     return seconds * (1 - offloaded) + streaming
