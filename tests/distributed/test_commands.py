@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -112,10 +113,14 @@ def test_a_model_too_large_for_the_machine_says_what_it_needs(tmp_path):
 
 def test_the_benchmark_runs_the_trainer(tmp_path):
     job = flags(small_job(tmp_path, keys(training__steps=8, compile__enable=False)))
-    done = run_python("scripts/benchmark.py", "8b-l8", "--alone", "--output", tmp_path, *job)
+    warm_ups = {"bf16": 1, "offload-prefetch": 2}
+    options = ["--variants", *warm_ups, "--alone", "--output", tmp_path]
+    done = run_python("scripts/benchmark.py", "8b-l8", *options, *job)
     assert done.returncode == 0, done.stderr
-    speeds = sorted(line["tokens_per_second"] for line in read_metrics(tmp_path / "8b-l8-bf16")[1:])
-    assert done.stdout.splitlines()[1].split()[:3] == ["8b-l8", "bf16", f"{speeds[3]:,.0f}"]
+    for row, (name, warm_up) in zip(done.stdout.splitlines()[1:], warm_ups.items(), strict=True):
+        lines = read_metrics(tmp_path / f"8b-l8-{name}")[warm_up:]
+        speed = statistics.median(line["tokens_per_second"] for line in lines)
+        assert row.split()[:3] == ["8b-l8", name, f"{speed:,.0f}"]
 
 
 @pytest.mark.skipif(not find_spec("deepspeed"), reason="needs deepspeed")

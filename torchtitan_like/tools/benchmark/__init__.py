@@ -35,7 +35,7 @@ FOLDING = "folding"  # not a training run: see folding.py
 VARIANTS = {
     "bf16": "",
     "offload": "--optimizer.offload cpu",
-    "offload-prefetch": "--optimizer.offload cpu --optimizer.offload_prefetch 20",
+    "offload-prefetch": "--optimizer.offload cpu --optimizer.offload_prefetch 22",
     "te_modules-bf16": "--model.block te_modules",
     "te_layer-bf16": "--model.block te_layer",
     "native-fp8": "--fp8.enable --model.block native",
@@ -118,6 +118,8 @@ def _run_workload(
         warm_up = config.metrics.log_freq
         if config.training.steps <= warm_up:
             raise UserError(f"training.steps must be above {warm_up}, which only warm up.")
+        if config.optimizer.offload != "none" and warm_up == 1 and config.training.steps > 2:
+            warm_up = 2  # an offloaded update first runs, and is compiled, in the second step
         ours[name] = ("torchtitan_like.train", flags, warm_up)
         if with_peer and (peer := _peer(config)) and importlib.util.find_spec(peer):
             label = f"{peer}-{'fp8' if config.fp8.enable else 'bf16'}"
