@@ -41,6 +41,12 @@ def test_layouts_are_legal_distinct_ranked_and_at_one_global_batch(capsys):
         assert (layout["bytes_by_axis"]["tp"] > 0) == (job.parallelism.tensor_parallel_degree > 1)
 
 
+def test_offload_takes_as_long_as_the_host_link_needs(capsys):
+    job = f"{SMALL} --gpus 1 --optimizer.offload cpu --training.local_batch_size 1 --top 1"
+    slow, fast = (planned(capsys, f"{job} --host-link {x}")[0]["step_seconds"] for x in (10, 20))
+    assert slow - fast == pytest.approx(12 * 8_030_261_248 * (1 / 10e9 - 1 / 20e9))
+
+
 def test_a_files_prefetch_holds_nothing_and_a_flags_is_kept(capsys, tmp_path):
     file = tmp_path / "job.toml"
     file.write_text('[optimizer]\noffload = "cpu"\noffload_prefetch = 8\n')

@@ -17,7 +17,7 @@ from torchtitan_like.config.torchtitan import MICROBATCHES, present_name
 from torchtitan_like.errors import UserError, did_you_mean
 from torchtitan_like.estimate import GIB, parameter_count, usable_memory
 from torchtitan_like.estimate.advice import Changes, changed
-from torchtitan_like.estimate.constants import GPUS, find_gpu
+from torchtitan_like.estimate.constants import GPUS, HOST_LINK, find_gpu
 from torchtitan_like.tools.plan import search as keys
 from torchtitan_like.tools.plan import show
 from torchtitan_like.tools.plan.search import Layout, Search, find_layouts
@@ -81,6 +81,13 @@ def _parser() -> argparse.ArgumentParser:
         help="each way between nodes, for each GPU (default: 50, which is 400 Gbit/s)",
     )
     add("--host-memory", type=amount, default=1024, metavar="GIB", help="of a node (default: 1024)")
+    add(
+        "--host-link",
+        type=amount,
+        default=HOST_LINK / 1e9,
+        metavar="GB/S",
+        help="between a GPU and the host, each way at once (default: %(default)g)",
+    )
     add("--top", type=count, metavar="N", help="layouts to show (default: 10, or all in JSON)")
     add("--json", action="store_true", help="print the layouts that fit as a list, best first")
     return parser
@@ -117,7 +124,7 @@ def _cluster(options: argparse.Namespace, job: Config) -> Cluster:
         "link": (options.node_link, 1e9),
     }
     gpu = replace(gpu, **{name: value * unit for name, (value, unit) in own.items() if value})
-    return Cluster(gpu, options.node_size, options.network * 1e9)
+    return Cluster(gpu, options.node_size, options.network * 1e9, options.host_link * 1e9)
 
 
 def _job(written: Config, gpus: int) -> Config:

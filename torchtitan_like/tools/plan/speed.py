@@ -22,6 +22,7 @@ class Cluster:
     gpu: Gpu
     node_size: int = 8
     network: float = 50e9  # bytes/s each way between nodes, for each GPU
+    host_link: float = constants.HOST_LINK  # bytes/s between a GPU and the host, both ways at once
 
 
 @dataclass(frozen=True)
@@ -182,15 +183,15 @@ def _update(share: Share, cluster: Cluster, microbatch_seconds: float) -> float:
     config, gpu = share.config, cluster.gpu
     held = share.parameters / share.shards
     if config.training.enable_cpu_offload:  # fp32 weights go up twice, and gradients down
-        moving = 12 * held * share.runs / constants.HOST_LINK
+        moving = 12 * held * share.runs / cluster.host_link
         return moving + held * cluster.node_size / constants.HOST_ADAM
     # The norm reads the gradients. The update reads them again, and rewrites the state.
     each = 2 * STATE_BYTES + (8 if config.compile.covers("optimizer") else 24)
     seconds = each * held / (gpu.bandwidth * constants.MEMORY_EFFICIENCY)
     offloaded = offload_share(config, share.itemsize, share.rank, gpu.memory)
-    streaming = offloaded * held * STATE_BYTES / constants.HOST_LINK
+    streaming = offloaded * held * STATE_BYTES / cluster.host_link
     if config.parallelism.pipeline_parallel_degree == 1:
-        early = config.optimizer.offload_prefetch * chunk_bytes(share) / constants.HOST_LINK
+        early = config.optimizer.offload_prefetch * chunk_bytes(share) / cluster.host_link
         streaming -= min(early, microbatch_seconds / 3)  # in half of the last backward
         streaming = max(streaming - microbatch_seconds / 3, 0)  # beside the next forward
     return seconds * (1 - offloaded) + streaming
