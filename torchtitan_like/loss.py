@@ -19,6 +19,8 @@ from torchtitan_like.data import IGNORE
 from torchtitan_like.shards import local
 from torchtitan_like.world import World
 
+_PIECE = 256  # logits that a kernel holds at once, so it finds their maximum and sum in one pass
+
 
 def cross_entropy(log_z: Tensor, label_logit: Tensor) -> Tensor:
     """For each token, from its logits' log-sum-exp and its label's logit."""
@@ -45,18 +47,36 @@ def chunk_loss(
     if tp.size > 1 and not loss_parallel:
         logits = F.pad(logits, (0, width - logits.shape[1]))  # the last rank's part may be short
         logits = GatherForAll.apply(logits, 1, tp)[:, :vocab_size]
-    logits = logits.float()
-    ids = torch.arange(logits.shape[1], device=logits.device, dtype=torch.int32)
-    own_labels = labels.int() - (tp.rank * width if split else 0)
-    # Written out, since Inductor then finds the maximum and the sum in one pass.
-    top = logits.detach().amax(dim=1, keepdim=True)
-    log_z = ((logits - top).exp().sum(dim=1, keepdim=True).log() + top)[:, 0]
-    # A mask, not a gather: its gradient fuses with the softmax's instead of being scattered.
-    label_logit = torch.where(ids == own_labels[:, None], logits, 0).sum(dim=1)
+    log_z, label_logit = _LogZAndLabel.apply(logits, labels - (tp.rank * width if split else 0))
     if split:
         log_z = GatherForAll.apply(log_z[None], 0, tp).logsumexp(dim=0)
         label_logit = SumToAll.apply(label_logit, tp)
     return torch.where(labels != IGNORE, token_loss(log_z, label_logit), 0).sum()
+
+
+class _LogZAndLabel(torch.autograd.Function):
+    """Each row's log-sum-exp, and its logit at `labels`, or 0 if the row has no such place.
+
+    Compiled, each direction reads the logits once. Autograd would scatter the second's gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        width = logits.shape[1]
+        padded = F.pad(logits, (0, -width % _PIECE), value=-math.inf) if width % _PIECE else logits
+        log_z = padded.unflatten(1, (-1, _PIECE)).float().logsumexp(dim=2).logsumexp(dim=1)
+        nearest = labels.clamp(0, width - 1)
+        label_logit = logits.gather(1, nearest[:, None])[:, 0].float()
+        ctx.save_for_backward(logits, labels, log_z)
+        return log_z, torch.where(nearest == labels, label_logit, 0)
+
+    @staticmethod
+    def backward(ctx: Any, log_z_grad: Tensor, label_grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        logits, labels, log_z = ctx.saved_tensors
+        ids = torch.arange(logits.shape[1], device=logits.device, dtype=torch.int32)
+        grad = (logits - log_z[:, None]).exp() * log_z_grad[:, None]
+        grad = grad + torch.where(ids == labels.int()[:, None], label_grad[:, None], 0)
+        return grad.to(logits.dtype), None
 
 
 def _scaled(dtype: torch.dtype, scale: Tensor, grad: Tensor) -> Tensor:

@@ -64,8 +64,8 @@ def loss_bytes(share: Share) -> tuple[float, float]:
     kept = hidden + share.tokens * size * share.stream
     chunk = min(share.tokens, config.training.loss_chunk_tokens)
     gathered = layout.tensor_parallel_degree if layout.disable_loss_parallel else 1
-    # Compiled: logits and their gradient. Eager: also a mask and the softmax's steps in fp32.
-    each = 2 * size if config.compile.covers("loss") else size + 16 + 4 * (size < 4)
+    # Compiled: logits and their gradient. Eager: logits, and the gradient's two terms and sum.
+    each = 2 * size if config.compile.covers("loss") else size + 3 * 4
     logits = chunk * share.vocab * gathered * each
     if config.fp8.enable and config.fp8.output:
         # It keeps the logits' gradient and the hidden states in FP8, and casts the weight twice.

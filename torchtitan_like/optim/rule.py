@@ -70,17 +70,25 @@ def make_update(
 def _in_one_pass(backend: str, peaks: bool, scalars: Tensor, *tensors: Tensor) -> Peaks | None:
     # `data` hides that they are views, so that all shapes share one kernel.
     size, has_copy = len(tensors[0]), len(tensors) > 2 + len(STATE)
-    if peaks and not has_copy and size % _ROW == 0 and size > _ROW:
-        rows = (tensor.view(-1, _ROW).data for tensor in tensors)
+    if size % _ROW or size == _ROW:
+        _compiled(_clip_update_cast, backend)(scalars, *(tensor.data for tensor in tensors))
+        return None
+    rows = (tensor.view(-1, _ROW).data for tensor in tensors)
+    if peaks and not has_copy:
         return Peaks(_compiled(_with_peaks, backend)(scalars, *rows))
-    _compiled(_clip_update_cast, backend)(scalars, *(tensor.data for tensor in tensors))
+    _compiled(_on_rows, backend)(scalars, *rows)
     return None
 
 
 def _with_peaks(scalars: Tensor, grad: Tensor, master: Tensor, *state: Tensor) -> Tensor:
-    torch._check(master.shape[1] == _ROW)
-    _clip_update_cast(scalars, grad, master, *state)
+    _on_rows(scalars, grad, master, *state)
     return master.abs().amax(dim=1)
+
+
+def _on_rows(scalars: Tensor, grad: Tensor, *others: Tensor) -> None:
+    # A kernel loads several values at once only if it knows that their number divides the size.
+    torch._check(grad.shape[1] == _ROW)
+    _clip_update_cast(scalars, grad, *others)
 
 
 def _clip_update_cast(

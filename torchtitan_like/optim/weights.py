@@ -55,6 +55,7 @@ class Weight:
 
 def _is_plain(parameter: Tensor) -> bool:
     """An FP8 parameter is not. It needs a scale from all ranks, so it has a cast of its own."""
+    # Not `local`, which would cost the host an operator for each weight in each update.
     return type(getattr(parameter, "_local_tensor", parameter)) in (Tensor, nn.Parameter)
 
 
