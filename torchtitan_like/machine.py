@@ -91,10 +91,10 @@ def check_memory(config: Config, world: World) -> None:
             f"estimated peak is {peak}. {_ways_to_fit(config, world)}"
         )
     free = min(host_memory(), psutil.virtual_memory().available)
-    if floor.host * _ranks_here() > free:
+    if floor.host * ranks_here() > free:
         raise UserError(
-            f"Offload needs {floor.host * _ranks_here() / GIB:.1f} GiB of host memory for this "
-            f"node's {_ranks_here()} rank(s), but {free / GIB:.1f} GiB is free, within any limit "
+            f"Offload needs {floor.host * ranks_here() / GIB:.1f} GiB of host memory for this "
+            f"node's {ranks_here()} rank(s), but {free / GIB:.1f} GiB is free, within any limit "
             'on the container. Free some, use more nodes, or set optimizer.offload = "auto".'
         )
     if likely > usable:
@@ -129,7 +129,7 @@ def _ways_to_fit(config: Config, world: World, scale: float = 1) -> str:
         compute_dtype(config.training, world.device).itemsize,
         _room(world),
         on_gpu=world.device.type == "cuda",
-        host_room=host_memory() / _ranks_here(),
+        host_room=host_memory() / ranks_here(),
         scale=scale,
     )
 
@@ -138,8 +138,8 @@ def _room(world: World) -> int:
     """Bytes of this rank's GPU, or of its share of the machine if it has none."""
     if world.device.type == "cuda":
         return torch.cuda.get_device_properties(world.device).total_memory
-    return host_memory() // _ranks_here()
+    return host_memory() // ranks_here()
 
 
-def _ranks_here() -> int:
+def ranks_here() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

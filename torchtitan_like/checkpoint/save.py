@@ -1,6 +1,5 @@
 """When a checkpoint is written, and how: at once, or from a copy while training goes on."""
 
-import os
 import shutil
 import signal
 import threading
@@ -152,7 +151,7 @@ class Saver:
         if any(weight.master.device.type != self.world.device.type for weight in state.weights):
             return "the state is offloaded, and fills host memory once already"
         need = sum(piece.values.nbytes for piece in pieces)
-        room = machine.host_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        room = machine.host_memory() // machine.ranks_here()
         if need > 0.8 * room:  # the process needs some too
             return f"a rank's copy needs {need / GIB:.1f} of its {room / GIB:.1f} GiB on the host"
         return None

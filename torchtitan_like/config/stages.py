@@ -55,6 +55,11 @@ def plan_stages(model: Model, layout: Parallelism, seq_len: int) -> list[Stage]:
     ]
 
 
+def block_matmul_parameters(model: Model) -> int:
+    attention = 2 * model.dim * model.head_dim * (model.n_heads + model.n_kv_heads)
+    return attention + 3 * model.dim * model.ffn_dim
+
+
 def _cuts_at(points: tuple[str, ...], model: Model, key: str) -> tuple[int, ...]:
     known = {f"layers.{i}": i for i in range(model.n_layers)} | {"norm": model.n_layers}
     cuts = [known.get(point, -1) for point in points]
@@ -94,8 +99,7 @@ def _balanced_cuts(model: Model, layout: Parallelism, seq_len: int) -> tuple[int
         )
 
     # Costs are multiply-adds for a token, in units of one block. The embedding is only a lookup.
-    attention = model.head_dim * (2 * model.dim * (model.n_heads + model.n_kv_heads))
-    block = attention + 3 * model.dim * model.ffn_dim + model.n_heads * model.head_dim * seq_len
+    block = block_matmul_parameters(model) + model.n_heads * model.head_dim * seq_len
     output = model.dim * model.vocab_size / block if last is None else last
     return _deal(model.n_layers, count, first or 0, output)
 

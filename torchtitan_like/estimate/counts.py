@@ -1,12 +1,7 @@
 """Parameters and FLOPs of a model."""
 
 from torchtitan_like.config.schema import Model
-from torchtitan_like.config.stages import Stage
-
-
-def block_matmul_parameters(model: Model) -> int:
-    attention = 2 * model.dim * model.head_dim * (model.n_heads + model.n_kv_heads)
-    return attention + 3 * model.dim * model.ffn_dim
+from torchtitan_like.config.stages import Stage, block_matmul_parameters
 
 
 def parameter_count(model: Model, stage: Stage | None = None) -> int:

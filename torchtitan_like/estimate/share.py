@@ -106,7 +106,8 @@ def distinct_ranks(config: Config) -> list[int]:
 
 
 def reshards(layout: Parallelism) -> bool:
-    default = layout.pipeline_parallel_degree == 1
+    """Whether FSDP frees a module's gathered weights between its forward and its backward."""
+    default = layout.pipeline_parallel_degree == 1  # or it would gather again for each microbatch
     return {"always": True, "never": False}.get(layout.fsdp_reshard_after_forward, default)
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.config import Config
+from torchtitan_like.machine import ranks_here
 from torchtitan_like.model import initial_distribution
 
 _BLOCK_VALUES = 2**20
@@ -52,6 +53,6 @@ def fill_normal(
         kept = values[start - top :, *(slice(each.start, each.stop) for each in columns)]
         out[start - rows.start : stop - rows.start] = torch.from_numpy(kept * std + mean)
 
-    threads = max(1, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    threads = max(1, (os.cpu_count() or 1) // ranks_here())
     with ThreadPoolExecutor(min(threads, 32)) as pool:
         list(pool.map(fill, range(rows.start // block_rows, math.ceil(rows.stop / block_rows))))

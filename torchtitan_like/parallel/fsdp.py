@@ -12,6 +12,7 @@ from torch.distributed.fsdp import (
 )
 
 from torchtitan_like.config.schema import Parallelism, Training
+from torchtitan_like.estimate.share import reshards
 from torchtitan_like.model import Llama
 
 
@@ -32,9 +33,6 @@ def apply_fsdp(
     reduce = getattr(torch, training.mixed_precision_reduce)
     # RoPE's tables are inputs of a block, and must stay fp32.
     policy = MixedPrecisionPolicy(compute, reduce, cast_forward_inputs=False)
-    # A pipeline would gather again for each microbatch.
-    default = layout.pipeline_parallel_degree == 1
-    reshard = {"always": True, "never": False}.get(layout.fsdp_reshard_after_forward, default)
 
     def shard(module: nn.Module, reshard_after_forward: bool) -> None:
         fully_shard(
@@ -47,9 +45,9 @@ def apply_fsdp(
 
     untied = not model.shape.tie_embeddings
     if model.first and untied:
-        shard(model.tok_embeddings, reshard)
+        shard(model.tok_embeddings, reshards(layout))
     for block in model.layers.values():
-        shard(block, reshard)
+        shard(block, reshards(layout))
     if model.last and untied:
         shard(model.output, layout.fsdp_reshard_after_forward == "always")  # its backward is next
     shard(model, False)  # the rest: the final norm, and an embedding that both ends use
