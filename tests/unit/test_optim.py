@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from tests.support import BASE_JOB, flags, keys
 from torchtitan_like.config import load_config
-from torchtitan_like.config.schema import LRScheduler
+from torchtitan_like.config.schema import LRScheduler, Optimizer
 from torchtitan_like.data import Batch
 from torchtitan_like.optim import initialize, learning_rate
+from torchtitan_like.optim.rule import make_update, update_each
 from torchtitan_like.parallel.context import own_tokens
 from torchtitan_like.shards import piece
 from train import build
@@ -106,6 +107,24 @@ def test_a_compiled_update_tells_a_cast_the_largest_new_values(monkeypatch):
         torch.testing.assert_close(updated[name], plain[name], atol=1e-6, rtol=0)
         assert found.max() == updated[name].abs().max()
         assert found.numel() * 1024 == updated[name].numel()
+
+
+@pytest.mark.slow
+def test_weights_that_share_memory_and_a_compiled_call_each_get_their_own_update():
+    """TE's blocks stack their copies and gradients, and FSDP's gradients are in one buffer."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    update = make_update(Optimizer(), "aot_eager", 1e-2, 1, 1, torch.device("cpu"))
+    for sizes in ([2048, 2048, 1024, 7], [3072, 2048, 5, 5]):
+        master, grad = torch.randn(2, sum(sizes))
+        expected = torch.nn.Parameter(master.clone())
+        expected.grad = grad.clone()
+        torch.optim.AdamW([expected], 1e-2, (0.9, 0.95), weight_decay=0.1).step()
+        copy = torch.zeros(sum(sizes), dtype=torch.bfloat16)
+        wholes = grad, master, torch.zeros_like(master), torch.zeros_like(master), copy
+        update_each(update, [*map(list, zip(*(x.split(sizes) for x in wholes), strict=True))])
+        torch.testing.assert_close(master, expected.data)
+        assert copy.equal(master.bfloat16())
 
 
 def test_bf16_gradients_accumulate_in_fp32():

@@ -11,7 +11,7 @@ from torchtitan_like.config import Config
 from torchtitan_like.fp8 import Cast
 from torchtitan_like.model import Llama
 from torchtitan_like.optim.offload import Offload
-from torchtitan_like.optim.rule import STATE, Peaks, make_update
+from torchtitan_like.optim.rule import STATE, Peaks, make_update, update_each
 from torchtitan_like.optim.weights import Weight, first_user
 from torchtitan_like.world import World
 
@@ -87,7 +87,7 @@ class Optimizer:
 
     @torch.no_grad()
     def _update_module(self, path: str, update: Callable, grads: list[Tensor]) -> None:
-        cast, masters = self._casts.get(path), {}
+        cast, masters, resident = self._casts.get(path), {}, {}
         for weight, grad in zip(self._modules[path], grads, strict=True):
             masters[weight.name], copies = weight.master, weight.copies
             if cast and weight.offloaded:  # keep the new master, or it would have to come back
@@ -97,8 +97,11 @@ class Optimizer:
             state = weight.flat_state
             if self._offload and weight.offloaded:
                 self._offload.stream(update, grad, state, copies)
-            elif len(grad) and isinstance(found := update(grad, *state, *copies), Peaks):
-                masters[f"{weight.name}.peaks"] = found.values
+            elif len(grad):
+                resident[weight.name] = [grad, *state, *copies]
+        for name, found in zip(resident, update_each(update, [*resident.values()]), strict=True):
+            if isinstance(found, Peaks):
+                masters[f"{name}.peaks"] = found.values
         if cast:
             cast(masters)
 

@@ -1,7 +1,8 @@
 """AdamW's rule, on flat tensors: with torch's kernels, or written out for the compiler."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,11 @@ from torchtitan_like.config.schema import Optimizer
 
 STATE = ("exp_avg", "exp_avg_sq")  # fp32 tensors shaped like the weight, which start at zero
 _ROW = 1024  # the longest that Inductor reduces without a loop, and so at no cost
+_GRAPHS = 64  # one for each kind of module, and of offloaded chunk, can pass Dynamo's limit of 8
+_INDUCTOR = {
+    "triton.autotune_pointwise": False,  # it would try kernels on copies of the state: gigabytes
+    "score_fusion_memory_threshold": 100,  # bytes: weights share the scalars, but not a kernel
+}
 
 
 class Peaks(NamedTuple):
@@ -39,7 +45,7 @@ def make_update(
         scalars = [clip, coupled, 1 - lr * decoupled, 1 - s.beta1, 1 - s.beta2]
         scalars += [lr / (1 - s.beta1**count), (1 - s.beta2**count) ** -0.5, s.eps]
         on_device = torch.tensor(scalars).to(device, non_blocking=True)
-        return partial(_in_one_pass, compile_backend, peaks, on_device)
+        return _InOnePass(compile_backend, peaks, on_device)
 
     def update(grad: Tensor, master: Tensor, mean: Tensor, square: Tensor, *copies: Tensor) -> None:
         grad, fused = grad.float(), s.implementation == "fused"
@@ -67,28 +73,47 @@ def make_update(
     return update
 
 
-def _in_one_pass(backend: str, peaks: bool, scalars: Tensor, *tensors: Tensor) -> Peaks | None:
-    # `data` hides that they are views, so that all shapes share one kernel.
-    size, has_copy = len(tensors[0]), len(tensors) > 2 + len(STATE)
-    if size % _ROW or size == _ROW:
-        _compiled(_clip_update_cast, backend)(scalars, *(tensor.data for tensor in tensors))
-        return None
-    rows = (tensor.view(-1, _ROW).data for tensor in tensors)
-    if peaks and not has_copy:
-        return Peaks(_compiled(_with_peaks, backend)(scalars, *rows))
-    _compiled(_on_rows, backend)(scalars, *rows)
-    return None
+def update_each(update: Callable, weights: list[list[Tensor]]) -> list[Peaks | None]:
+    """`update(*tensors)` for each weight, in one call if it is compiled.
+
+    Such a call takes the host longer than a small weight's update takes the GPU.
+    """
+    if isinstance(update, _InOnePass) and weights:
+        return update.each(weights, any_size=False)  # fixed sizes compile sooner
+    return [update(*tensors) for tensors in weights]
 
 
-def _with_peaks(scalars: Tensor, grad: Tensor, master: Tensor, *state: Tensor) -> Tensor:
-    _on_rows(scalars, grad, master, *state)
-    return master.abs().amax(dim=1)
+@dataclass(frozen=True)
+class _InOnePass:
+    backend: str
+    peaks: bool
+    scalars: Tensor
+
+    def __call__(self, *tensors: Tensor) -> Peaks | None:
+        return self.each([list(tensors)], any_size=True)[0]  # offloaded chunks come in many
+
+    def each(self, weights: list[list[Tensor]], any_size: bool) -> list[Peaks | None]:
+        shaped = []
+        for tensors in weights:
+            # A kernel loads several values at once only if it knows that they fill its rows.
+            size = tensors[0].numel()
+            if size % _ROW == 0 and size > _ROW:
+                tensors = [tensor.view(-1, _ROW) for tensor in tensors]
+            # `data` hides that they are views, so that all blocks share one graph.
+            shaped.append([tensor.data for tensor in tensors])
+        with torch._dynamo.config.patch(recompile_limit=_GRAPHS):
+            found = _compiled(self.backend, any_size)(self.scalars, shaped, self.peaks)
+        return [None if values is None else Peaks(values) for values in found]
 
 
-def _on_rows(scalars: Tensor, grad: Tensor, *others: Tensor) -> None:
-    # A kernel loads several values at once only if it knows that their number divides the size.
-    torch._check(grad.shape[1] == _ROW)
-    _clip_update_cast(scalars, grad, *others)
+def _update_all(scalars: Tensor, weights: list[list[Tensor]], peaks: bool) -> list[Tensor | None]:
+    found = []
+    for grad, master, mean, square, *copies in weights:
+        if in_rows := grad.dim() == 2:
+            torch._check(grad.shape[1] == _ROW)
+        _clip_update_cast(scalars, grad, master, mean, square, *copies)
+        found.append(master.abs().amax(dim=1) if peaks and in_rows and not copies else None)
+    return found
 
 
 def _clip_update_cast(
@@ -105,7 +130,8 @@ def _clip_update_cast(
 
 
 @cache
-def _compiled(function: Callable, backend: str) -> Callable:
-    # Autotuning would try each kernel on copies of the largest weight's state: gigabytes.
-    options: Any = {"triton.autotune_pointwise": False} if backend == "inductor" else None
-    return torch.compile(function, backend=backend, options=options, fullgraph=True, dynamic=True)
+def _compiled(backend: str, dynamic: bool) -> Callable:
+    options: Any = _INDUCTOR if backend == "inductor" else None
+    return torch.compile(
+        _update_all, backend=backend, options=options, fullgraph=True, dynamic=dynamic
+    )
