@@ -57,7 +57,8 @@ def chunk_loss(
 class _LogZAndLabel(torch.autograd.Function):
     """Each row's log-sum-exp, and its logit at `labels`, or 0 if the row has no such place.
 
-    Compiled, each direction reads the logits once. Autograd would scatter the second's gradient.
+    Both are fp32. Compiled, the forward and the backward each pass over the logits once, where
+    autograd would add a scatter for the label's gradient.
     """
 
     @staticmethod

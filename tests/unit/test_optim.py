@@ -127,6 +127,16 @@ def test_weights_that_share_memory_and_a_compiled_call_each_get_their_own_update
         assert copy.equal(master.bfloat16())
 
 
+@pytest.mark.parametrize("backend", [None, "eager"])
+def test_adamw_leaves_another_rules_state_alone(monkeypatch, backend):
+    monkeypatch.setattr("torchtitan_like.optim.rule.STATE", ("exp_avg", "exp_avg_sq", "third"))
+    update = make_update(Optimizer(), backend, 1e-2, 1, 1, torch.device("cpu"))
+    master, mean, square, third, copy = (torch.zeros(2048) for _ in range(5))
+    update(torch.ones(2048), master, mean, square, third, copy)
+    torch.testing.assert_close(copy, torch.full((2048,), -1e-2))
+    assert not third.any()
+
+
 def test_bf16_gradients_accumulate_in_fp32():
     trainer = built(precision="bfloat16", batch=1, model__n_layers=1)
     text = torch.randint(256, (8, 32))

@@ -13,10 +13,10 @@ from torchtitan_like.config.schema import Optimizer
 
 STATE = ("exp_avg", "exp_avg_sq")  # fp32 tensors shaped like the weight, which start at zero
 _ROW = 1024  # the longest that Inductor reduces without a loop, and so at no cost
-_GRAPHS = 64  # one for each kind of module, and of offloaded chunk, can pass Dynamo's limit of 8
+_GRAPHS = 64  # each kind of module, and of offloaded chunk, has one: at times over Dynamo's 8
 _INDUCTOR = {
     "triton.autotune_pointwise": False,  # it would try kernels on copies of the state: gigabytes
-    "score_fusion_memory_threshold": 100,  # bytes: weights share the scalars, but not a kernel
+    "score_fusion_memory_threshold": 100,  # bytes; or sharing the scalars would fuse two weights
 }
 
 
@@ -47,7 +47,7 @@ def make_update(
         on_device = torch.tensor(scalars).to(device, non_blocking=True)
         return _InOnePass(compile_backend, peaks, on_device)
 
-    def update(grad: Tensor, master: Tensor, mean: Tensor, square: Tensor, *copies: Tensor) -> None:
+    def update(grad: Tensor, master: Tensor, mean: Tensor, square: Tensor, *rest: Tensor) -> None:
         grad, fused = grad.float(), s.implementation == "fused"
         adam(
             [master],
@@ -67,7 +67,7 @@ def make_update(
             eps=s.eps,
             weight_decay=s.weight_decay,
         )
-        for copy in copies:
+        for copy in rest[len(STATE) - 2 :]:  # after the state that another rule may have added
             copy.copy_(master)
 
     return update
@@ -76,10 +76,10 @@ def make_update(
 def update_each(update: Callable, weights: list[list[Tensor]]) -> list[Peaks | None]:
     """`update(*tensors)` for each weight, in one call if it is compiled.
 
-    Such a call takes the host longer than a small weight's update takes the GPU.
+    With a compiled call for each, the host would take longer than the GPU.
     """
     if isinstance(update, _InOnePass) and weights:
-        return update.each(weights, any_size=False)  # fixed sizes compile sooner
+        return update.each(weights, dynamic=False)  # fixed sizes compile sooner
     return [update(*tensors) for tensors in weights]
 
 
@@ -90,9 +90,9 @@ class _InOnePass:
     scalars: Tensor
 
     def __call__(self, *tensors: Tensor) -> Peaks | None:
-        return self.each([list(tensors)], any_size=True)[0]  # offloaded chunks come in many
+        return self.each([list(tensors)], dynamic=True)[0]  # offloaded chunks vary in size
 
-    def each(self, weights: list[list[Tensor]], any_size: bool) -> list[Peaks | None]:
+    def each(self, weights: list[list[Tensor]], dynamic: bool) -> list[Peaks | None]:
         shaped = []
         for tensors in weights:
             # A kernel loads several values at once only if it knows that they fill its rows.
@@ -102,13 +102,14 @@ class _InOnePass:
             # `data` hides that they are views, so that all blocks share one graph.
             shaped.append([tensor.data for tensor in tensors])
         with torch._dynamo.config.patch(recompile_limit=_GRAPHS):
-            found = _compiled(self.backend, any_size)(self.scalars, shaped, self.peaks)
+            found = _compiled(self.backend, dynamic)(self.scalars, shaped, self.peaks)
         return [None if values is None else Peaks(values) for values in found]
 
 
 def _update_all(scalars: Tensor, weights: list[list[Tensor]], peaks: bool) -> list[Tensor | None]:
     found = []
-    for grad, master, mean, square, *copies in weights:
+    for grad, master, mean, square, *rest in weights:
+        copies = rest[len(STATE) - 2 :]
         if in_rows := grad.dim() == 2:
             torch._check(grad.shape[1] == _ROW)
         _clip_update_cast(scalars, grad, master, mean, square, *copies)
