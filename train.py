@@ -3,12 +3,14 @@
 `build` composes the model for this rank, and `train` is the loop. `--help` lists the keys.
 """
 
+import gc
+
 from torchtitan_like.config.command_line import read_command_line
 
 if __name__ == "__main__":
     CONFIG = read_command_line()  # before torch is imported, so that a typo fails at once
+    gc.disable()  # the loop collects for itself, and torch is imported sooner without
 
-import gc
 import math
 from contextlib import closing
 from dataclasses import dataclass

@@ -4,6 +4,7 @@ Importing torch takes longer than a small job does, so it is imported once, the 
 and each runs all of the cases.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -17,6 +18,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for a GPU must not spoil the fork
+gc.disable()  # until the fork, since imports leave little to collect
 
 import torch
 import torch.distributed as dist
@@ -108,6 +110,8 @@ def run_rank(rank, ranks, folder):
 
 def main(ranks, folder, timeout):
     (folder / "store").unlink(missing_ok=True)
+    gc.freeze()  # or each rank's collections would go through all of torch, and copy its pages
+    gc.enable()
     fork = multiprocessing.get_context("fork")
     processes = [fork.Process(target=run_rank, args=(rank, ranks, folder)) for rank in range(ranks)]
     for process in processes:

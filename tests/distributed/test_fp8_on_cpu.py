@@ -11,7 +11,7 @@ pytest.importorskip("torchao")
 GRADIENTS = keys(training__steps=1, training__max_norm=1e9, optimizer__lr=0, optimizer__beta1=0)
 VALIDATE = keys(validation__enable=True, data__holdout_fraction=0.1)
 FP8 = keys(fp8__enable=True, fp8__emulate=True, model__block="native")
-COMPILE = keys(compile__enable=True, compile__backend="aot_eager")
+COMPILE = keys(compile__enable=True, compile__backend="aot_eager", compile__components="model,loss")
 
 ONE = {
     "current": FP8,

@@ -19,8 +19,9 @@ VALIDATE = keys(
     validation__seq_len=24,  # not the training length, and 37 samples: no layout divides them
     data__holdout_fraction=0.15,
 )
-COMPILE = keys(compile__enable=True, compile__backend="aot_eager")
-TRACED = COMPILE | keys(compile__backend="eager", compile__components="model,loss")
+COMPILE_ALL = keys(compile__enable=True, compile__backend="aot_eager")
+COMPILE = COMPILE_ALL | keys(compile__components="model,loss")  # the update only sees flat shards
+TRACED = COMPILE | keys(compile__backend="eager")
 BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="op")
 OFFLOAD = keys(optimizer__offload="cpu")
 PREFETCH = OFFLOAD | keys(optimizer__offload_prefetch=7)
@@ -64,7 +65,7 @@ LAYOUTS = {
         "offload": ("clipped", OFFLOAD | keys(batch=2)),
         "offload-compile": ("tied", OFFLOAD | COMPILE | keys(compile__components="optimizer")),
         "offload-everything": ("tied", keys(training__enable_cpu_offload=True, batch=2)),
-        "compile": ("tied", COMPILE | keys(batch=4)),
+        "compile": ("tied", COMPILE_ALL | keys(batch=4)),
     },
     2: {
         "fsdp": ("base", keys(batch=4)),
@@ -84,7 +85,7 @@ LAYOUTS = {
         "tp-traced": ("vocab257", keys(tp=2) | TRACED),
         "tp-plain-traced": ("vocab257", keys(tp=2, sp=False) | WHOLE_LOGITS | TRACED),
         "cp": ("base", keys(cp=2)),
-        "cp-traced": ("clipped", keys(cp=2) | TRACED),
+        "cp-traced": ("clipped", keys(cp=2) | COMPILE_ALL | keys(compile__backend="eager")),
         "cp-unfolded": ("masked", keys(cp=2, fold=False, batch=4)),
         "pp-4x1": ("clipped", keys(pp=2, microbatch=2)),
         "pp-2x2": ("clipped", keys(pp=2, microbatch=2, batch=4)),
