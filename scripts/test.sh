@@ -13,7 +13,7 @@ use_environment test
 cd "$ROOT"
 
 if [[ "${1:-}" == quick ]]; then
-    exec "$PYTHON" -m pytest -q -m "not slow" --ignore tests/gpu "${@:2}"
+    exec "$PYTHON" -m pytest -q -n 2 --dist loadfile -m "not slow" --ignore tests/gpu "${@:2}"
 elif [[ "${1:-}" == parity ]]; then
     PARITY_FLAGS="$(printf '%s\n' "${@:2}")" exec "$PYTHON" -m pytest -q --tb=short \
         --maxfail=5 tests/distributed/test_layouts.py::test_matches_one_process

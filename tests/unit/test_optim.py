@@ -64,7 +64,7 @@ def test_no_step_runs_at_rate_zero(steps, schedule):
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Adam"])
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_clipping_and_update_equal_torchs(name, compiled):
     trainer = built(
         model__n_layers=1,
@@ -91,6 +91,7 @@ def test_clipping_and_update_equal_torchs(name, compiled):
         torch.testing.assert_close(weight.master, parameter.data, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_compiled_update_tells_a_cast_the_largest_new_values(monkeypatch):
     seen = []
     casts = {"layers.0": seen.append}
@@ -127,7 +128,7 @@ def test_weights_that_share_memory_and_a_compiled_call_each_get_their_own_update
         assert copy.equal(master.bfloat16())
 
 
-@pytest.mark.parametrize("backend", [None, "eager"])
+@pytest.mark.parametrize("backend", [None, pytest.param("eager", marks=pytest.mark.slow)])
 def test_adamw_leaves_another_rules_state_alone(monkeypatch, backend):
     monkeypatch.setattr("torchtitan_like.optim.rule.STATE", ("exp_avg", "exp_avg_sq", "third"))
     update = make_update(Optimizer(), backend, 1e-2, 1, 1, torch.device("cpu"))
