@@ -5,7 +5,7 @@
 
 import gc
 
-from torchtitan_like.config.command_line import read_command_line
+from torchtitan_like.runtime.command_line import read_command_line
 
 if __name__ == "__main__":
     CONFIG = read_command_line()  # before torch is imported, so that a typo fails at once
@@ -19,14 +19,14 @@ import torch
 
 from torchtitan_like import fp8
 from torchtitan_like.checkpoint import Progress
+from torchtitan_like.cluster.machine import compute_dtype
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.config.stages import plan_stages
 from torchtitan_like.errors import UserError, exit_on_user_error
 from torchtitan_like.log import log
-from torchtitan_like.loss import make_loss
-from torchtitan_like.machine import compute_dtype, fit_recompute, offload_share
-from torchtitan_like.metrics import open_metrics
 from torchtitan_like.model import Llama
+from torchtitan_like.model.loss import make_loss
 from torchtitan_like.optim import Optimizer, Weight, learning_rate, make_weights
 from torchtitan_like.parallel.compile import apply_compile
 from torchtitan_like.parallel.context import apply_context_parallel
@@ -34,10 +34,11 @@ from torchtitan_like.parallel.fsdp import apply_fsdp
 from torchtitan_like.parallel.pipeline import cut_to_stage
 from torchtitan_like.parallel.recompute import apply_recompute
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
-from torchtitan_like.profiling import open_profiler
-from torchtitan_like.run import join_to_build, open_run
-from torchtitan_like.step import Step, make_step
-from torchtitan_like.world import World
+from torchtitan_like.runtime.memory import fit_recompute, offload_share
+from torchtitan_like.runtime.metrics import open_metrics
+from torchtitan_like.runtime.profiling import open_profiler
+from torchtitan_like.runtime.run import join_to_build, make_reproducible, open_run
+from torchtitan_like.runtime.step import Step, make_step
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def build(config: Config, world: World | None = None) -> Trainer:
     It has its initial weights: `train` is what loads a checkpoint.
     """
     world = world or join_to_build(config)
+    make_reproducible(config, world)
     config = fit_recompute(config, world)
     layout = config.parallelism
     dtype = compute_dtype(config.training, world.device)
@@ -103,6 +105,7 @@ def train(config: Config) -> Trainer:
             open_profiler(config.profiling, run.folder, world, start) as profile_step,
         ):
             for step in range(start + 1, training.steps + 1):
+                make_reproducible(config, world, step)
                 step_loss = trainer.step.forward_backward(next(batches))
                 samples_consumed += training.global_batch_size
                 # The step's one wait for the device. Both values are the same on every rank.

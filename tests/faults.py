@@ -15,19 +15,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import train
 from tests.support import write_tokens
-from torchtitan_like import collectives, model, run
+from torchtitan_like import model
+from torchtitan_like.cluster import collectives
+from torchtitan_like.cluster.shards import local
 from torchtitan_like.data import IGNORE
 from torchtitan_like.log import log
-from torchtitan_like.optim import offload
+from torchtitan_like.optim import initialize, offload
 from torchtitan_like.parallel import compile as compiling
-from torchtitan_like.shards import local
-from torchtitan_like.step import Step
+from torchtitan_like.runtime import run
+from torchtitan_like.runtime.step import Step
 
 
 @contextmanager
 def removed_reduction():
     """Norm weights keep only their own rank's part of the gradient."""
-    with patch.object(collectives.ShareForParts, "apply", lambda x, group: x):
+    with patch.object(collectives.CopyToRegion, "apply", lambda x, group: x):
         yield
 
 
@@ -41,6 +43,49 @@ def masked_labels():
         return split(self, replace(batch, labels=batch.labels.masked_fill(hidden, IGNORE)), size)
 
     with patch.object(Step, "_split", masked):
+        yield
+
+
+@contextmanager
+def documents():
+    """A document starts at every id that divides by 6, so some have one token and some many."""
+    split = Step._split
+
+    def with_positions(self, batch, size):
+        index = torch.arange(batch.tokens.shape[1])
+        positions = index - (index * (batch.tokens % 6 == 0)).cummax(dim=1).values
+        return split(self, replace(batch, positions=positions), size)
+
+    with patch.object(Step, "_split", with_positions):
+        yield
+
+
+@contextmanager
+def biases():
+    """The model as a fork might change it: every linear layer has a bias, and none is zero."""
+    init, distribution = torch.nn.Linear.__init__, initialize.initial_distribution
+
+    def with_bias(self, inputs, outputs, bias=False, **options):
+        init(self, inputs, outputs, True, **options)
+
+    def drawn(shape, name):
+        return (0.0, 0.1) if name.endswith("bias") else distribution(shape, name)
+
+    with (
+        patch.object(torch.nn.Linear, "__init__", with_bias),
+        patch.object(initialize, "initial_distribution", drawn),
+    ):
+        yield
+
+
+@contextmanager
+def dropout():
+    forward = model.FeedForward.forward
+
+    def dropping(self, x):
+        return torch.nn.functional.dropout(forward(self, x), 0.5)
+
+    with patch.object(model.FeedForward, "forward", dropping):
         yield
 
 

@@ -24,7 +24,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import flags, read_metrics
-from torchtitan_like import world
+from torchtitan_like.cluster import world
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log, start_logging

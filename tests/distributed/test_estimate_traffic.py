@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import Case, assert_ran, flags, keys, launch, small_job
 from torchtitan_like.config import load_config
-from torchtitan_like.estimate.share import share_of
+from torchtitan_like.estimate.rank_plan import plan_rank
 from torchtitan_like.tools.plan.traffic import traffic
 
 pytestmark = pytest.mark.slow
@@ -53,7 +53,7 @@ def test_predicted_calls_and_bytes_are_the_counted_ones(runs, name):
     stages = config.parallelism.pipeline_parallel_degree
     for stage in range(stages):
         predicted = {}
-        for axis, op, calls, size in traffic(share_of(config, itemsize, stage)):
+        for axis, op, calls, size in traffic(plan_rank(config, itemsize, stage)):
             entry = predicted.setdefault(axis, {}).setdefault(op, [0, 0])
             entry[:] = entry[0] + calls, entry[1] + round(calls * size)
         counted = dict(outcome.notes[0][stage * RANKS // stages])

@@ -36,6 +36,8 @@ JOBS = {
     "tied257": keys(model__vocab_size=257, model__tie_embeddings=True),
     "seq33": keys(training__seq_len=33),
     "masked": {},
+    "documents": keys(model__n_layers=2),
+    "biases": keys(model__n_layers=2, model__vocab_size=257, optimizer__eps=1e-4),
     "thirds": keys(
         model__dim=48,
         model__n_layers=7,
@@ -47,7 +49,11 @@ JOBS = {
     )
     | VALIDATE,
 }
-AROUND = {"masked": "tests.faults:masked_labels"}
+AROUND = {
+    "masked": "tests.faults:masked_labels",
+    "documents": "tests.faults:documents",
+    "biases": "tests.faults:biases",
+}
 
 INTERLEAVED, ZERO_BUBBLE, V_SHAPE = "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble"
 
@@ -84,6 +90,9 @@ LAYOUTS = {
         "tp-compile-recompute": ("vocab257", keys(tp=2, recompute="full") | COMPILE),
         "tp-traced": ("vocab257", keys(tp=2) | TRACED),
         "tp-plain-traced": ("vocab257", keys(tp=2, sp=False) | WHOLE_LOGITS | TRACED),
+        "tp-biases": ("biases", keys(tp=2)),
+        "tp-plain-biases": ("biases", keys(tp=2, sp=False)),
+        "pp-documents": ("documents", keys(pp=2, microbatch=2, recompute="full")),
         "cp": ("base", keys(cp=2)),
         "cp-traced": ("clipped", keys(cp=2) | COMPILE_ALL | keys(compile__backend="eager")),
         "cp-unfolded": ("masked", keys(cp=2, fold=False, batch=4)),
@@ -113,6 +122,7 @@ LAYOUTS = {
         "fsdp-tp-compile-op": ("clipped", keys(tp=2, batch=4, fold=False) | COMPILE | BY_OP),
         "replicas-tp": ("vocab257", keys(replicate=2, tp=2, batch=4, sp=False)),
         "tp-cp": ("base", keys(tp=2, cp=2, recompute="full")),
+        "tp-cp-documents": ("documents", keys(tp=2, cp=2, batch=4)),
         "tp-pp": ("clipped", keys(tp=2, pp=2)),
         "tp-pp-zero-bubble": ("tied257", keys(tp=2, pp=2, schedule=ZERO_BUBBLE, fold=False)),
         "fsdp-pp": ("masked", keys(pp=2, batch=2)),
@@ -122,7 +132,10 @@ LAYOUTS = {
         "offload-tp-cp": ("tied257", OFFLOAD | keys(tp=2, cp=2, batch=2)),
         "pp4": ("tied", keys(pp=4)),
     },
-    6: {"fsdp2-tp3": ("thirds", keys(tp=3, batch=3, fold=False) | WHOLE_LOGITS)},
+    6: {
+        "fsdp2-tp3": ("thirds", keys(tp=3, batch=3, fold=False) | WHOLE_LOGITS),
+        "hsdp2x3": ("thirds", keys(replicate=2, batch=1)),
+    },
     8: {
         "fsdp-tp-pp": ("tied", keys(tp=2, pp=2, batch=4)),
         "fsdp-tp-pp-unfolded": (

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.support import flags, keys, read_metrics, run_python, write_tokens
-from torchtitan_like import machine
+from torchtitan_like.cluster import machine
 from torchtitan_like.config import load_config
 from torchtitan_like.estimate import GIB, worst_memory
 from torchtitan_like.estimate.constants import find_gpu

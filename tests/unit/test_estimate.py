@@ -13,15 +13,17 @@ from torch.distributed.pipelining._schedule_visualizer import get_schedule_ops
 
 import train as entry
 from tests.support import flags, keys, small_job
-from torchtitan_like import estimate, machine
+from torchtitan_like import estimate
+from torchtitan_like.cluster import machine
 from torchtitan_like.config import load_config
 from torchtitan_like.config.schema import ActivationCheckpoint
 from torchtitan_like.errors import UserError
 from torchtitan_like.estimate import GIB, activations
 from torchtitan_like.estimate.advice import changed, ways_to_fit
 from torchtitan_like.estimate.constants import GPUS
-from torchtitan_like.estimate.share import distinct_ranks, share_of
+from torchtitan_like.estimate.rank_plan import distinct_ranks, plan_rank
 from torchtitan_like.log import log
+from torchtitan_like.runtime import memory
 from torchtitan_like.tools.plan.speed import Cluster, step_time
 
 H100 = GPUS["H100"]
@@ -42,7 +44,7 @@ def suggestions(text):
 @given(st.integers(1, 8), st.sampled_from(["GPipe", "Interleaved1F1B"]), st.integers(16, 40))
 def test_the_ranks_hold_the_model_and_none_needs_more_than_the_worst(pp, schedule, layers):
     config = llama_8b(pp, pp=pp, schedule=schedule, batch=2 * pp, model__n_layers=layers)
-    held = sum(share_of(config, 2, rank).parameters for rank in range(pp))
+    held = sum(plan_rank(config, 2, rank).parameters for rank in range(pp))
     assert held == estimate.parameter_count(config.model)
     peaks = [estimate.peak_memory(config, 2, rank, 0).total for rank in range(pp)]
     assert estimate.worst_memory(config, 2, H100.memory).total == max(peaks)
@@ -58,7 +60,7 @@ def test_microbatches_in_flight_are_those_of_torchs_schedule(schedule, pp, micro
         for action in filter(None, actions):
             flying += {"F": 1, "B": -1, "W": -1}.get(action.computation_type.value, 0)
             most = max(most, flying)
-        assert sum(activations.in_flight(share_of(config, 2, rank))) == most
+        assert sum(activations.in_flight(plan_rank(config, 2, rank))) == most
 
 
 def test_a_pipeline_of_equal_stages_has_the_textbook_bubble():
@@ -125,7 +127,7 @@ def test_the_trainer_warns_between_the_floor_and_the_estimate(monkeypatch):
         said = []
         monkeypatch.setattr(machine, "host_memory", lambda: room)
         monkeypatch.setattr(log, "warning", said.append)
-        machine.check_memory(config, world)
+        memory.check_memory(config, world)
         return said
 
     assert warnings_with(peak.total + 1) == []
@@ -188,7 +190,7 @@ def test_the_trainer_recomputes_what_auto_chose(tmp_path, monkeypatch):
     job = keys(training__seq_len=512, training__loss_chunk_tokens=512, training__steps=1)
     half = load_config(flags(small_job(tmp_path, job | keys(recompute="selective"))))
     room = (estimate.peak_memory(half, 4, 0, 0).total + GIB) / 0.95 + 1
-    monkeypatch.setattr(machine, "_room", lambda world: room)
+    monkeypatch.setattr(machine, "host_memory", lambda: room)
     said = []
     monkeypatch.setattr(log, "info", said.append)
     trainer = entry.train(changed(half, keys(recompute="auto"), 1))

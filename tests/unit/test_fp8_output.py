@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import BASE_JOB, flags, keys, relative_error
-from torchtitan_like import loss
+from torchtitan_like.cluster.world import open_world
 from torchtitan_like.config import load_config
 from torchtitan_like.data import IGNORE
 from torchtitan_like.fp8.output import Fp8Matmuls
-from torchtitan_like.world import open_world
+from torchtitan_like.model import loss
 
 TOKENS = 128  # in chunks of 48, 48 and 32
 

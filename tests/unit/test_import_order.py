@@ -1,38 +1,96 @@
 """Imports point one way, so each part can be read knowing only the parts before it."""
 
 import ast
+from graphlib import TopologicalSorter
 
 import pytest
 
 from tests.support import ROOT
+from torchtitan_like.released import MOVED
 
 ORDER = [
-    {"errors", "log", "config", "estimate"},
-    {"model", "world", "collectives", "shards", "machine"},
-    {"data", "loss", "parallel"},
-    {"fp8"},
-    {"step", "optim", "checkpoint", "metrics", "profiling"},
-    {"run"},
-    {"train"},
-    {"tools"},
+    "released",
+    "errors",
+    "log",
+    "config",
+    "estimate",
+    "data",
+    "cluster",
+    "model",
+    "parallel",
+    "optim",
+    "fp8",
+    "checkpoint",
+    "runtime",
+    "train",
+    "tools",
 ]
-LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}
+WITHOUT_TORCH = ORDER[: ORDER.index("data")]
+# Edges that the order alone would allow.
+NEVER = {
+    "cluster": {"estimate", "data"},
+    "model": {"estimate"},
+    "parallel": {"estimate"},
+    "optim": {"estimate"},
+    "checkpoint": {"fp8"},
+}
 PACKAGE = ROOT / "torchtitan_like"
+MODULES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+    if path != PACKAGE / "__init__.py"
+}
 
 
 def imports(path):
+    """Dotted names, with what `from` takes as their last part. Those inside functions count."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("part", [p.stem for p in PACKAGE.iterdir() if p.stem[0] != "_"])
+def own_imports(path):
+    for name in imports(path):
+        if name.startswith("torchtitan_like."):
+            name = name.removeprefix("torchtitan_like.")
+            module = name if name in MODULES else name.rpartition(".")[0]
+            assert module in MODULES and name not in MOVED, f"{path} uses the old path {name}"
+            yield module
+
+
+@pytest.mark.parametrize("part", ORDER)
 def test_a_part_imports_only_what_comes_before_it(part):
-    for path in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
-        for top, *rest in imports(path):
-            if top == "torchtitan_like":
-                assert LEVEL[rest[0]] <= LEVEL[part], f"{path} imports {rest[0]}"
-            assert not (top == "torch" and LEVEL[part] == 0), f"{path} imports torch"
-            assert top not in ("transformer_engine", "torchao") or part == "fp8", path
+    allowed = set(ORDER[: ORDER.index(part) + 1]) - NEVER.get(part, set())
+    for module, path in MODULES.items():
+        if module.partition(".")[0] == part:
+            assert {name.partition(".")[0] for name in own_imports(path)} <= allowed, path
+            libraries = {name.partition(".")[0] for name in imports(path)}
+            assert "torch" not in libraries or part not in WITHOUT_TORCH, path
+            assert not libraries & {"transformer_engine", "torchao"} or part == "fp8", path
+
+
+def test_every_part_has_a_place_in_the_order():
+    assert {module.partition(".")[0] for module in MODULES} == set(ORDER)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    TopologicalSorter({name: set(own_imports(path)) for name, path in MODULES.items()}).prepare()
+
+
+def test_the_model_knows_only_the_batch_of_the_data_and_only_its_loss_is_distributed():
+    for module, path in MODULES.items():
+        if module.partition(".")[0] == "model":
+            others = {name for name in own_imports(path) if name.startswith(("data", "cluster"))}
+            assert not others or module == "model.loss", path
+            assert {name for name in others if name.startswith("data")} <= {"data.batch"}
+
+
+def test_the_core_stays_within_its_budget():
+    core = ("train", "runtime.step", "cluster", "model", "parallel", "optim")
+    lines = {name: len(path.read_text().splitlines()) for name, path in MODULES.items()}
+    assert lines["train"] <= 200
+    assert sum(count for name, count in lines.items() if name.startswith(core)) <= 4200
+    assert sum(count for name, count in lines.items() if not name.startswith("tools")) <= 12000

@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from torchtitan_like.collectives import Group
+from torchtitan_like.cluster.collectives import Group
 from torchtitan_like.data import IGNORE
-from torchtitan_like.loss import chunk_loss
+from torchtitan_like.model.loss import chunk_loss
 
 
 @given(width=st.integers(1, 800), spread=st.sampled_from([1, 100]), masked=st.booleans())

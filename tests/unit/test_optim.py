@@ -9,13 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import BASE_JOB, flags, keys
+from torchtitan_like.cluster.shards import piece
 from torchtitan_like.config import load_config
 from torchtitan_like.config.schema import LRScheduler, Optimizer
 from torchtitan_like.data import Batch
-from torchtitan_like.optim import initialize, learning_rate
-from torchtitan_like.optim.rule import make_update, update_each
+from torchtitan_like.optim import initialize, learning_rate, weights
+from torchtitan_like.optim.adamw import make_update, update_each
+from torchtitan_like.optim.rule import Rule
 from torchtitan_like.parallel.context import own_tokens
-from torchtitan_like.shards import piece
 from train import build
 
 
@@ -104,7 +105,7 @@ def test_a_compiled_update_tells_a_cast_the_largest_new_values(monkeypatch):
         trainer.optimizer.step(1e-2, 1, 1)
     plain, updated = seen[-2:]
     for name in (name for name, master in plain.items() if master.dim() == 2):
-        found = updated[f"{name}.peaks"]
+        found = updated[f"{name}.amax"]
         torch.testing.assert_close(updated[name], plain[name], atol=1e-6, rtol=0)
         assert found.max() == updated[name].abs().max()
         assert found.numel() * 1024 == updated[name].numel()
@@ -128,14 +129,80 @@ def test_weights_that_share_memory_and_a_compiled_call_each_get_their_own_update
         assert copy.equal(master.bfloat16())
 
 
-@pytest.mark.parametrize("backend", [None, pytest.param("eager", marks=pytest.mark.slow)])
-def test_adamw_leaves_another_rules_state_alone(monkeypatch, backend):
-    monkeypatch.setattr("torchtitan_like.optim.rule.STATE", ("exp_avg", "exp_avg_sq", "third"))
-    update = make_update(Optimizer(), backend, 1e-2, 1, 1, torch.device("cpu"))
-    master, mean, square, third, copy = (torch.zeros(2048) for _ in range(5))
-    update(torch.ones(2048), master, mean, square, third, copy)
-    torch.testing.assert_close(copy, torch.full((2048,), -1e-2))
-    assert not third.any()
+@pytest.mark.parametrize("offload", ["none", "cpu"])
+@pytest.mark.parametrize(
+    ("exempt", "tied", "spared"),
+    [
+        ("norm", False, ("norm.weight",)),
+        ("norm,bias,embedding", False, ("norm.weight", "tok_embeddings.weight")),
+        ("embedding", True, ("tok_embeddings.weight",)),
+    ],
+)
+def test_exempt_weights_equal_torchs_parameter_groups(exempt, tied, spared, offload):
+    trainer = built(
+        model__n_layers=1,
+        model__tie_embeddings=tied,
+        optimizer__weight_decay_exempt=exempt,
+        optimizer__offload=offload,
+    )
+    theirs = {weight.name: torch.nn.Parameter(weight.master.clone()) for weight in trainer.weights}
+    groups = [
+        {"params": [each], "weight_decay": 0 if name.endswith(spared) else 0.1}
+        for name, each in theirs.items()
+    ]
+    optimizer = torch.optim.AdamW(groups, 0.1, betas=(0.9, 0.95), eps=1e-6)
+    backward(trainer)
+    for weight in trainer.weights:
+        theirs[weight.name].grad = weight.grad.clone()
+    optimizer.step()
+    trainer.optimizer.step(0.1, 1, 2)
+    trainer.optimizer.wait()
+    for weight in trainer.weights:
+        torch.testing.assert_close(weight.master, theirs[weight.name].data, atol=1e-6, rtol=0)
+
+
+def backward(trainer):
+    text = torch.arange(8 * 32).view(8, 32)
+    trainer.step.forward_backward(Batch(text, text))
+
+
+def summing_sgd(settings, _backend, lr, clip, *_):
+    def update(grad, master, total, *copies):
+        master.mul_(1 - lr * settings.weight_decay).sub_(total.add_(grad * clip), alpha=lr)
+        for copy in copies:
+            copy.copy_(master)
+
+    return update
+
+
+def normalised_sgd(_settings, _backend, lr, *_):
+    def update(weight, grad, master):
+        assert master.shape == weight.shape
+        master.sub_(grad / torch.linalg.matrix_norm(grad.float()), alpha=lr)
+
+    return update
+
+
+@pytest.mark.parametrize("offload", ["none", "cpu"])
+def test_each_weight_has_its_own_rule_state_rate_and_decay(monkeypatch, offload):
+    rules = {
+        "layers.0.attention.wq.weight": Rule("sum", summing_sgd, ("total",), True, 0.5, 3),
+        "layers.0.attention.wk.weight": Rule("unit", normalised_sgd, (), elementwise=False),
+    }
+    monkeypatch.setattr(weights, "rule_for", lambda name, _: rules.get(name, Rule()))
+    trainer = built(model__n_layers=1, precision="bfloat16", optimizer__offload=offload)
+    backward(trainer)
+    wq, wk = (next(w for w in trainer.weights if w.name == name) for name in rules)
+    expected = (
+        wq.master * (1 - 0.05 * 0.3) - 0.05 * wq.grad.float(),
+        wk.master - 0.1 * (wk.grad / wk.grad.float().norm()).float(),
+    )
+    trainer.optimizer.step(0.1, 1, 2)
+    trainer.optimizer.wait()
+    torch.testing.assert_close((wq.master, wk.master), expected, atol=1e-6, rtol=0)
+    assert (list(wq.state), list(wk.state)) == (["total"], [])
+    assert all(w.parameters[0].equal(w.master.bfloat16()) for w in trainer.weights)
+    assert all(w.state["exp_avg"].any() for w in trainer.weights if w.name not in rules)
 
 
 def test_bf16_gradients_accumulate_in_fp32():

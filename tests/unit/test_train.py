@@ -1,16 +1,21 @@
 """The loop and its reports, in one process."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests import faults
-from tests.support import flags, keys, read_metrics, small_job
-from torchtitan_like import loss, model
+from tests.support import BASE_JOB, flags, keys, read_metrics, relative_error, small_job
+from torchtitan_like import model
+from torchtitan_like.cluster import machine
 from torchtitan_like.config import load_config
+from torchtitan_like.data import Batch
 from torchtitan_like.errors import UserError, exit_on_user_error
+from torchtitan_like.model import loss
+from torchtitan_like.runtime.run import make_reproducible
 from train import build, train
 
 
@@ -51,6 +56,92 @@ def test_validation_reports_cross_entropy_whatever_the_objective(tmp_path, monke
     (changed,) = run(tmp_path / "b", **job)
     assert changed["loss"] == pytest.approx(plain["loss"] + 1)
     assert changed["val_loss"] == plain["val_loss"]
+
+
+def test_the_logged_mfu_equals_a_hand_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "device_name", lambda device: "NVIDIA H100 80GB HBM3")
+    matmuls = 64 * 64 + 64 * 32 + 64 * 32 + 64 * 64 + 3 * 64 * 96 + 256 * 64
+    # Two for a multiply-add, three passes; scores and their weighted sum for each of 32 keys.
+    in_a_step = 8 * 32 * 2 * 3 * (matmuls + 2 * 32 * 64)
+    for line in run(tmp_path, batch=4):
+        assert line["mfu"] == pytest.approx(in_a_step / line["step_seconds"] / 989e12, abs=0)
+
+
+def test_a_forks_dropout_repeats_and_resumes(tmp_path):
+    def losses(name, **settings):
+        torch.seed()
+        job = keys(checkpoint__enable=True, lr_scheduler__total_steps=3, **settings)
+        return [line["loss"] for line in run(tmp_path / name, **job)]
+
+    plain = losses("plain")
+    with faults.dropout():
+        whole = losses("whole")
+        losses("halves", training__steps=1)
+        assert losses("halves") == whole != plain
+
+
+def test_each_step_and_seed_draws_other_numbers_and_tensor_ranks_draw_alike():
+    def draw(seed=0, step=1, rank=0):
+        tp = SimpleNamespace(size=lambda: 2)
+        world = SimpleNamespace(device=torch.device("cpu"), rank=rank, tp=tp)
+        make_reproducible(load_config([f"--debug.seed={seed}"]), world, step)
+        return torch.rand(()).item()
+
+    assert draw(rank=1) == draw()
+    assert len({draw(), draw(seed=1), draw(step=2), draw(rank=2)}) == 4
+
+
+def test_build_applies_deterministic_kernels_and_train_undoes_that(tmp_path):
+    run(tmp_path, debug__deterministic=True)
+    assert not torch.are_deterministic_algorithms_enabled()
+    try:
+        build(load_config(flags(small_job(tmp_path, keys(debug__deterministic=True)))))
+        assert torch.are_deterministic_algorithms_enabled()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [({}, 1e-5), (keys(fp8__enable=True, fp8__emulate=True, model__block="native"), 0.25)],
+)
+def test_a_forks_biases_are_added_and_trained(settings, tolerance):
+    """Against a plain copy of the model, with torch's own layers and loss."""
+    config = load_config(flags(BASE_JOB | keys(model__n_layers=1) | settings))
+    with faults.biases():
+        trainer, plain = build(config), model.Llama(config.model)
+    plain.load_state_dict({weight.name: weight.master for weight in trainer.weights})
+    plain.output.forward = lambda x, _: torch.nn.Linear.forward(plain.output, x)
+    text = torch.arange(8 * 32).view(8, 32)
+    logits = plain(text, torch.arange(32).expand(8, 32))
+    expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), text.flatten())
+    expected.backward()
+
+    assert trainer.step.evaluate([Batch(text, text)]) == pytest.approx(expected.item(), abs=1e-5)
+    trainer.step.forward_backward(Batch(text, text))
+    for weight in trainer.weights:
+        if not weight.name.endswith("wk.bias"):  # a softmax all but cancels it
+            error = relative_error(weight.grad, plain.get_parameter(weight.name).grad)
+            assert error < tolerance, weight.name
+
+
+def test_fp8_keys_without_fp8_get_a_warning():
+    with faults.messages() as said:
+        load_config([])
+        load_config(["--fp8.enable", "--fp8.output"])
+        assert said == []
+        load_config(["--fp8.output", "--fp8.recipe=current"])
+    (warning,) = said
+    assert warning.startswith("fp8.enable is off, so these have no effect: fp8.recipe, fp8.output.")
+
+
+def test_a_checkpoint_names_each_weights_rule_and_another_rule_warns(tmp_path):
+    run(tmp_path, checkpoint__enable=True, training__steps=1, optimizer__name="Adam")
+    rules = json.loads((tmp_path / "run/checkpoint/step-1/optimizer-rules.json").read_text())
+    assert rules["layers.0.attention.wq.weight"] == "Adam" and len(rules) == 12
+    with faults.messages() as said:
+        run(tmp_path, checkpoint__enable=True)
+    assert "12 weight(s) go on under AdamW, from state that Adam wrote." in said
 
 
 def test_a_buffer_is_refused_rather_than_left_uninitialized(tmp_path, monkeypatch):

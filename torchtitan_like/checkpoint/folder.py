@@ -12,9 +12,9 @@ from pathlib import Path
 
 from torchtitan_like.checkpoint.files import reading, sync
 from torchtitan_like.checkpoint.stored import MANIFEST, Stored
+from torchtitan_like.cluster.world import World
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
-from torchtitan_like.world import World
 
 _LOCK = ".run-id"
 _STEP = re.compile(r"step-([1-9][0-9]*)")
@@ -81,9 +81,9 @@ def check_shared(folder: Path, world: World) -> None:
     """All ranks call this. Each leaves a mark, and rank 0 looks for them."""
     probe = world.gather(scratch_path(folder))[0]
     try:
-        with world.together(), writing(folder):
+        with world.sync_errors(), writing(folder):
             (probe / str(world.rank)).mkdir(parents=True)
-        with world.together():
+        with world.sync_errors():
             unseen = (rank for rank in range(world.size) if not (probe / str(rank)).exists())
             if world.rank == 0 and (rank := next(unseen, None)) is not None:
                 raise UserError(

@@ -15,33 +15,20 @@ from torch import Tensor
 
 from torchtitan_like.checkpoint.state import Shard, row_blocks
 from torchtitan_like.config.hugging_face import read_shape
+from torchtitan_like.config.weights import BLOCK, ENDS
 from torchtitan_like.data import Tokenizer, load_tokenizer
 from torchtitan_like.errors import UserError
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
-_ENDS = {"tok_embeddings": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
-_BLOCK = {
-    "attention_norm": "input_layernorm",
-    "attention.wq": "self_attn.q_proj",
-    "attention.wk": "self_attn.k_proj",
-    "attention.wv": "self_attn.v_proj",
-    "attention.wo": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "feed_forward.w1": "mlp.gate_proj",
-    "feed_forward.w3": "mlp.up_proj",
-    "feed_forward.w2": "mlp.down_proj",
-}
-
 
 def their_names(n_layers: int) -> dict[str, str]:
-    """Our name of each weight -> theirs."""
-    modules = _ENDS | {
-        f"layers.{layer}.{ours}": f"model.layers.{layer}.{theirs}"
+    """Map our name of each weight to theirs."""
+    return {spec.name: spec.hf_name for spec in ENDS} | {
+        f"layers.{layer}.{spec.name}": f"model.layers.{layer}.{spec.hf_name}"
         for layer in range(n_layers)
-        for ours, theirs in _BLOCK.items()
+        for spec in BLOCK
     }
-    return {f"{ours}.weight": f"{theirs}.weight" for ours, theirs in modules.items()}
 
 
 class HuggingFaceFolder:

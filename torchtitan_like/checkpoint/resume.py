@@ -3,6 +3,7 @@
 import os
 import time
 import tomllib
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,15 +16,16 @@ from torchtitan_like.checkpoint.state import (
     State,
     extra_shards,
     optimizer_shards,
+    rule_names,
     weight_shards,
 )
 from torchtitan_like.checkpoint.stored import MANIFEST, Stored
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config, to_toml
 from torchtitan_like.config.sources import dotted
 from torchtitan_like.data import Corpus
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
-from torchtitan_like.world import World
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Start:
             shards += optimizer_shards(state)
             if _extras_fit(source, state, world):
                 shards += extra_shards(state, world.rank)
-        with world.together():
+        with world.sync_errors():
             for shard in shards:
                 if source.tensors.shapes.get(shard.name) != shard.shape:
                     raise UserError(
@@ -53,7 +55,7 @@ class Start:
                     )
                 source.tensors.read(shard.name, shard.region, shard.values)
         state.optimizer.refresh_copies()
-        with world.together():
+        with world.sync_errors():
             for path, why in self.passed_over.items() if world.rank == 0 else ():
                 with writing(path):
                     folders.set_aside(path, why)
@@ -82,7 +84,7 @@ def find_start(config: Config, world: World, corpus: Corpus) -> Start:
         if settings.enable or config.initial_load_path:
             log.warning("comm.mode is fake_backend: no checkpoint is read or written")
         return Start(world)
-    with world.together():
+    with world.sync_errors():
         steps = folders.saved_steps(folder)
     steps = world.gather(steps)[0]
     if steps and not settings.enable:
@@ -93,7 +95,7 @@ def find_start(config: Config, world: World, corpus: Corpus) -> Start:
         )
     if steps or settings.load_step != -1:
         stored, passed_over = _own_checkpoint(config, world, steps)
-        with world.together():
+        with world.sync_errors():
             _check_same_origin(stored, config)
             progress = _continue(stored, config, corpus)
         return Start(world, stored, progress, passed_over)
@@ -101,9 +103,9 @@ def find_start(config: Config, world: World, corpus: Corpus) -> Start:
         if config.model.flavor == "hf":
             log.warning("The weights are random: checkpoint.initial_load_path is not set.")
         return Start(world)
-    with world.together():
+    with world.sync_errors():
         source = _initial_source(config, world)
-    with world.together():
+    with world.sync_errors():
         if isinstance(source, Stored) and not settings.initial_load_model_only:
             return Start(world, source, _continue(source, config, corpus))
         check_model(source, config.model)
@@ -128,7 +130,7 @@ def _own_checkpoint(
             passed_over[path] = "superseded"
             continue
         log.info(f"Checking {path}.")
-        with world.together():
+        with world.sync_errors():
             try:
                 stored = Stored(path)
                 stored.verify(world.rank, world.size)
@@ -201,6 +203,12 @@ def _continue(stored: Stored, config: Config, corpus: Corpus) -> Progress:
     for name in sorted(before.keys() | now.keys()):
         if before.get(name) != now.get(name):
             log.info(f"{name} changed: {before.get(name, 'unset')} -> {now.get(name, 'unset')}")
+    if not manifest.weights_only:
+        written = stored.rules
+        changes = Counter((written[name], rule) for name, rule in rule_names(config).items())
+        for (old, new), count in changes.items():
+            if old != new:
+                log.warning(f"{count} weight(s) go on under {new}, from state that {old} wrote.")
     if manifest.step == steps:
         log.info("That was the last step. Raise training.steps to train on.")
     return Progress(manifest.step, samples, manifest.skipped)

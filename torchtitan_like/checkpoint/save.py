@@ -1,5 +1,6 @@
 """When a checkpoint is written, and how: at once, or from a copy while training goes on."""
 
+import math
 import shutil
 import signal
 import threading
@@ -14,7 +15,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from torchtitan_like import estimate, machine
 from torchtitan_like.checkpoint.folder import (
     check_shared,
     clear_scratch,
@@ -30,19 +30,20 @@ from torchtitan_like.checkpoint.state import (
     State,
     extra_shards,
     optimizer_shards,
+    parameter_shapes,
+    rule_names,
     weight_shards,
 )
-from torchtitan_like.checkpoint.stored import Manifest, seal
+from torchtitan_like.checkpoint.stored import Manifest, seal, write_rules
 from torchtitan_like.checkpoint.tensors import write_tensors
+from torchtitan_like.cluster import machine
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config, to_toml
 from torchtitan_like.data import Corpus
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.estimate import GIB
 from torchtitan_like.log import log
-from torchtitan_like.optim.rule import STATE
-from torchtitan_like.world import World
-
-_BYTES_PER_PARAMETER = 4 * (1 + len(STATE))  # the master and the state, in fp32
+from torchtitan_like.optim.rule import rule_for
 
 
 class Saver:
@@ -129,12 +130,14 @@ class Saver:
         scratch = world.gather(scratch_path(self.folder))[0]
         dtype = getattr(torch, self.settings.export_dtype) if manifest.weights_only else None
         try:
-            with world.together(), _saving(target):
+            with world.sync_errors(), _saving(target):
                 sums = write_tensors(scratch, pieces, world, dtype)
             files = {name: each for of_rank in world.gather(sums) for name, each in of_rank.items()}
-            with world.together(), _saving(target):
+            with world.sync_errors(), _saving(target):
                 if world.rank == 0:
                     manifest = replace(manifest, files=files)
+                    if not manifest.weights_only:
+                        write_rules(scratch, rule_names(self.config), files)
                     seal(scratch, manifest, to_toml(self.config), self.corpus.tokenizer)
                     publish(scratch, target)
         except UserError:
@@ -143,7 +146,7 @@ class Saver:
         seconds = self._timings["checkpoint_write_seconds"] = time.perf_counter() - began
         size = sum(each["bytes"] for each in files.values())
         log.info(f"Saved {target}: {size / GIB:.2f} GiB in {seconds:.1f} s.")
-        with world.together():
+        with world.sync_errors():
             if world.rank == 0 and self.settings.keep_latest_k and not manifest.weights_only:
                 prune(self.folder, self.run_id, manifest.step, self.settings.keep_latest_k)
 
@@ -190,16 +193,17 @@ def open_saver(
 def _check_folder(config: Config, world: World) -> None:
     """Find out now what the first save would, hours from now."""
     folder, settings = config.checkpoint_folder, config.checkpoint
-    with world.together(), writing(folder):
+    with world.sync_errors(), writing(folder):
         if world.rank == 0:
             folder.mkdir(parents=True, exist_ok=True)
             clear_scratch(folder)
     check_shared(folder, world)
-    each = _BYTES_PER_PARAMETER
+    sizes = {name: math.prod(shape) for name, shape in parameter_shapes(config.model).items()}
+    need = sum(4 * (1 + len(rule_for(n, config.optimizer).state)) * sizes[n] for n in sizes)
     if settings.last_save_model_only and settings.interval >= config.training.steps:
-        each = getattr(torch, settings.export_dtype).itemsize
-    need, disk = each * estimate.parameter_count(config.model), shutil.disk_usage(folder)
-    with world.together():
+        need = getattr(torch, settings.export_dtype).itemsize * sum(sizes.values())
+    disk = shutil.disk_usage(folder)
+    with world.sync_errors():
         if disk.total and need > disk.free:  # some network file systems report no size at all
             raise UserError(
                 f"A checkpoint needs {need / GIB:.2f} GiB, but {folder} has {disk.free / GIB:.2f} "

@@ -8,9 +8,11 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from torchtitan_like.config import Config
 from torchtitan_like.config.schema import Model
 from torchtitan_like.model import Llama
 from torchtitan_like.optim import Optimizer, Weight
+from torchtitan_like.optim.rule import rule_for
 
 PIECE_VALUES = 2**24  # what saving and loading handle at a time, and so all the memory they need
 
@@ -80,6 +82,11 @@ def extra_shards(state: State, rank: int) -> list[Shard]:
         for name, x in extras.items()
         if x.numel()
     ]
+
+
+def rule_names(config: Config) -> dict[str, str]:
+    """Name each weight's update rule, on all ranks' weights."""
+    return {name: rule_for(name, config.optimizer).name for name in parameter_shapes(config.model)}
 
 
 def parameter_shapes(model: Model) -> dict[str, tuple[int, ...]]:

@@ -22,6 +22,7 @@ from torchtitan_like.errors import UserError
 
 VERSION = 1
 MANIFEST, CONFIG, TOKENIZER = "checkpoint.json", "config.toml", "tokenizer"
+RULES = "optimizer-rules.json"
 _NOT_MATHS = ("name", "flavor", "hf_assets_path", "tokenizer_path", "block")  # of [model]'s keys
 
 
@@ -54,6 +55,11 @@ def seal(folder: Path, manifest: Manifest, config: str, tokenizer: Tokenizer | N
     with new_file(folder, MANIFEST, {}) as file:
         file.write(json.dumps(fields | {"crc32": _checksum(fields)}, indent=1).encode())
     sync(folder)
+
+
+def write_rules(folder: Path, rules: dict[str, str], sums: Sums) -> None:
+    with new_file(folder, RULES, sums) as file:
+        file.write(json.dumps(rules, indent=1).encode())
 
 
 def _checksum(fields: dict[str, Any]) -> int:
@@ -111,6 +117,14 @@ class Stored:
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         others = ("optimizer.", "extras.")
         return {k: v for k, v in self.tensors.shapes.items() if not k.startswith(others)}
+
+    @property
+    def rules(self) -> dict[str, str]:
+        """The name of the update rule that wrote each weight's state."""
+        if RULES not in self.manifest.files:  # one rule had all weights when this was saved
+            return dict.fromkeys(self.weight_shapes, self.settings["optimizer.name"])
+        with reading(self.folder / RULES):
+            return json.loads((self.folder / RULES).read_bytes())
 
     def tokenizers(self) -> Iterator[Tokenizer]:
         """One, or none for a run on bare token files."""

@@ -21,7 +21,7 @@ from torch.futures import Future
 
 from torchtitan_like.checkpoint.files import THREADS, Damaged, Sums, new_file, reading
 from torchtitan_like.checkpoint.state import Shard
-from torchtitan_like.world import World
+from torchtitan_like.cluster.world import World
 
 METADATA = ".metadata"
 _FILE_BYTES = 2**30  # so that threads and ranks can share the work of writing and checking

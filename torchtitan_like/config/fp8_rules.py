@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from torchtitan_like.config.fp8 import Fp8
-from torchtitan_like.config.schema import Config
+from torchtitan_like.config.schema import Config, Fp8
 from torchtitan_like.log import log
 
 _SIZE_MULTIPLE = {"block": 128, "mxfp8": 32}  # and 16 for the rest
@@ -13,7 +12,7 @@ _DELAYED_KEYS = ("amax_history_len", "amax_algorithm", "margin")
 
 
 def resolve(config: Config) -> Config:
-    """Say what each `auto` means. That never depends on what is installed."""
+    """Resolve each `auto`. The result never depends on what is installed."""
     fp8, block = config.fp8, config.model.block
     if block == "auto":
         block = "te_modules" if fp8.enable else "native"
@@ -37,6 +36,14 @@ def _on_if_possible(config: Config, name: str) -> Config:
     if new:
         log.info(f"fp8.{name} stays off: {new[0].split('. ')[0]}.")
     return config if new else tried
+
+
+def warn_of_unused_keys(config: Config) -> None:
+    """Warn of [fp8] keys that are set while FP8 is off."""
+    changed = [name for name, value in vars(config.fp8).items() if value != getattr(Fp8, name)]
+    if changed and not config.fp8.enable:
+        names = ", ".join(f"fp8.{name}" for name in changed)
+        log.warning(f"fp8.enable is off, so these have no effect: {names}. Set it, or drop them.")
 
 
 def problems(config: Config) -> Iterator[str]:
@@ -147,18 +154,14 @@ def _sizes(config: Config) -> Iterator[str]:
     sizes = [
         ("model.dim", model.dim, multiple),
         ("model.ffn_dim", model.ffn_dim / tp, multiple),
-        ("model.n_heads x model.head_dim", model.n_heads * model.head_dim / tp, multiple),
-        ("model.n_kv_heads x model.head_dim", model.n_kv_heads * model.head_dim / tp, 16),
+        ("model.n_heads x model.head_dim", model.q_dim / tp, multiple),
+        ("model.n_kv_heads x model.head_dim", model.kv_dim / tp, 16),
         (
             "(model.n_heads + 2 x model.n_kv_heads) x model.head_dim",
-            (model.n_heads + 2 * model.n_kv_heads) * model.head_dim / tp,
+            (model.q_dim + 2 * model.kv_dim) / tp,
             multiple,
         ),
-        (
-            "training.seq_len x the microbatch",
-            tokens / (tp if layout.sequence_parallel else 1),
-            multiple,
-        ),
+        ("training.seq_len x the microbatch", tokens / layout.token_shards, multiple),
     ]
     if fp8.output:
         sizes.append(("model.vocab_size", model.vocab_size / tp, 16))

@@ -11,7 +11,7 @@ from torchtitan_like.config.values import typed_value
 from torchtitan_like.errors import UserError
 
 # Our key -> theirs
-_SHAPE = {
+SHAPE_NAMES = {
     "dim": "hidden_size",
     "n_layers": "num_hidden_layers",
     "n_heads": "num_attention_heads",
@@ -23,18 +23,18 @@ _SHAPE = {
     "norm_eps": "rms_norm_eps",
     "rope_theta": "rope_theta",
 }
-_ROPE_SCALING = {
+ROPE_SCALING_NAMES = {
     "rope_scaling_factor": "factor",
     "rope_low_freq_factor": "low_freq_factor",
     "rope_high_freq_factor": "high_freq_factor",
     "rope_original_seq_len": "original_max_position_embeddings",
 }
-_NO_SCALING = dict(zip(_ROPE_SCALING, (1.0, 1.0, 4.0, 8192), strict=True))
+_NO_SCALING = dict(zip(ROPE_SCALING_NAMES, (1.0, 1.0, 4.0, 8192), strict=True))
 _DEFAULTS = {"tie_word_embeddings": False, "rms_norm_eps": 1e-6, "rope_theta": 10000.0}
 # What a LlamaConfig can vary, and model.py cannot.
-_FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
 
-SHAPE_KEYS = (*_SHAPE, *_ROPE_SCALING)
+SHAPE_KEYS = (*SHAPE_NAMES, *ROPE_SCALING_NAMES)
 
 
 def read_shape(folder: Path) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def read_shape(folder: Path) -> dict[str, Any]:
     theirs = _DEFAULTS | theirs | rope
     scaled = _rope_type(rope) == "llama3"
     shape: dict[str, Any] = {} if scaled else dict(_NO_SCALING)
-    names = _SHAPE | (_ROPE_SCALING if scaled else {})
+    names = SHAPE_NAMES | (ROPE_SCALING_NAMES if scaled else {})
     if not scaled and "max_position_embeddings" in theirs:  # it only waits there for an export
         names["rope_original_seq_len"] = "max_position_embeddings"
     keys = {key.name: key for key in keys_of(Model, "model.")}
@@ -83,7 +83,7 @@ def _check_llama(path: Path, theirs: dict[str, Any], rope: dict[str, Any]) -> No
             f"{path} describes another architecture: model_type {theirs.get('model_type')!r}, "
             f"{theirs.get('architectures', 'with no class named')}. Give a LlamaForCausalLM."
         )
-    lacking = [f"{k} = {theirs[k]!r}" for k, v in _FIXED.items() if theirs.get(k, v) != v]
+    lacking = [f"{k} = {theirs[k]!r}" for k, v in FIXED.items() if theirs.get(k, v) != v]
     if _rope_type(rope) not in ("default", "llama3"):
         lacking.append(f"RoPE scaling of type {_rope_type(rope)!r}")
     if (theirs | rope).get("partial_rotary_factor", 1) != 1:
@@ -95,18 +95,3 @@ def _check_llama(path: Path, theirs: dict[str, Any], rope: dict[str, Any]) -> No
             f"{path} asks for {' and '.join(lacking)}, which this Llama does not have. Give a "
             "model without that."
         )
-
-
-def config_json(model: Model, seq_len: int) -> dict[str, Any]:
-    """In the spelling of transformers 4, which 5 reads too."""
-    theirs = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **_FIXED}
-    theirs |= {name: getattr(model, ours) for ours, name in _SHAPE.items()}
-    theirs |= {"max_position_embeddings": seq_len, "rope_scaling": None}
-    if model.flavor == "hf":  # tuning on short samples does not shorten its context
-        theirs["max_position_embeddings"] = max(seq_len, model.rope_original_seq_len)
-    if model.rope_scaling_factor != 1:
-        scaling = {name: getattr(model, ours) for ours, name in _ROPE_SCALING.items()}
-        stretched = round(model.rope_original_seq_len * model.rope_scaling_factor)
-        theirs["rope_scaling"] = {"rope_type": "llama3", **scaling}
-        theirs["max_position_embeddings"] = max(seq_len, stretched)
-    return theirs

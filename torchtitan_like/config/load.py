@@ -2,20 +2,20 @@
 
 import dataclasses
 import difflib
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from torchtitan_like.config import rules, torchtitan
+from torchtitan_like.config import fp8_rules, rules, torchtitan
 from torchtitan_like.config.flavors import with_shape
 from torchtitan_like.config.keys import fill, keys_of
+from torchtitan_like.config.launcher import launched_world_size
 from torchtitan_like.config.schema import Config
 from torchtitan_like.config.sources import Setting, find_config, read_file, read_flags
 from torchtitan_like.config.toml_file import shorten
-from torchtitan_like.config.values import typed_value
+from torchtitan_like.config.values import as_toml, typed_value
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
@@ -31,9 +31,11 @@ _DIRECTIVES = ("config_file", "extends", "dry_run")
 def load_config(argv: Sequence[str] = (), world_size: int | None = None) -> Config:
     """The config for these flags on `world_size` ranks (default: WORLD_SIZE, or one)."""
     if world_size is None:
-        world_size = _world_size()
-    config = rules.resolve(read_config(argv), world_size)
+        world_size = launched_world_size()
+    written = read_config(argv)
+    config = rules.resolve(written, world_size)
     rules.check(config)
+    fp8_rules.warn_of_unused_keys(written)
     return config
 
 
@@ -58,6 +60,14 @@ def to_toml(config: Config) -> str:
     return tomli_w.dumps(table)
 
 
+def as_flags(changes: dict[str, Any]) -> list[str]:
+    """Write values under dotted keys as command-line flags."""
+    return [
+        f"--{name}={value if isinstance(value, str) else '' if value is None else as_toml(value)}"
+        for name, value in changes.items()
+    ]
+
+
 def _as_table(section: Any) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for field in dataclasses.fields(section):
@@ -67,13 +77,6 @@ def _as_table(section: Any) -> dict[str, Any]:
         elif value is not None or field.default is not None:  # left out, it would get its default
             table[field.name] = "" if value is None else value
     return table
-
-
-def _world_size() -> int:
-    text = os.environ.get("WORLD_SIZE", "1")
-    if not text.isdecimal() or len(text) > 9 or int(text) < 1:
-        raise UserError(f"WORLD_SIZE is {text!r}. Set it to the number of ranks, or unset it.")
-    return int(text)
 
 
 def _read_chain(path: Path, children: tuple[Path, ...] = ()) -> list[dict[str, Setting]]:

@@ -1,6 +1,7 @@
-"""Every combination of settings that cannot work, with its reason and its fix.
+"""Combinations of settings that cannot work, each with its reason and its fix.
 
-All of it is checked before a model is built. A rule yields one message for each thing wrong.
+All are checked before torch is imported. A rule yields one message for each thing wrong. FP8's
+rules are in `fp8_rules`, and `stages` refuses cuts that do not fit a schedule.
 """
 
 import math

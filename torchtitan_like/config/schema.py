@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from torchtitan_like.config.checkpoint import Checkpoint
-from torchtitan_like.config.data import Data
-from torchtitan_like.config.fp8 import Fp8
 from torchtitan_like.config.keys import FROM_FLAVOR, key
+from torchtitan_like.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +71,14 @@ class Model:
         FROM_FLAVOR, "The context length before RoPE scaling.", at_least=1
     )
 
+    @property
+    def q_dim(self) -> int:
+        return self.n_heads * self.head_dim
+
+    @property
+    def kv_dim(self) -> int:
+        return self.n_kv_heads * self.head_dim
+
 
 @dataclass(frozen=True, kw_only=True)
 class Training:
@@ -120,6 +126,49 @@ class Training:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Data:
+    """How data is read. Which data to train on is training.dataset_path."""
+
+    text_field: str | None = key(
+        None, "Field or column with the text, in JSON, CSV and Parquet. Default: text."
+    )
+    mixture: tuple[str, ...] = key(
+        (), "Several datasets to draw from, in place of training.dataset_path and named as there."
+    )
+    mixture_weights: tuple[float, ...] = key(
+        (), "Each dataset's share of the samples, in any unit. Default: equal shares."
+    )
+    holdout_fraction: float = key(
+        0.01,
+        "Share of the data, from its end, that is kept for validation and never trained on.",
+        at_least=0,
+        below=1,
+    )
+    cache_folder: str | None = key(
+        None, "Where tokenized text is kept. Default: torchtitan_like in the user's cache folder."
+    )
+
+    def __post_init__(self) -> None:
+        weights = self.mixture_weights
+        if weights and len(weights) != len(self.mixture):
+            raise UserError(
+                f"data.mixture_weights has {len(weights)} weights, but data.mixture has "
+                f"{len(self.mixture)} datasets. Give one for each."
+            )
+        if any(weight <= 0 for weight in weights):
+            raise UserError(
+                f"data.mixture_weights has {min(weights)}, but each must be above 0. To leave a "
+                "dataset out, remove it from data.mixture."
+            )
+        if "" in self.mixture:
+            raise UserError("data.mixture has an empty path. Remove it.")
+
+
+# Offloaded state streams through this many buffers on the GPU, each for this many parameters.
+OFFLOAD_BUFFERS, OFFLOAD_CHUNK_VALUES = 4, 2**24
+
+
+@dataclass(frozen=True, kw_only=True)
 class Optimizer:
     """The update."""
 
@@ -128,7 +177,10 @@ class Optimizer:
     beta1: float = key(0.9, "Decay of the first moment.", at_least=0, below=1)
     beta2: float = key(0.95, "Decay of the second moment.", at_least=0, below=1)
     eps: float = key(1e-8, "Added to the update's denominator.", above=0)
-    weight_decay: float = key(0.1, "Weight decay, on all parameters.", at_least=0)
+    weight_decay: float = key(0.1, "Weight decay.", at_least=0)
+    weight_decay_exempt: tuple[Literal["norm", "bias", "embedding"], ...] = key(
+        (), "Kinds of parameter that get no weight decay. A tied output layer is an embedding."
+    )
     implementation: Literal["fused", "foreach", "for-loop"] = key(
         "fused", "torch's kernels for the update. Only fused can be compiled."
     )
@@ -218,8 +270,19 @@ class Parallelism:
 
     @property
     def zero_bubble(self) -> bool:
-        """The schedule runs each backward twice: for the inputs, and later for the weights."""
+        """Whether the schedule runs each backward twice: for the inputs, then for the weights."""
         return self.pipeline_parallel_degree > 1 and "ZeroBubble" in self.pipeline_parallel_schedule
+
+    @property
+    def token_shards(self) -> int:
+        """How many ranks split the tokens between the matmuls: 1 without sequence parallelism."""
+        return self.tensor_parallel_degree if self.sequence_parallel else 1
+
+    @property
+    def reshards(self) -> bool:
+        """Whether FSDP frees a module's gathered weights between its forward and its backward."""
+        default = self.pipeline_parallel_degree == 1  # a pipeline would gather for each microbatch
+        return {"always": True, "never": False}.get(self.fsdp_reshard_after_forward, default)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -240,7 +303,7 @@ class ActivationCheckpoint:
         return self.mode == "selective" and self.selective_ac_option.lower() == "op"
 
     def covers(self, layer: int) -> bool:
-        """For auto, whether it may: `estimate.fit_recompute` makes the choice."""
+        """Whether this block is recomputed. `estimate.fit_recompute` resolves auto first."""
         if self.mode != "selective" or self.by_op:
             return self.mode != "none"
         some, _, every = self.selective_ac_option.rpartition("/")
@@ -259,6 +322,95 @@ class Compile:
 
     def covers(self, component: str) -> bool:
         return self.enable and component in self.components
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fp8:
+    """FP8 matmuls: Transformer Engine's in a TE block, and torchao's in the native one."""
+
+    enable: bool = key(False, "Run the blocks' matmuls in FP8. Validation stays in BF16.")
+    recipe: Literal["auto", "delayed", "current", "block", "mxfp8", "rowwise"] = key(
+        "auto",
+        "How scales are chosen. auto is delayed in a TE block and current in the native one. "
+        "rowwise is for the native block. mxfp8 needs Blackwell, and has never been run.",
+    )
+    format: Literal["auto", "hybrid", "e4m3"] = key(
+        "auto", "hybrid keeps gradients in e5m2. auto is hybrid for delayed and current scaling."
+    )
+    amax_history_len: int = key(
+        1024, "Delayed scaling: passes whose maxima are remembered.", at_least=1, at_most=2**16
+    )
+    amax_algorithm: Literal["max", "most_recent"] = key(
+        "max", "Delayed scaling: which remembered maximum sets the scale."
+    )
+    margin: int = key(
+        0, "Delayed scaling: powers of two of headroom above it.", at_least=0, at_most=16
+    )
+    first_layers_bf16: int = key(0, "Blocks at the start that stay in BF16.", at_least=0)
+    last_layers_bf16: int = key(0, "Blocks at the end that stay in BF16.", at_least=0)
+    output: bool = key(False, "Run the output layer in FP8 too, with current scaling.")
+    attention: Literal["off", "dpa", "mha"] = key(
+        "off",
+        "dpa runs attention's own matmuls in FP8. mha also hands its result on in FP8, which "
+        "Transformer Engine can do with delayed scaling only; otherwise it equals dpa.",
+    )
+    attention_backward: Literal["bf16", "fp8"] = key(
+        "bf16", "Precision of FP8 attention's backward. bf16 is the faster on an H100."
+    )
+    params: bool = key(
+        False, "Hold and all-gather the blocks' weights in FP8. The masters stay in fp32."
+    )
+    where_possible: tuple[Literal["output", "params"], ...] = key(
+        (), "Turn each of these on, unless it is set or the job cannot have it, as the log says."
+    )
+    skip_modules: tuple[str, ...] = key(
+        (), "Native block: linear layers whose names contain one of these stay in BF16."
+    )
+    emulate: bool = key(False, "Native block: round as FP8 would, without FP8 hardware. Slow.")
+
+    def covers(self, layer: int, n_layers: int) -> bool:
+        return self.enable and self.first_layers_bf16 <= layer < n_layers - self.last_layers_bf16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """Saving, resuming, and starting from other weights."""
+
+    enable: bool = key(False, "Save checkpoints, and resume from the latest when started again.")
+    folder: str = key("checkpoint", "Their folder, inside job.dump_folder. All ranks must see it.")
+    interval: int = key(500, "Steps between saves. The last step is saved too.", at_least=1)
+    keep_latest_k: int = key(10, "How many checkpoints to keep; 0 keeps all.", at_least=0)
+    async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = key(
+        "disabled",
+        "async copies the state to host memory and writes it while training goes on. Pinned "
+        "memory makes that copy from a GPU faster.",
+    )
+    load_step: int = key(
+        -1, "The step to resume from; -1 is the latest. Later ones are set aside.", at_least=-1
+    )
+    initial_load_path: str | None = key(
+        None, "A checkpoint or Hugging Face folder to start from, while the run has no checkpoint."
+    )
+    initial_load_model_only: bool = key(
+        True, "Take only its weights. Off also takes its optimizer, step and place in the data."
+    )
+    initial_load_in_hf: bool = key(
+        False,
+        "It is a Hugging Face folder, by default model.hf_assets_path. A path that is given is "
+        "recognised without this.",
+    )
+    last_save_model_only: bool = key(
+        False, "The last step's checkpoint has only the weights, so it cannot be resumed."
+    )
+    export_dtype: Literal["float32", "bfloat16", "float16"] = key(
+        "float32", "Precision of the weights in that checkpoint."
+    )
+    allow_data_change: bool = key(
+        False, "Resume although the data, debug.seed or training.seq_len changed. Data starts over."
+    )
+    allow_tokenizer_change: bool = key(
+        False, "Load weights that were trained with another tokenizer. Data starts over."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -329,7 +481,10 @@ class Debug:
     """Reproducibility."""
 
     seed: int = key(
-        0, "Decides the initial weights and the order of the data.", at_least=0, below=2**63
+        0,
+        "Decides the initial weights, the order of the data, and torch's random numbers.",
+        at_least=0,
+        below=2**63,
     )
     deterministic: bool = key(False, "Use only deterministic kernels, which are slower on a GPU.")
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from torchtitan_like.config.schema import Model, Parallelism
+from torchtitan_like.config.weights import OUTPUT, block_matmul_parameters
 from torchtitan_like.errors import UserError
 
 ONE_STAGE_SCHEDULES = ("GPipe", "1F1B")
@@ -21,7 +22,7 @@ class Stage:
 
 
 def plan_stages(model: Model, layout: Parallelism, seq_len: int) -> list[Stage]:
-    """All stages in order. Without a pipeline that is one, which holds everything."""
+    """List the stages in order. Without a pipeline, one stage holds everything."""
     degree, schedule = layout.pipeline_parallel_degree, layout.pipeline_parallel_schedule
     if degree == 1:
         return [Stage(0, 0, range(model.n_layers), first=True, last=True)]
@@ -53,11 +54,6 @@ def plan_stages(model: Model, layout: Parallelism, seq_len: int) -> list[Stage]:
         Stage(index, rank(index), range(start, end), index == 0, index == count - 1)
         for index, (start, end) in enumerate(pairwise([0, *cuts, model.n_layers]))
     ]
-
-
-def block_matmul_parameters(model: Model) -> int:
-    attention = 2 * model.dim * model.head_dim * (model.n_heads + model.n_kv_heads)
-    return attention + 3 * model.dim * model.ffn_dim
 
 
 def _cuts_at(points: tuple[str, ...], model: Model, key: str) -> tuple[int, ...]:
@@ -99,14 +95,14 @@ def _balanced_cuts(model: Model, layout: Parallelism, seq_len: int) -> tuple[int
         )
 
     # Costs are multiply-adds for a token, in units of one block. The embedding is only a lookup.
-    block = block_matmul_parameters(model) + model.n_heads * model.head_dim * seq_len
-    output = model.dim * model.vocab_size / block if last is None else last
-    return _deal(model.n_layers, count, first or 0, output)
+    block = block_matmul_parameters(model) + model.q_dim * seq_len
+    output = OUTPUT.size(model) / block if last is None else last
+    return _balance_layers(model.n_layers, count, first or 0, output)
 
 
 @lru_cache  # the planner asks for the same few, thousands of times
-def _deal(n_layers: int, count: int, embedding: float, output: float) -> tuple[int, ...]:
-    """The cuts into `count` stages with which the costliest costs as little as it can."""
+def _balance_layers(n_layers: int, count: int, embedding: float, output: float) -> tuple[int, ...]:
+    """Cut the layers into `count` stages so that the costliest stage is as cheap as possible."""
     extra = [0.0] * count
     extra[0] += embedding
     extra[-1] += output

@@ -6,8 +6,9 @@ users' files, and `prepare`, which turns their text into a store.
 Nothing here talks to another rank, and torch is imported only when the first batch is made.
 """
 
+from torchtitan_like.data.batch import IGNORE, Batch
 from torchtitan_like.data.corpus import open_corpus, open_validation
-from torchtitan_like.data.loader import IGNORE, Batch, Corpus, HeldOut
+from torchtitan_like.data.loader import Corpus, HeldOut
 from torchtitan_like.data.readers.tokenizers import load_tokenizer
 from torchtitan_like.data.tokenizer import Tokenizer
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchtitan_like.config.data import Data
-from torchtitan_like.config.schema import Model, Training
+from torchtitan_like.config.schema import Data, Model, Training
 from torchtitan_like.data.loader import Corpus, HeldOut, Split
 from torchtitan_like.data.order import ORDER_VERSION, whole_shares
 from torchtitan_like.data.prepare.advice import KNOWN, not_on_disk

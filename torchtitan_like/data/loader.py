@@ -4,34 +4,22 @@ Documents are packed end to end. Sample i is tokens i * seq_len to (i + 1) * seq
 neighbours share one token and each token is a label once.
 """
 
-from __future__ import annotations
-
 import heapq
 import itertools
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from torchtitan_like.data.batch import IGNORE, Batch
 from torchtitan_like.data.order import drawn, samples_at
 from torchtitan_like.data.tokenizer import Tokenizer
 from torchtitan_like.data.tokens import Tokens
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-IGNORE = -100  # a label that the loss leaves out
 _PREFETCHED_STEPS = 4
-
-
-@dataclass(frozen=True)
-class Batch:
-    tokens: Tensor  # [samples, seq_len], int64, on the CPU
-    labels: Tensor  # the same shape: each token's successor
 
 
 @dataclass(frozen=True)

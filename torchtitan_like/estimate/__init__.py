@@ -1,10 +1,8 @@
 """What a job costs in parameters, FLOPs and memory, by arithmetic alone and without torch."""
 
+from torchtitan_like.config.schema import OFFLOAD_BUFFERS, OFFLOAD_CHUNK_VALUES
 from torchtitan_like.estimate.constants import GIB, peak_flops
-from torchtitan_like.estimate.counts import flops_per_token, parameter_count
 from torchtitan_like.estimate.memory import (
-    OFFLOAD_BUFFERS,
-    OFFLOAD_CHUNK_VALUES,
     Memory,
     fit_recompute,
     memory_floor,
@@ -13,6 +11,7 @@ from torchtitan_like.estimate.memory import (
     usable_memory,
     worst_memory,
 )
+from torchtitan_like.estimate.rank_plan import flops_per_token, parameter_count
 
 __all__ = [
     "GIB",

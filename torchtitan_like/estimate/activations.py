@@ -1,10 +1,10 @@
 """What a forward keeps for its backward, tensor by tensor, and for how many microbatches."""
 
-from torchtitan_like.estimate.share import BlockKind, Share
+from torchtitan_like.estimate.rank_plan import BlockKind, RankPlan
 
 
-def block_bytes(share: Share, fp8: bool) -> float:
-    """What a block that is not recomputed keeps of one microbatch."""
+def block_bytes(share: RankPlan, fp8: bool) -> float:
+    """Count the bytes that a block keeps of one microbatch if it is not recomputed."""
     config, size = share.config, share.itemsize
     dim, layout = config.model.dim, config.parallelism
     # Every kind keeps the stream before attention and after it, queries, keys, values,
@@ -29,15 +29,15 @@ def block_bytes(share: Share, fp8: bool) -> float:
     return share.tokens * kept
 
 
-def weight_copy_bytes(share: Share, fp8: bool) -> float:
-    """A TE block computes with stacked matrices, and with FP8 ones in both layouts."""
+def weight_copy_bytes(share: RankPlan, fp8: bool) -> float:
+    """Count a TE block's copies of its weights: stacked ones, and FP8 ones in both layouts."""
     stacked = share.config.model.dim * (share.q + 2 * share.kv + 2 * share.ffn) * share.stacks
     if fp8 and share.config.fp8.params:
         return stacked
     return share.itemsize * stacked + (2 * share.block if fp8 else 0)
 
 
-def kept_bytes(share: Share, kind: BlockKind) -> float:
+def kept_bytes(share: RankPlan, kind: BlockKind) -> float:
     if not kind.recomputed:
         return block_bytes(share, kind.fp8)
     config, kept = share.config, share.stream
@@ -49,15 +49,15 @@ def kept_bytes(share: Share, kind: BlockKind) -> float:
     return share.tokens * share.itemsize * kept
 
 
-def backward_bytes(share: Share) -> float:
-    """What a block's backward has at once: gradients of activations, and copies of weights."""
+def backward_bytes(share: RankPlan) -> float:
+    """Count what a block's backward holds at once: activations' gradients and weights' copies."""
     wide = 2 if share.compiled or share.te else 3
     copies = weight_copy_bytes(share, share.config.fp8.enable) if share.te else 0
     return share.tokens * share.itemsize * (wide * share.ffn + share.config.model.dim) + copies
 
 
-def loss_bytes(share: Share) -> tuple[float, float]:
-    """What the loss keeps of a microbatch, and the most that it needs on top of that."""
+def loss_bytes(share: RankPlan) -> tuple[float, float]:
+    """Count what the loss keeps of a microbatch, and its peak working memory on top of that."""
     config, size = share.config, share.itemsize
     layout, dim = config.parallelism, config.model.dim
     hidden = share.tokens * size * dim
@@ -78,8 +78,8 @@ def loss_bytes(share: Share) -> tuple[float, float]:
     return kept, max(logits, size * share.table) + hidden
 
 
-def in_flight(share: Share) -> list[float]:
-    """For each of the rank's stages, the microbatches between their forward and their backward."""
+def in_flight(share: RankPlan) -> list[float]:
+    """Count, for each of the rank's stages, the microbatches between forward and backward."""
     layout, count, stages = share.config.parallelism, share.microbatches, len(share.parts)
     degree, schedule = layout.pipeline_parallel_degree, layout.pipeline_parallel_schedule
     if degree == 1 or schedule == "GPipe":

@@ -7,16 +7,17 @@ from itertools import product
 from typing import Any
 
 from torchtitan_like.config import Config, rules
-from torchtitan_like.config.values import as_toml
+from torchtitan_like.config.load import as_flags
+from torchtitan_like.config.schema import OFFLOAD_BUFFERS
 from torchtitan_like.errors import UserError
 from torchtitan_like.estimate.constants import GIB
-from torchtitan_like.estimate.memory import OFFLOAD_BUFFERS, Memory, usable_memory, worst_memory
+from torchtitan_like.estimate.memory import Memory, usable_memory, worst_memory
 
 Changes = dict[str, Any]  # values under dotted keys
 
 
 def changed(config: Config, changes: Changes, world_size: int) -> Config:
-    """`config` with other settings. A UserError if the trainer would refuse them."""
+    """Return `config` with other settings, or raise the UserError that the trainer would."""
     sections: dict[str, Changes] = {}
     for name, value in changes.items():
         section, _, key = name.partition(".")
@@ -25,13 +26,6 @@ def changed(config: Config, changes: Changes, world_size: int) -> Config:
     config = rules.resolve(replace(config, **new), world_size)
     rules.check(config)
     return config
-
-
-def as_flags(changes: Changes) -> list[str]:
-    return [
-        f"--{name}={value if isinstance(value, str) else '' if value is None else as_toml(value)}"
-        for name, value in changes.items()
-    ]
 
 
 def ways_to_fit(
@@ -43,7 +37,7 @@ def ways_to_fit(
     host_room: float = float("inf"),
     scale: float = 1,
 ) -> str:
-    """Sentences to end a message with. `scale` is how far the estimate is known to fall short."""
+    """Word the advice that ends a message. `scale` corrects an estimate known to fall short."""
     usable = usable_memory(config, room) if on_gpu else room
 
     def need(other: Config) -> Memory | None:
@@ -65,7 +59,7 @@ def ways_to_fit(
 def nearest(
     config: Config, need: Callable[[Config], Memory | None], offload: bool
 ) -> list[tuple[Changes, Memory]]:
-    """Up to three sets of changes for which `need` gives a memory, the fewest changes first."""
+    """Find up to three sets of changes for which `need` gives a memory, fewest changes first."""
     layout = config.parallelism
     ranks = config.data_parallel_degree * layout.tensor_parallel_degree
     ranks *= layout.context_parallel_degree * layout.pipeline_parallel_degree
@@ -91,13 +85,13 @@ def nearest(
 
 
 def _pinned_batch(config: Config, changes: Changes) -> Changes:
-    """The job may leave its global batch to follow the layout, and the advice must not move it."""
+    """Pin the global batch, whose default would otherwise follow the changed layout."""
     moves = any("batch" in name or "degree" in name for name in changes)
     return {"training.global_batch_size": config.training.global_batch_size} if moves else {}
 
 
 def _knobs(config: Config, offload: bool) -> Iterator[list[Changes]]:
-    """Each with its settings, the mildest first. Of two knobs, the later costs less speed."""
+    """Yield each knob's settings, the mildest first. A later knob costs less speed."""
     layout, training = config.parallelism, config.training
     tp, recompute = layout.tensor_parallel_degree, config.activation_checkpoint
     if config.optimizer.offload_prefetch > OFFLOAD_BUFFERS:

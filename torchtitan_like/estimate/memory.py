@@ -1,16 +1,22 @@
-"""A rank's memory: a floor that it surely needs, and an estimate of its peak."""
+"""A rank's memory: a lower bound, and an estimate of its peak.
+
+In the functions here, `room` is the device's capacity and `compute_bytes` the size of a value in
+the compute precision.
+"""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 from torchtitan_like.config import Config
-from torchtitan_like.config.schema import ActivationCheckpoint
+from torchtitan_like.config.schema import (
+    OFFLOAD_BUFFERS,
+    OFFLOAD_CHUNK_VALUES,
+    ActivationCheckpoint,
+)
 from torchtitan_like.estimate import activations, constants
-from torchtitan_like.estimate.share import Share, distinct_ranks, reshards, share_of
+from torchtitan_like.estimate.rank_plan import RankPlan, distinct_ranks, plan_rank
 
-STATE_BYTES = 12  # of a parameter: an fp32 master and two moments
-# Offloaded state streams through this many buffers on the GPU, each for this many parameters.
-OFFLOAD_BUFFERS, OFFLOAD_CHUNK_VALUES = 4, 2**24
+STATE_BYTES = 12  # of a parameter: an fp32 master and two candidates
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,7 @@ class Memory:
 
 
 def usable_memory(config: Config, capacity: float) -> float:
-    """What torch's allocator can have of a GPU with `capacity` bytes."""
+    """Return the bytes that torch's allocator can use of a GPU with `capacity` bytes."""
     layout = config.parallelism
     others = layout.tensor_parallel_degree * layout.context_parallel_degree
     alone = config.data_parallel_degree * others * layout.pipeline_parallel_degree == 1
@@ -48,7 +54,7 @@ def _target(config: Config, room: float) -> float:
 
 
 def fit_recompute(config: Config, compute_bytes: int, room: float) -> Config:
-    """Settle activation_checkpoint.mode = auto, the same way on all ranks with `room` bytes.
+    """Resolve activation_checkpoint.mode = auto, the same way on all ranks.
 
     Offload costs time once a step, and recompute in every microbatch, so offload goes first.
     """
@@ -69,20 +75,20 @@ def fit_recompute(config: Config, compute_bytes: int, room: float) -> Config:
 
 
 def offload_share(config: Config, compute_bytes: int, pipeline_rank: int, room: float) -> float:
-    """How much of a rank's optimizer state goes to the host, on a GPU with `room` bytes."""
+    """Return the fraction of a rank's optimizer state that goes to the host."""
     if config.optimizer.offload != "auto":
         return float(config.optimizer.offload == "cpu")
     target = _target(config, room)
     if peak_memory(config, compute_bytes, pipeline_rank, 0).total <= target:
         return 0.0
     whole = peak_memory(config, compute_bytes, pipeline_rank, 1)
-    state = _state(share_of(config, compute_bytes, pipeline_rank), 0)[1]
+    state = _state(plan_rank(config, compute_bytes, pipeline_rank), 0)[1]
     stays = (target - whole.total) / (state * (1 + constants.ALLOCATOR_SLACK))
     return 1 - min(max(stays, 0), 1)
 
 
 def worst_memory(config: Config, compute_bytes: int, room: float) -> Memory:
-    """Of the rank that needs the most, on GPUs with `room` bytes."""
+    """Estimate the peak of the rank that needs the most."""
     config = fit_recompute(config, compute_bytes, room)
     ranks = (
         peak_memory(config, compute_bytes, rank, offload_share(config, compute_bytes, rank, room))
@@ -94,10 +100,10 @@ def worst_memory(config: Config, compute_bytes: int, room: float) -> Memory:
 def memory_floor(
     config: Config, compute_bytes: int, pipeline_rank: int, offloaded: float | None = None
 ) -> Memory:
-    """`offloaded` is the share of the state on the host; by default, the most that may be."""
+    """Return a lower bound. By default, as much of the state is `offloaded` as may be."""
     if offloaded is None:
         offloaded = float(config.optimizer.offload != "none")
-    share = share_of(config, compute_bytes, pipeline_rank)
+    share = plan_rank(config, compute_bytes, pipeline_rank)
     weights, optimizer, gradients, host = _state(share, offloaded)
     whole = 2 * (share.stream + share.q + share.kv + share.ffn)
     kept = (share.tokens * compute_bytes) * sum(
@@ -111,10 +117,10 @@ def memory_floor(
 
 
 def peak_memory(config: Config, compute_bytes: int, pipeline_rank: int, offloaded: float) -> Memory:
-    """An estimate of what the allocator reserves, which is what `peak_memory_gib` reports."""
-    share = share_of(config, compute_bytes, pipeline_rank)
+    """Estimate what the allocator reserves, which is what `peak_memory_gib` reports."""
+    share = plan_rank(config, compute_bytes, pipeline_rank)
     weights, optimizer, gradients, host = _state(share, offloaded)
-    gradients, kept, buffers = max(_moments(share, gradients), key=sum)
+    gradients, kept, buffers = max(_peak_candidates(share, gradients), key=sum)
     buffers += _standing_buffers(share)
     if offloaded:
         buffers += max(OFFLOAD_BUFFERS, config.optimizer.offload_prefetch) * chunk_bytes(share)
@@ -124,8 +130,8 @@ def peak_memory(config: Config, compute_bytes: int, pipeline_rank: int, offloade
     return Memory(weights, optimizer, gradients, kept, buffers, overhead, host)
 
 
-def _state(share: Share, offloaded: float) -> tuple[float, float, float, float]:
-    """Bytes of weights, optimizer and gradients on the device, and of all that is on the host."""
+def _state(share: RankPlan, offloaded: float) -> tuple[float, float, float, float]:
+    """Count the bytes of weights, optimizer state and gradients on the device, and of the host."""
     config = share.config
     held, in_fp8 = share.parameters / share.shards, share.fp8_parameters / share.shards
     weight_bytes = gradient_bytes = 4 if config.training.gradient_dtype == "float32" else 2
@@ -140,17 +146,17 @@ def _state(share: Share, offloaded: float) -> tuple[float, float, float, float]:
     return weights, optimizer * (1 - offloaded), gradients, held * STATE_BYTES * offloaded
 
 
-def _moments(share: Share, gradients: float) -> list[tuple[float, float, float]]:
-    """(gradients, activations, buffers) at each point of a step where the peak can be."""
+def _peak_candidates(share: RankPlan, gradients: float) -> list[tuple[float, float, float]]:
+    """List (gradients, activations, buffers) at each point of a step where the peak can be."""
     config, size = share.config, share.itemsize
     kept = rebuilt = first_block = 0.0
     loss_kept, loss_work = activations.loss_bytes(share)
     losses = 0.0
-    for (stage, blocks), flying in zip(share.parts, activations.in_flight(share), strict=True):
-        kept += flying * share.tokens * 4 * config.model.head_dim  # RoPE's tables
-        losses += flying * stage.last
+    for (stage, blocks), in_flight in zip(share.parts, activations.in_flight(share), strict=True):
+        kept += in_flight * share.tokens * 4 * config.model.head_dim  # RoPE's tables
+        losses += in_flight * stage.last
         for kind, count in blocks:
-            kept += flying * count * activations.kept_bytes(share, kind)
+            kept += in_flight * count * activations.kept_bytes(share, kind)
             first_block = max(first_block, activations.block_bytes(share, kind.fp8))
             rebuilt = first_block if kind.recomputed else rebuilt
     working = activations.backward_bytes(share) if first_block else 0
@@ -164,28 +170,28 @@ def _moments(share: Share, gradients: float) -> list[tuple[float, float, float]]
     wide = 4 if share.fsdp or (widens and config.accumulates and size < 4) else 0
     fresh = size * (config.accumulates or share.fsdp)
     gathers = share.fsdp and config.parallelism.pipeline_parallel_degree == 1
-    gathered = size * (gathers and reshards(config.parallelism))
+    gathered = size * (gathers and config.parallelism.reshards)
     tied = size * table * config.model.tie_embeddings  # its gradient waits for the embedding's
     after_loss = max(losses - 1, 0) * loss_kept
     in_block = (fresh + gathered) * share.block + tied + gathers * 4 * max(table, share.block)
-    moments: list[tuple[float, float, float]] = [
+    candidates: list[tuple[float, float, float]] = [
         (early or size * table, kept + after_loss + rebuilt + working, in_block),
         (early or max(gradients - size * table, 0), first_block + working, in_block),
         (gradients, 0, (fresh + wide) * table + tied),
     ]
     if losses:
-        moments.append((early, kept + after_loss + loss_kept + loss_work, gathered * table))
+        candidates.append((early, kept + after_loss + loss_kept + loss_work, gathered * table))
     if size < 4 and not (share.fsdp or config.accumulates or config.compile.covers("optimizer")):
-        moments.append((gradients, 0, 4 * _largest(share)))  # the update widens each gradient
-    return moments
+        candidates.append((gradients, 0, 4 * _largest(share)))  # the update widens each gradient
+    return candidates
 
 
-def _standing_buffers(share: Share) -> float:
+def _standing_buffers(share: RankPlan) -> float:
     config, size = share.config, share.itemsize
     layout, total = config.parallelism, 0.0
     pipeline = layout.pipeline_parallel_degree > 1
     if share.fsdp:
-        if not reshards(layout) or pipeline:
+        if not layout.reshards or pipeline:
             total += size * (share.parameters - share.fp8_parameters) + share.fp8_parameters
         unit = max(share.block, share.table * any(s.first or s.last for s, _ in share.parts))
         if pipeline:  # a schedule sums whole gradients, and reduces them when it ends
@@ -202,12 +208,12 @@ def _standing_buffers(share: Share) -> float:
     return total
 
 
-def chunk_bytes(share: Share) -> float:
-    """Of offloaded state."""
+def chunk_bytes(share: RankPlan) -> float:
+    """Return the size of one chunk of offloaded state."""
     return STATE_BYTES * min(OFFLOAD_CHUNK_VALUES, _largest(share))
 
 
-def _largest(share: Share) -> float:
-    """Values in the rank's largest shard of a parameter."""
+def _largest(share: RankPlan) -> float:
+    """Count the values in the rank's largest shard of a parameter."""
     ends = any(stage.first or stage.last for stage, _ in share.parts)
     return max(share.table * ends, share.ffn * share.config.model.dim) / share.shards

@@ -8,17 +8,14 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.config.stages import plan_stages
 from torchtitan_like.fp8.fused import store_stacked
 from torchtitan_like.fp8.output import Fp8Matmuls
-from torchtitan_like.loss import Matmuls
 from torchtitan_like.model import Llama
-from torchtitan_like.world import World
-
-# Given a block's fp32 masters on the device, by their full names, it rewrites the block's weights.
-# Under "<name>.peaks" may be a smaller tensor with the same largest magnitude as that master.
-Cast = Callable[[dict[str, Tensor]], None]
+from torchtitan_like.model.loss import Matmuls
+from torchtitan_like.optim.optimizer import Cast
 
 
 def apply_blocks(model: Llama, config: Config, world: World) -> None:
@@ -34,7 +31,7 @@ def apply_blocks(model: Llama, config: Config, world: World) -> None:
 
 
 def arrange_weights(parts: list[Llama], config: Config) -> None:
-    """Once the parameters have their memory: lay it out as the blocks read it."""
+    """Lay the parameters' memory out as the blocks read it. Call it once they are allocated."""
     if config.model.block != "native":
         for part in parts:
             for block in part.layers.values():
@@ -46,26 +43,26 @@ def output_matmuls(config: Config) -> type[Matmuls]:
 
 
 def parameter_casts(parts: list[Llama], config: Config, world: World) -> dict[str, Cast]:
-    """By its path, for each block that holds its weights in FP8."""
+    """Return the cast of each block that holds its weights in FP8, by the block's path."""
     if not (config.fp8.enable and config.fp8.params):
         return {}
-    from torchtitan_like.fp8.te_step import te_casts
+    from torchtitan_like.fp8.te_stage import te_casts
 
     return te_casts(parts, world)
 
 
 def delayed_scales(parts: list[Llama], config: Config) -> tuple[Callable, dict[str, Tensor]]:
-    """A `Step`'s `prepare`, and the scales that a checkpoint should keep: this rank's, and live."""
+    """Return a `Step`'s `prepare`, and this rank's live scales for a checkpoint to keep."""
     fp8 = config.fp8
     if not fp8.enable or (fp8.recipe != "delayed" and fp8.attention == "off"):
-        return lambda rehearse: None, {}
-    from torchtitan_like.fp8.te_step import te_scales
+        return lambda calibration_pass: None, {}
+    from torchtitan_like.fp8.te_stage import te_scales
 
     return te_scales(parts)
 
 
 def state_tag(config: Config) -> str:
-    """Scales are worth restoring only into a run for which this is the same."""
+    """Describe the block, recipe and layout. Scales are restored only where this is unchanged."""
     fp8, layout = config.fp8, config.parallelism
     stages = plan_stages(config.model, layout, config.training.seq_len)
     return (

@@ -25,7 +25,7 @@ _MOVES = {
 
 
 class Fp8Bytes(Tensor):
-    """To autograd and FSDP this has an ordinary float dtype, so its gradients do too.
+    """Shows autograd and FSDP an ordinary float dtype, so that its gradients have one too.
 
     The scale is not kept here: it is the same on all ranks, so it need not travel with the bytes.
     """

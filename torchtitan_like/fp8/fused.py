@@ -7,17 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from torchtitan_like.config.weights import BLOCK, BLOCK_MATRICES
 from torchtitan_like.fp8.fp8_bytes import Fp8Bytes
 
 # Rows are stacked on each rank, after the tensor-parallel split, which is how TE expects them:
 # a rank's fc1 is its w1 on top of its w3, and not a slice of the whole w1 on the whole w3.
 MATRICES = {
-    "qkv": ("attention.wq.weight", "attention.wk.weight", "attention.wv.weight"),
-    "proj": ("attention.wo.weight",),
-    "fc1": ("feed_forward.w1.weight", "feed_forward.w3.weight"),
-    "fc2": ("feed_forward.w2.weight",),
+    str(group): tuple(spec.name for spec in BLOCK_MATRICES if spec.te_group == group)
+    for group in dict.fromkeys(spec.te_group for spec in BLOCK_MATRICES)
 }
-NORMS = {"attention_norm": "attention_norm.weight", "ffn_norm": "ffn_norm.weight"}
+NORMS = {spec.te_group: spec.name for spec in BLOCK if spec.kind == "norm" and spec.te_group}
 
 _ATTENTION = {
     "layernorm_qkv.layer_norm_weight": "attention_norm",

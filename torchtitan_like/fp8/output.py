@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchtitan_like.loss import Matmuls
+from torchtitan_like.model.loss import Matmuls
 
 # Always e5m2: most of a softmax is too small for e4m3, and zeros would bias the gradient.
 _GRAD = torch.float8_e5m2
@@ -21,7 +21,7 @@ _GRAD_SCALE = 2.0**12
 
 
 class _Cast(NamedTuple):
-    """FP8 matmuls want both inputs contiguous along the summed dim, so keep both layouts."""
+    """Holds both layouts, since an FP8 matmul needs its inputs contiguous along the summed dim."""
 
     rows: Tensor
     columns: Tensor  # the transpose, contiguous

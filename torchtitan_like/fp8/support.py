@@ -9,11 +9,11 @@ from types import ModuleType
 import psutil
 import torch
 
+from torchtitan_like.cluster.machine import device_name
 from torchtitan_like.config import Config
 from torchtitan_like.errors import UserError
-from torchtitan_like.fp8.te_maths import check_te_maths
 from torchtitan_like.log import log
-from torchtitan_like.machine import device_name
+from torchtitan_like.model.reference import check_te_maths
 
 # From the first, up to but not including the second.
 TE_VERSIONS = ((2, 21), (3, 0))
@@ -56,10 +56,10 @@ def check_fp8(config: Config, device: torch.device) -> None:
 
 
 def load_whole_cudnn() -> None:
-    """Load all parts of the cuDNN that torch uses, which on its own loads them as it needs them.
+    """Load every part of torch's cuDNN now. torch itself loads them lazily.
 
-    TE 2.21 asks for each part by name and gets the system's. Those of another version do not link
-    with the parts that torch has loaded, or take their place.
+    TE 2.21 loads each part by name, and would get the system's. Parts of another cuDNN version
+    fail to link with the ones that torch has loaded, or shadow them.
     """
     loaded = (Path(each.path) for each in psutil.Process().memory_maps())
     if main := next((path for path in loaded if path.name.startswith("libcudnn.so.")), None):

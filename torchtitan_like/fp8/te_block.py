@@ -11,7 +11,9 @@ import transformer_engine.pytorch as te
 from torch import Tensor, nn
 from transformer_engine.pytorch.attention.dot_product_attention import dot_product_attention
 
-from torchtitan_like.collectives import Group, ShareForParts
+from torchtitan_like.cluster.collectives import CopyToRegion, Group
+from torchtitan_like.cluster.shards import local
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.errors import UserError
 from torchtitan_like.fp8.fused import MATRICES, NORMS, TE_NAMES, stack_rows
@@ -19,8 +21,6 @@ from torchtitan_like.fp8.te_layers import TeLayer, TeModules
 from torchtitan_like.fp8.te_params import Fp8Params
 from torchtitan_like.fp8.te_recipes import Recipes, delayed_state
 from torchtitan_like.log import log
-from torchtitan_like.shards import local
-from torchtitan_like.world import World
 
 _LINEARS = (te.Linear, te.LayerNormLinear, te.LayerNormMLP)
 _CUDNN_FP8 = 2  # among TE's fused attention backends
@@ -47,8 +47,7 @@ class TeBlock(nn.Module):
         self.recompute = config.activation_checkpoint.covers(index)
         self.params = Fp8Params(self, world.device) if self.in_fp8 and config.fp8.params else None
         self.state = delayed_state(layer, recipes) if self.in_fp8 else {}
-        split_tokens = world.tp.size() > 1 and config.parallelism.sequence_parallel
-        self.norm_parts = Group.of(world.tp) if split_tokens else None
+        self.norm_group = Group.of(world.tp) if config.parallelism.token_shards > 1 else None
 
         # Stacked and FP8 copies of the weights, kept for the backward, would undo FSDP's sharding,
         # and pile up with a pipeline's microbatches.
@@ -79,8 +78,8 @@ class TeBlock(nn.Module):
         weights, remake = {}, {}
         for key, name in NORMS.items():
             weights[key] = local(self.get_parameter(name))
-            if self.norm_parts is not None:
-                weights[key] = ShareForParts.apply(weights[key], self.norm_parts)
+            if self.norm_group is not None:
+                weights[key] = CopyToRegion.apply(weights[key], self.norm_group)
         for key, names in MATRICES.items():
             parts = [local(self.get_parameter(name)) for name in names]
             make = partial(self.params.matrix, key) if self.params else stack_rows
@@ -124,7 +123,7 @@ def _remade_in_backward(remake: dict[int, partial[Tensor]]) -> Any:
 
 
 def _attention_kernel() -> str:
-    """The one that TE has just run. It says so nowhere public (2.21)."""
+    """Name the kernel that TE has just run. TE 2.21 has no public way to ask."""
     chosen = dot_product_attention._attention_backends
     if chosen["use_flash_attention"]:
         return "FlashAttention in BF16"

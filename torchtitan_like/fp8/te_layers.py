@@ -1,18 +1,42 @@
 """Llama's block in TE's terms, twice. Both are built on the meta device and own no weights."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
+import transformer_engine
 import transformer_engine.pytorch as te
 from torch import Tensor, nn
+from transformer_engine.pytorch.module import layernorm_mlp
 
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.config.schema import Model
-from torchtitan_like.fp8.te_swiglu import SWIGLU
 from torchtitan_like.model import rope_angles, rotate
-from torchtitan_like.world import World
+
+
+class _WithoutBias(str):
+    """Marks our own modules' activation, so that `_kernels` leaves other modules alone."""
+
+
+SWIGLU = _WithoutBias("swiglu")
+
+
+def _kernels(look_up: Callable, activation: str, recipe: Any = None) -> tuple:
+    """Have SwiGLU's backward write FP8 itself, under delayed scaling.
+
+    TE 2.21's LayerNormMLP writes that gradient in BF16, and reads it again to cast it and to sum it
+    for a bias. Its kernel can cast as it goes, but the module does not ask it to.
+    """
+    forward, backward, with_bias_and_cast = look_up(activation, recipe)
+    if activation is SWIGLU and recipe is not None and recipe.delayed():
+        return forward, backward, lambda *arguments: (None, backward(*arguments))
+    return forward, backward, with_bias_and_cast
+
+
+if transformer_engine.__version__.startswith("2.21."):
+    layernorm_mlp._act_func = partial(_kernels, layernorm_mlp._act_func)
 
 
 def _common(config: Config, world: World) -> dict[str, Any]:
@@ -20,7 +44,7 @@ def _common(config: Config, world: World) -> dict[str, Any]:
     return {
         "tp_size": tp,
         "tp_group": world.tp.get_group() if tp > 1 else None,
-        "sequence_parallel": tp > 1 and config.parallelism.sequence_parallel,
+        "sequence_parallel": config.parallelism.token_shards > 1,
         "bias": False,
         "params_dtype": torch.bfloat16,
         "device": "meta",
@@ -50,9 +74,7 @@ class TeModules(nn.Module):
             tp_size=common["tp_size"],
             tp_group=common["tp_group"],
         )
-        self.proj = te.Linear(
-            shape.n_heads * shape.head_dim, shape.dim, parallel_mode="row", **common
-        )
+        self.proj = te.Linear(shape.q_dim, shape.dim, parallel_mode="row", **common)
         self.layernorm_mlp = te.LayerNormMLP(
             shape.dim,
             shape.ffn_dim,
@@ -117,6 +139,6 @@ class TeLayer(te.TransformerLayer):
 
 @lru_cache(maxsize=4)
 def _te_angles(shape: Model, seq_len: int, device: torch.device) -> Tensor:
-    """[seq, 1, 1, head_dim], for the whole sample: TE picks a context rank's positions itself."""
+    """Make the whole sample's angles, [seq, 1, 1, head_dim]. TE picks a context rank's itself."""
     angles = rope_angles(shape, torch.arange(seq_len, device=device))
     return torch.cat([angles, angles], dim=-1)[:, None, None]

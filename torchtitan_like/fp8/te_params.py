@@ -7,15 +7,15 @@ import transformer_engine.pytorch as te
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from torchtitan_like.cluster.shards import local
 from torchtitan_like.fp8.fp8_bytes import Fp8Bytes
 from torchtitan_like.fp8.fused import MATRICES, stack_rows
-from torchtitan_like.shards import local
 
 _E4M3_MAX = 448.0
 
 
 class Fp8Params:
-    """One block's. Parameters that TE uses as one matrix share a scale, over all their shards."""
+    """Holds one block's scales. Parameters that TE stacks share one, over all their shards."""
 
     def __init__(self, block: nn.Module, device: torch.device) -> None:
         for name in (name for names in MATRICES.values() for name in names):
@@ -40,7 +40,7 @@ class Fp8Params:
         """Rewrite the bytes of the block at `path` from its masters."""
         names = [name for names in MATRICES.values() for name in names]
         masters = {name: by_full_name[f"{path}.{name}"] for name in names}
-        searched = [by_full_name.get(f"{path}.{name}.peaks", masters[name]) for name in names]
+        searched = [by_full_name.get(f"{path}.{name}.amax", masters[name]) for name in names]
         # A rank's shard may be empty.
         filled = [each if each.numel() else each.new_zeros(1) for each in searched]
         amaxes = torch.stack(torch._foreach_norm(filled, torch.inf))
@@ -54,7 +54,7 @@ class Fp8Params:
                 quantizer.quantize(masters[name], out=quantizer.create_tensor_from_data(bytes))
 
     def matrix(self, key: str, parts: list[Tensor]) -> Tensor:
-        """TE's own FP8 tensor, from the gathered parameters. Its backward adds the transpose."""
+        """Make TE's own FP8 tensor from the gathered parameters. TE adds the transpose later."""
         return _AsTeTensor.apply(self.quantizers[key], *parts)
 
 

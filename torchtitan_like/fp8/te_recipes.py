@@ -8,7 +8,7 @@ import transformer_engine.pytorch as te
 from torch import Tensor, nn
 from transformer_engine.common import recipe
 
-from torchtitan_like.config.fp8 import Fp8
+from torchtitan_like.config.schema import Fp8
 
 _MATMULS_IN = {te.LayerNormLinear: 1, te.Linear: 1, te.LayerNormMLP: 2, te.DotProductAttention: 3}
 
@@ -20,7 +20,7 @@ class Recipes:
     amax_group: Any  # the stage's ranks; TE's default, all ranks, would hang a pipeline
 
     def autocast(self, chosen: Any) -> Any:
-        """FP8 with the `chosen` recipe, or BF16 given None."""
+        """Compute in FP8 with the `chosen` recipe, or in BF16 given None."""
         return te.autocast(chosen is not None, recipe=chosen, amax_reduction_group=self.amax_group)
 
 
@@ -53,7 +53,7 @@ def make_recipes(fp8: Fp8, amax_group: Any) -> Recipes:
 
 
 def delayed_state(layer: nn.Module, recipes: Recipes) -> dict[str, Tensor]:
-    """The live scales and amax histories, as plain tensors that a checkpoint can save and fill.
+    """Return the live scales and amax histories, as plain tensors for a checkpoint.
 
     TE's own `_extra_state` is a pickle, and empty until the first forward.
     """

@@ -1,17 +1,22 @@
-"""TE blocks in a stage: their one FP8 autocast, and the order of tokens that TE can split."""
+"""TE blocks in a stage: their autocast, their order of tokens, their casts and their scales."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.fp8.te_block import TeBlock, say_once
 from torchtitan_like.fp8.te_recipes import Recipes, make_recipes
+from torchtitan_like.log import log
 from torchtitan_like.model import Llama
-from torchtitan_like.world import World
+
+# Delayed scales start at 1, which rounds small gradients to zero. A pass finds the scales of the
+# gradients that reached it, and the longest chain of FP8 casts in a block's backward is five.
+_CALIBRATION_PASSES = 6
 
 
 def use_te_blocks(model: Llama, config: Config, world: World) -> None:
@@ -21,11 +26,8 @@ def use_te_blocks(model: Llama, config: Config, world: World) -> None:
     recipes = make_recipes(config.fp8, world.stage.get_group())
     # TE's sequence parallelism splits dim 0, whatever that is. Folded, our own block can unfold
     # after the gather. Otherwise dim 0 has to be the sequence.
-    fold, split_tokens = (
-        layout.fold_batch_sequence,
-        world.tp.size() > 1 and layout.sequence_parallel,
-    )
-    sequence_first = split_tokens and (config.model.block == "te_layer" or not fold)
+    fold = layout.fold_batch_sequence
+    sequence_first = layout.token_shards > 1 and (config.model.block == "te_layer" or not fold)
     for name, native in model.layers.items():
         block = TeBlock(native, int(name), config, world, recipes, sequence_first)
         if sequence_first and not fold:
@@ -46,9 +48,9 @@ def _in_autocast(
         return forward(x, positions, labels)
 
 
-def _transposed(forward: Callable, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """[batch, seq, dim] outside the block, and [seq, batch, dim] inside."""
-    return forward(x.transpose(0, 1).contiguous(), cos, sin).transpose(0, 1).contiguous()
+def _transposed(forward: Callable, x: Tensor, *context: Tensor) -> Tensor:
+    """Run a block on [seq, batch, dim], where its neighbours have [batch, seq, dim]."""
+    return forward(x.transpose(0, 1).contiguous(), *context).transpose(0, 1).contiguous()
 
 
 def _folded_sequence_first(
@@ -60,3 +62,32 @@ def _folded_sequence_first(
         return ids.view(positions.shape).T.flatten()
 
     return forward(refold(x) if first else x, positions, refold(labels))
+
+
+def te_casts(parts: list[Llama], world: World) -> dict[str, Callable]:
+    return {
+        # FSDP swaps a block's parameters as it runs, so take the sharded ones now.
+        path: partial(block.params.cast, path, dict(block.named_parameters()), world.stage)
+        for path, block in _blocks(parts)
+        if block.params
+    }
+
+
+def te_scales(parts: list[Llama]) -> tuple[Callable, dict[str, Tensor]]:
+    state = {f"{path}.{key}": t for path, block in _blocks(parts) for key, t in block.state.items()}
+    # Saved with the scales, so that a run which gets them back does not calibrate.
+    state["has_scales"] = torch.tensor(0)
+
+    def prepare(calibration_pass: Callable[[], None]) -> None:
+        if not state["has_scales"]:
+            log.info(f"finding the first FP8 scales, in {_CALIBRATION_PASSES} unapplied passes")
+            for _ in range(_CALIBRATION_PASSES):
+                calibration_pass()
+            state["has_scales"].fill_(1)
+
+    return prepare, state
+
+
+def _blocks(parts: list[Llama]) -> Iterator[tuple[str, TeBlock]]:
+    for part in parts:
+        yield from ((path, m) for path, m in part.named_modules() if isinstance(m, TeBlock))

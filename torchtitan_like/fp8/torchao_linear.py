@@ -15,22 +15,23 @@ from torchao.float8.float8_training_tensor import (
 )
 from torchao.float8.float8_utils import amax_to_scale
 
-from torchtitan_like.collectives import Group, all_gather, all_reduce, reduce_scatter
+from torchtitan_like.cluster.collectives import Group, all_gather, all_reduce, reduce_scatter
+from torchtitan_like.cluster.shards import local
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.model import Llama
-from torchtitan_like.parallel.tensor import Border
-from torchtitan_like.shards import local
-from torchtitan_like.world import World
+from torchtitan_like.parallel.tensor import TpRegion, local_bias
 
 
 class _Linear(Float8Linear):
     """torchao's layer, on this rank's shard of the weight, and only while training."""
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = local(self.weight)
+        weight, bias = local(self.weight), local_bias(self)
         if not torch.is_grad_enabled():
-            return F.linear(x, weight)
-        return matmul_with_hp_or_float8_args.apply(x, weight.T, self.linear_mm_config, self.config)
+            return F.linear(x, weight, bias)
+        out = matmul_with_hp_or_float8_args.apply(x, weight.T, self.linear_mm_config, self.config)
+        return out if bias is None else out + bias
 
 
 def use_float8_linears(model: Llama, config: Config, world: World) -> None:
@@ -52,19 +53,19 @@ def use_float8_linears(model: Llama, config: Config, world: World) -> None:
             chosen = [n for n in linears if not any(s in f"{path}.{n}" for s in fp8.skip_modules)]
             for name in chosen:
                 setattr(layer, name, _Linear.from_float(linears[name], settings))
-            gathers = world.tp.size() > 1 and config.parallelism.sequence_parallel
+            gathers = config.parallelism.token_shards > 1
             if gathers and fp8.recipe == "current" and chosen and len(chosen) == len(linears):
-                border = Border.of(world.tp, config.parallelism)
-                layer.enter = partial(_enter_in_fp8, getattr(layer, chosen[0]), border)  # type: ignore[assignment]
+                region = TpRegion.of(world.tp, config.parallelism)
+                layer.enter = partial(_enter_in_fp8, getattr(layer, chosen[0]), region)  # type: ignore[assignment]
 
 
-def _enter_in_fp8(linear: _Linear, border: Border, x: Tensor) -> Tensor:
-    """Half the bytes to gather, and no cast between the gather and the matmul to stop a fusion."""
+def _enter_in_fp8(linear: _Linear, region: TpRegion, x: Tensor) -> Tensor:
+    """Cast before the all-gather: that halves its bytes, and lets async-TP fuse it."""
     if not torch.is_grad_enabled():
-        return border.enter(x)
-    tp = border.group
+        return region.enter(x)
+    tp = region.group
     return _CastAndGather.apply(
-        x, linear.linear_mm_config, border.token_dim, tp.name, tp.size, tp.rank
+        x, linear.linear_mm_config, region.token_dim, tp.name, tp.size, tp.rank
     )
 
 

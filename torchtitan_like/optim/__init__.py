@@ -1,4 +1,4 @@
-"""The update: master weights, their initial values, clipping, AdamW, offload, the learning rate."""
+"""The update: master weights, their initial values, clipping, rules, offload, the learning rate."""
 
 from torchtitan_like.optim.optimizer import Optimizer
 from torchtitan_like.optim.schedule import learning_rate

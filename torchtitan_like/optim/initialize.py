@@ -6,7 +6,6 @@ than it keeps. The draws run on the CPU, which makes them the same on every kind
 
 import hashlib
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.config import Config
-from torchtitan_like.machine import ranks_here
+from torchtitan_like.config.launcher import cores, ranks_here
 from torchtitan_like.model import initial_distribution
 
 _BLOCK_VALUES = 2**20
@@ -53,6 +52,6 @@ def fill_normal(
         kept = values[start - top :, *(slice(each.start, each.stop) for each in columns)]
         out[start - rows.start : stop - rows.start] = torch.from_numpy(kept * std + mean)
 
-    threads = max(1, (os.cpu_count() or 1) // ranks_here())
+    threads = max(1, cores() // ranks_here())
     with ThreadPoolExecutor(min(threads, 32)) as pool:
         list(pool.map(fill, range(rows.start // block_rows, math.ceil(rows.stop / block_rows))))

@@ -4,8 +4,9 @@ The update itself is the one that resident state gets. Three streams form a pipe
 one brings a chunk in, one updates it, and one takes it back. The next forward starts meanwhile, and
 each of its modules waits only for its own weights.
 
-The forward launches the updates, a module ahead of itself. Launched sooner, they would hold it up:
-the GPU stays with a stream's copies for as long as there are any, so the next tokens would wait.
+The forward launches each module's update, one module ahead of itself. Launching them all at once
+would delay it: the copy engine drains one stream's queue first, so the next batch's tokens would
+wait behind all of the state.
 """
 
 import mmap
@@ -20,12 +21,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtitan_like.config.schema import OFFLOAD_BUFFERS, OFFLOAD_CHUNK_VALUES
 from torchtitan_like.errors import UserError
-from torchtitan_like.estimate import OFFLOAD_BUFFERS, OFFLOAD_CHUNK_VALUES
 
 
 def host_zeros(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """fp32, and pinned if `device` is a GPU.
+    """Allocate fp32 zeros in host memory, pinned if `device` is a GPU.
 
     torch's own pinned memory is rounded up to a power of two, which can double it. So this maps
     its own pages, and registers those.
@@ -57,7 +58,7 @@ class _Buffer:
 
 class Offload:
     def __init__(self, device: torch.device, rows: int, largest: int, early: int = 0) -> None:
-        """For weights of up to `largest` values, with `rows` such tensors each on the host.
+        """Make buffers for weights of up to `largest` values, with `rows` host tensors each.
 
         `early` is the number of chunks that `prefetch` brings in.
         """
@@ -68,12 +69,12 @@ class Offload:
             _Buffer(torch.empty(rows, self.chunk, device=device), self.api.Event())
             for _ in range(max(OFFLOAD_BUFFERS, early))
         )
-        # By module: its update or, once launched, the event after it; and what that update reads.
+        # By module path: the update (once launched, the event after it), and the tensors it reads.
         self.queued: dict[str, tuple[Callable, tuple]] = {}
         self.pending: dict[str, tuple[Any, tuple]] = {}
 
     def queue(self, path: str, update: Callable, *reads: Any) -> None:
-        """`update(path, *reads)` runs beside the next forward, and `wait_for(path)` awaits it."""
+        """Queue `update(path, *reads)` to run beside the next forward. `wait_for` awaits it."""
         for stream in (self.inward, self.updating):
             stream.wait_stream(self.api.current_stream())
         self.queued[path] = (update, reads)
@@ -89,7 +90,7 @@ class Offload:
     def stream(
         self, update: Callable, grad: Tensor, state: list[Tensor], copies: list[Tensor]
     ) -> None:
-        """In a queued call: `update(grad, *state, *copies)`, all flat, `state` on the host."""
+        """Run `update(grad, *state, *copies)` on flat chunks. `state` is on the host."""
         for chunk, on_host in self._chunks(state):
             buffer = self.buffers[0]
             self.buffers.rotate(-1)
@@ -113,7 +114,10 @@ class Offload:
                 self._fetch(buffer, on_host)
 
     def forget(self) -> None:
-        """What was prefetched. A write through `data` or numpy does not change a version."""
+        """Invalidate the prefetched chunks.
+
+        Call it after writing host state through `.data` or numpy, which does not bump `_version`.
+        """
         for buffer in self.buffers:
             buffer.holds = None
 
@@ -123,8 +127,8 @@ class Offload:
             yield chunk, [tensor[chunk] for tensor in state]
 
     def _fetch(self, buffer: _Buffer, on_host: list[Tensor]) -> list[Tensor]:
-        """Unless the buffer has these already, and nothing has written to them since."""
-        on_device = [row[: len(on_host[0])] for row in buffer.rows]
+        """Copy a chunk into the buffer, unless an up-to-date prefetch is already there."""
+        on_device = [row[: len(on_host[0])] for row in buffer.rows[: len(on_host)]]
         wanted = [(tensor.data_ptr(), tensor._version) for tensor in on_host]
         if buffer.holds != wanted:
             with self.api.stream(self.inward):
@@ -135,7 +139,7 @@ class Offload:
         return on_device
 
     def wait_for(self, path: str, *_hook_arguments: Any) -> None:
-        """Until this module's copies of its weights are new.
+        """Block until this module's weights are updated.
 
         The host waits, not a stream: FSDP gathers on streams of its own, and a host that ran ahead
         would allocate the next gradients while these are still held.
@@ -148,7 +152,7 @@ class Offload:
             del self.pending[path]
 
     def wait(self) -> None:
-        """Until all modules' are, and the state is back on the host."""
+        """Block until every queued update has run, and its state is back in host memory."""
         for path in [*self.pending, *self.queued]:
             self.wait_for(path)
         for buffer in self.buffers:

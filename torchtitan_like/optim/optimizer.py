@@ -1,21 +1,26 @@
 """The global gradient norm, clipping, and the update of each rank's shards of the masters."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
-from torchtitan_like.fp8 import Cast
 from torchtitan_like.model import Llama
+from torchtitan_like.optim.adamw import Amax, update_each
 from torchtitan_like.optim.offload import Offload
-from torchtitan_like.optim.rule import STATE, Peaks, make_update, update_each
+from torchtitan_like.optim.rule import Rule
 from torchtitan_like.optim.weights import Weight, first_user
-from torchtitan_like.world import World
 
 PACED_ON = {"cuda"}  # where the forward launches an offloaded update, module by module
+
+# Given a block's fp32 masters on the device, by their full names, it rewrites the block's weights.
+# Under "<name>.amax" there may be a smaller tensor with the same amax as that master.
+Cast = Callable[[dict[str, Tensor]], None]
 
 
 class Optimizer:
@@ -37,13 +42,19 @@ class Optimizer:
         self._device = weights[0].parameters[0].device  # the CPU, where FSDP offloads everything
         compiled = config.compile.covers("optimizer") and self._device.type == world.device.type
         self._backend = config.compile.backend if compiled else None
-        shares = [1 / weight.holders for weight in weights]
-        self._shares = torch.tensor(shares, dtype=torch.float64, device=self._device)
+        # Each replica adds its fraction of a shard's square to the global norm.
+        fractions = [1 / weight.holders for weight in weights]
+        self._fractions = torch.tensor(fractions, dtype=torch.float64, device=self._device)
 
-        sizes = [weight.master.numel() for weight in weights if weight.offloaded]
-        rows, early = 1 + len(STATE), self.settings.offload_prefetch
-        self._offload = Offload(world.device, rows, max(sizes), early) if sizes else None
-        if not self._offload:  # the largest first: the host launches the blocks' meanwhile
+        self._streamed = [each for each in weights if each.offloaded and each.rule.elementwise]
+        self._offload = None
+        if self._streamed:
+            rows = 1 + max(len(weight.state) for weight in self._streamed)
+            largest = max(weight.master.numel() for weight in self._streamed)
+            self._offload = Offload(world.device, rows, largest, self.settings.offload_prefetch)
+        else:
+            # The embedding and the output layer go first. Their long kernels give the host time to
+            # queue the blocks' updates.
             self._modules = dict(sorted(self._modules.items(), key=lambda x: "layers" in x[0]))
         # An offloaded update runs on into the next forward. A pipeline gathers its weights first.
         self._overlaps = world.pp.size() == 1
@@ -57,57 +68,85 @@ class Optimizer:
         self.refresh_copies()
 
     def grad_norm(self) -> Tensor:
-        """The whole model's, the same on all ranks. Non-finite if any rank's gradient is."""
+        """Return the whole model's gradient norm, which is non-finite if any rank's gradient is."""
         if self._offload:  # the device is still in the backward, and the link is idle
-            self._offload.prefetch(each.flat_state for each in self.weights if each.offloaded)
+            self._offload.prefetch(each.flat_state for each in self._streamed)
         # A CPU's long fp32 sums drift, and differently for each way of sharding.
         dtype = torch.float64 if self._device.type == "cpu" else torch.float32
         norms = torch._foreach_norm([weight.grad for weight in self.weights], 2, dtype=dtype)
-        squares = (torch.stack(norms).double().square() * self._shares).sum()
+        squares = (torch.stack(norms).double().square() * self._fractions).sum()
         return self.world.sum(squares.to(self.world.device)).sqrt()
 
     @torch.no_grad()
     def step(self, lr: float, grad_norm: float, max_norm: float) -> None:
         self.updates += 1
         clip = min(1.0, max_norm / (grad_norm + 1e-6))
-        update = make_update(
-            self.settings, self._backend, lr, clip, self.updates, self._device, bool(self._casts)
-        )
+        rules = {weight.rule for weight in self.weights}
+        updates = {rule: self._make_update(rule, lr, clip) for rule in rules}
         self.wait()
+        for weight in self.weights:
+            if not weight.rule.elementwise:
+                self._update_whole(weight, updates[weight.rule])
         for path, weights in self._modules.items():
             grads = [weight.grad for weight in weights]
             if self._offload and any(weight.offloaded for weight in weights):
-                self._offload.queue(path, self._update_module, update, grads)
+                self._offload.queue(path, self._update_module, updates, grads)
             else:
-                self._update_module(path, update, grads)
+                self._update_module(path, updates, grads)
         if self._offload and not self._paced:
             self._offload.launch(len(self._modules))
         if not self._overlaps:
             self.wait()
 
+    def _make_update(self, rule: Rule, lr: float, clip: float) -> Callable:
+        decay = self.settings.weight_decay * rule.decay_scale
+        settings, lr = replace(self.settings, weight_decay=decay), lr * rule.lr_scale
+        return rule.make_update(
+            settings, self._backend, lr, clip, self.updates, self._device, bool(self._casts)
+        )
+
+    def _update_whole(self, weight: Weight, update: Callable) -> None:
+        """Run a rule that is not elementwise. Offloaded state comes in a shard at a time."""
+        stored = [weight.master, *weight.state.values()]
+        on_device = [tensor.to(self._device, non_blocking=True) for tensor in stored]
+        update(weight, weight.grad, *on_device)
+        for target, source in zip(stored, on_device, strict=True):
+            if target is not source:
+                target.copy_(source)
+        for copy in weight.copies:
+            copy.copy_(on_device[0])
+
     @torch.no_grad()
-    def _update_module(self, path: str, update: Callable, grads: list[Tensor]) -> None:
-        cast, masters, resident = self._casts.get(path), {}, {}
+    def _update_module(self, path: str, updates: dict[Rule, Callable], grads: list[Tensor]) -> None:
+        """Run the elementwise rules on a module's weights, and then its FP8 cast."""
+        cast, masters = self._casts.get(path), {}
+        resident: dict[Rule, dict[str, list[Tensor]]] = {}
         for weight, grad in zip(self._modules[path], grads, strict=True):
             masters[weight.name], copies = weight.master, weight.copies
+            if not weight.rule.elementwise:
+                masters[weight.name] = weight.master.to(self._device) if cast else weight.master
+                continue
             if cast and weight.offloaded:  # keep the new master, or it would have to come back
                 masters[weight.name] = torch.empty_like(weight.master, device=self._device)
                 copies.append(masters[weight.name])
             grad, copies = grad.view(-1), [copy.view(-1) for copy in copies]
-            state = weight.flat_state
             if self._offload and weight.offloaded:
-                self._offload.stream(update, grad, state, copies)
+                self._offload.stream(updates[weight.rule], grad, weight.flat_state, copies)
             elif len(grad):
-                resident[weight.name] = [grad, *state, *copies]
-        for name, found in zip(resident, update_each(update, [*resident.values()]), strict=True):
-            if isinstance(found, Peaks):
-                masters[f"{name}.peaks"] = found.values
+                resident.setdefault(weight.rule, {})[weight.name] = [
+                    grad,
+                    *weight.flat_state,
+                    *copies,
+                ]
+        for rule, group in resident.items():
+            results = zip(group, update_each(updates[rule], [*group.values()]), strict=True)
+            masters |= {f"{name}.amax": x.values for name, x in results if isinstance(x, Amax)}
         if cast:
             cast(masters)
 
     @torch.no_grad()
     def refresh_copies(self) -> None:
-        """After anything but `step` has written to the masters. All ranks call it together."""
+        """Cast the masters again, after anything but `step` wrote to them. All ranks call this."""
         if self._offload:
             self._offload.forget()
         for path, weights in self._modules.items():
@@ -123,6 +162,6 @@ class Optimizer:
                 parameter.grad = None
 
     def wait(self) -> None:
-        """For an offloaded update to end. Call it before reading a master or its state."""
+        """Wait for an offloaded update to end. Call it before reading a master or its state."""
         if self._offload:
             self._offload.wait()

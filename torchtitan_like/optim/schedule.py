@@ -6,7 +6,7 @@ from torchtitan_like.config.schema import LRScheduler
 
 
 def learning_rate(step: int, peak: float, schedule: LRScheduler, training_steps: int) -> float:
-    """The rate for `step`, which counts from 1. The decay stops one step short of its floor."""
+    """Return the rate for `step`, counted from 1. The decay stops a step short of its minimum."""
     total = schedule.total_steps or training_steps
     step, warmup = min(step, total), min(schedule.warmup_steps, total)
     if step <= warmup:

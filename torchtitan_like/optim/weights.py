@@ -5,15 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.cluster.shards import local, region, shard_count
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
+from torchtitan_like.config.weights import EMBEDDING
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import SlowWork
 from torchtitan_like.model import Llama
 from torchtitan_like.optim.initialize import initialize
 from torchtitan_like.optim.offload import host_zeros
-from torchtitan_like.optim.rule import STATE
-from torchtitan_like.shards import local, region, shard_count
-from torchtitan_like.world import World
+from torchtitan_like.optim.rule import Rule, rule_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,11 +24,12 @@ class Weight:
     name: str
     shape: tuple[int, ...]  # of the whole parameter
     region: tuple[range, ...]  # the part of it that this rank holds
-    holders: int  # how many ranks hold that same part
+    holders: int  # the replica count: how many ranks hold that same part
     parameters: list[nn.Parameter]  # two, for a tied embedding in two of this rank's stages
     separate_master: Tensor | None  # None where the parameter is fp32, and so its own master
     state: dict[str, Tensor]  # the optimizer's, shaped like the master
     offloaded: bool  # the master and the state are in host memory
+    rule: Rule = Rule()  # noqa: RUF009 (it is frozen)
 
     @property
     def master(self) -> Tensor:
@@ -41,7 +43,7 @@ class Weight:
 
     @property
     def copies(self) -> list[Tensor]:
-        """What has to be made anew when the master changes."""
+        """The tensors that must be cast anew when the master changes."""
         parameters = self.parameters[1:] if self.separate_master is None else self.parameters
         return [local(parameter.detach()) for parameter in parameters if _is_plain(parameter)]
 
@@ -54,13 +56,13 @@ class Weight:
 
 
 def _is_plain(parameter: Tensor) -> bool:
-    """An FP8 parameter is not. It needs a scale from all ranks, so it has a cast of its own."""
+    """Tell ordinary tensors from FP8 parameters, which need a scale and have their own cast."""
     # Not `local`, which would cost the host an operator for each weight in each update.
     return type(getattr(parameter, "_local_tensor", parameter)) in (Tensor, nn.Parameter)
 
 
 def first_user(name: str) -> str:
-    """The path of the module before whose forward a parameter has to be ready."""
+    """Return the path of the module before whose forward a parameter has to be ready."""
     top, *rest = name.split(".")
     if top == "layers":
         return f"layers.{rest[0]}"
@@ -111,24 +113,25 @@ def make_weights(
         first, shard = parameters[0], shards[name]
         done += shard.numel()
         offloaded = offload_share > 0 and done >= total * (1 - offload_share)
+        rule = rule_for(name, config.optimizer)
         master: Tensor | None
         if offloaded:
-            master, *moments = host_zeros((1 + len(STATE), *shard.shape), device).unbind()
+            master, *moments = host_zeros((1 + len(rule.state), *shard.shape), device).unbind()
         else:
             separate = shard.dtype != torch.float32 or not _is_plain(shard)
             master = torch.empty(shard.shape, device=device) if separate else None
-            moments = [torch.zeros(shard.shape, device=device) for _ in STATE]
-        tied = name == "tok_embeddings.weight" and config.model.tie_embeddings
+            moments = [torch.zeros(shard.shape, device=device) for _ in rule.state]
+        tied = name == EMBEDDING.name and config.model.tie_embeddings
         # A lone bf16 gradient loses nothing by staying bf16.
         if config.accumulates and config.training.gradient_dtype == "float32":
             for parameter in parameters:
                 _sum_gradients_in_fp32(parameter, tied, config)
-        holders = world.size // world.pp.size() // shard_count(first)
+        replicas = world.size // world.pp.size() // shard_count(first)
         if tied and not has_both_ends:
-            holders *= 2
-        state = dict(zip(STATE, moments, strict=True))
+            replicas *= 2
+        state, shape = dict(zip(rule.state, moments, strict=True)), tuple(first.shape)
         weight = Weight(
-            name, tuple(first.shape), region(first), holders, parameters, master, state, offloaded
+            name, shape, region(first), replicas, parameters, master, state, offloaded, rule
         )
         initialize(weight.master, name, weight.shape, weight.region, config)
         weights.append(weight)

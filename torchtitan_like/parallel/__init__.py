@@ -4,5 +4,5 @@ from torchtitan_like.model import Block, Llama
 
 
 def native_blocks(model: Llama) -> dict[int, Block]:
-    """By layer number. A Transformer Engine block recomputes itself, and cannot be compiled."""
+    """List the plain blocks by layer number. TE's recompute themselves, and are not compiled."""
     return {int(name): block for name, block in model.layers.items() if isinstance(block, Block)}

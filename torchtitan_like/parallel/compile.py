@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.distributed import _symmetric_memory
 
+from torchtitan_like.cluster.shards import local
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config.schema import Compile, Parallelism
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 from torchtitan_like.model import Llama
 from torchtitan_like.parallel import native_blocks
-from torchtitan_like.shards import local
-from torchtitan_like.world import World
 
 
 def apply_compile(model: Llama, world: World, settings: Compile, layout: Parallelism) -> None:
-    """Blocks are all alike, so one compilation serves them all."""
+    """Compile each block. They are all alike, so they share one compilation."""
     if not settings.covers("model"):
         return
     shared = _async_tensor_parallel(world) if layout.enable_async_tensor_parallel else {}
@@ -54,7 +54,7 @@ def _on_shards(block: nn.Module, forward: Callable, *inputs: Tensor) -> Tensor:
 
 
 def check_compile(world: World, settings: Compile, layout: Parallelism) -> None:
-    """What `config.rules` cannot know without torch and the machine."""
+    """Refuse what `config.rules` cannot judge without torch and the machine."""
     if settings.enable and settings.backend not in torch.compiler.list_backends(exclude_tags=()):
         raise UserError(
             f"compile.backend is {settings.backend!r}, which torch.compile does not have. "
@@ -80,7 +80,7 @@ def _async_tensor_parallel(world: World) -> dict[str, Any]:
 
 
 class _ReportFusion(CustomGraphPass):
-    """Inductor leaves a collective that it cannot fuse without a word, so count them."""
+    """Logs how many collectives were fused, since Inductor skips the others silently."""
 
     def __call__(self, graph: torch.fx.Graph) -> None:
         ops = [str(node.target) for node in graph.nodes if node.op == "call_function"]

@@ -12,7 +12,6 @@ from torch.distributed.fsdp import (
 )
 
 from torchtitan_like.config.schema import Parallelism, Training
-from torchtitan_like.estimate.share import reshards
 from torchtitan_like.model import Llama
 
 
@@ -45,9 +44,9 @@ def apply_fsdp(
 
     untied = not model.shape.tie_embeddings
     if model.first and untied:
-        shard(model.tok_embeddings, reshards(layout))
+        shard(model.tok_embeddings, layout.reshards)
     for block in model.layers.values():
-        shard(block, reshards(layout))
+        shard(block, layout.reshards)
     if model.last and untied:
         shard(model.output, layout.fsdp_reshard_after_forward == "always")  # its backward is next
     shard(model, False)  # the rest: the final norm, and an embedding that both ends use
@@ -59,7 +58,7 @@ def apply_fsdp(
 
 
 def sync_replicas(model: Llama, now: bool) -> None:
-    """Replicas need to add their gradients up only after a step's last microbatch."""
+    """Turn the replicas' all-reduce on or off. It is needed only in a step's last microbatch."""
     if isinstance(model, FSDPModule):
         model.set_requires_all_reduce(now)
 

@@ -10,10 +10,10 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import get_schedule_class
 
+from torchtitan_like.cluster.shards import local
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config.stages import ONE_STAGE_SCHEDULES, Stage
 from torchtitan_like.model import Llama
-from torchtitan_like.shards import local
-from torchtitan_like.world import World
 
 
 def cut_to_stage(model: Llama, stage: Stage) -> Llama:
@@ -33,7 +33,7 @@ def cut_to_stage(model: Llama, stage: Stage) -> Llama:
 
 
 class _Runner(PipelineStage):
-    """torch's stage, with three of its faults mended."""
+    """torch's stage, with workarounds for three of its bugs."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -73,7 +73,7 @@ def make_schedule(
     hidden: Tensor,
     loss_fn: Callable[[Tensor, Tensor], Tensor],
 ) -> Any:
-    """`tokens` and `hidden` are shaped like one microbatch's ids and activations."""
+    """Build the schedule. `tokens` and `hidden` are shaped like a microbatch's ids and stream."""
     stages = []
     hidden = hidden.requires_grad_()
     for stage, part in parts.items():

@@ -16,7 +16,7 @@ from torchtitan_like.model import Llama
 from torchtitan_like.parallel import native_blocks
 
 _aten = torch.ops.aten
-_MATMULS = {_aten.mm.default, _aten._scaled_mm.default}
+_MATMULS = {_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default}
 _COSTLY = {
     _aten._scaled_dot_product_cudnn_attention.default,
     _aten._scaled_dot_product_flash_attention.default,
@@ -28,7 +28,7 @@ _COSTLY = {
 
 
 def apply_recompute(model: Llama, settings: ActivationCheckpoint, split: bool = False) -> None:
-    """`split` says that a block has collectives in it."""
+    """Wrap the chosen blocks in a checkpoint. `split` says that a block runs collectives."""
     # Compiled, torch 2.11 keeps what a collective in an autograd.Function returns, unless a policy
     # says otherwise: under TP 8, seventeen times the block's input. 2.13 does not.
     needs_policy = split and torch.__version__ < "2.13"

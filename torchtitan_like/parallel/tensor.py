@@ -17,85 +17,94 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from torchtitan_like.collectives import GatherForParts, Group, ShareForParts, SumToAll, SumToShards
+from torchtitan_like.cluster.collectives import (
+    AllGatherToRegion,
+    CopyToRegion,
+    Group,
+    ReduceFromRegion,
+    ReduceScatterFromRegion,
+)
+from torchtitan_like.cluster.shards import local, region
 from torchtitan_like.config.schema import Parallelism
+from torchtitan_like.config.weights import BLOCK, ENDS
 from torchtitan_like.errors import UserError
 from torchtitan_like.model import Llama
-from torchtitan_like.shards import local, region
 
 # By module name. A weight is [out, in]; one that is not listed is replicated.
 PLAN = {
-    "tok_embeddings": Shard(0),
-    "wq": Shard(0),
-    "wk": Shard(0),
-    "wv": Shard(0),
-    "wo": Shard(1),
-    "w1": Shard(0),
-    "w3": Shard(0),
-    "w2": Shard(1),
-    "output": Shard(0),
+    spec.module.rpartition(".")[2]: Shard(spec.tp_dim)
+    for spec in (*BLOCK, *ENDS)
+    if spec.tp_dim is not None
 }
 SPLIT_LAYERS = ("attention", "feed_forward")
 
 
 @dataclass(frozen=True)
-class Border:
-    """The way into and out of a layer whose features are split."""
+class TpRegion:
+    """Enters and leaves a tensor-parallel region: a layer whose features are split."""
 
     group: Group
     token_dim: int | None  # the dim that is split outside; None without sequence parallelism
 
     @staticmethod
-    def of(mesh: DeviceMesh, layout: Parallelism) -> "Border":
+    def of(mesh: DeviceMesh, layout: Parallelism) -> "TpRegion":
         token_dim = 0 if layout.fold_batch_sequence else 1
-        return Border(Group.of(mesh), token_dim if layout.sequence_parallel else None)
+        return TpRegion(Group.of(mesh), token_dim if layout.sequence_parallel else None)
 
     def enter(self, x: Tensor) -> Tensor:
         if self.token_dim is None:
-            return ShareForParts.apply(x, self.group)
-        return GatherForParts.apply(x, self.token_dim, self.group)
+            return CopyToRegion.apply(x, self.group)
+        return AllGatherToRegion.apply(x, self.token_dim, self.group)
 
     def leave(self, x: Tensor) -> Tensor:
         if self.token_dim is None:
-            return SumToAll.apply(x, self.group)
-        return SumToShards.apply(x, self.token_dim, self.group)
+            return ReduceFromRegion.apply(x, self.group)
+        return ReduceScatterFromRegion.apply(x, self.token_dim, self.group)
 
 
 def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, layout: Parallelism) -> None:
     if mesh.size() == 1:
         return
-    border = Border.of(mesh, layout)
+    tp = TpRegion.of(mesh, layout)
     for path, module in model.named_modules():
         *parents, name = path.split(".")
         if name in SPLIT_LAYERS:
-            enter = getattr(module, "enter", border.enter)  # an FP8 layer has its own way in
-            _override(module, _split_layer, enter=enter, leave=border.leave)
+            enter = getattr(module, "enter", tp.enter)  # an FP8 layer has its own way in
+            _override(module, _split_layer, enter=enter, leave=tp.leave)
         held = [key for key, _ in module.named_parameters(recurse=False)]
         if not held:
             continue
-        if held != ["weight"] or not (name in PLAN or isinstance(module, nn.RMSNorm)):
+        known = {"weight", "bias"} if isinstance(module, nn.Linear) else {"weight"}
+        if not known.issuperset(held) or not (name in PLAN or isinstance(module, nn.RMSNorm)):
             raise UserError(
                 f"Tensor parallelism has no plan for {path or 'the model'} ({', '.join(held)}). "
-                "Add one in parallel/tensor.py, or set parallelism.tensor_parallel_degree = 1."
+                "Add a row to config/weights.py, or set parallelism.tensor_parallel_degree = 1."
             )
-        placements = [PLAN.get(name, Replicate())]
-        module.weight = nn.Parameter(
-            distribute_tensor(module.weight, mesh, placements, src_data_rank=None)
-        )
+        splits_inputs = PLAN.get(name) == Shard(1)
+        for key in held:
+            whole = name not in PLAN or (key == "bias" and splits_inputs)
+            placements = [Replicate() if whole else PLAN[name]]
+            shard = distribute_tensor(getattr(module, key), mesh, placements, src_data_rank=None)
+            setattr(module, key, nn.Parameter(shard))
+        if splits_inputs:
+            vars(module)["summed_over"] = tp.group
         if isinstance(module, nn.RMSNorm):
             # A norm that sees only some tokens, or some heads, gets only part of its gradient.
             sees_part = layout.sequence_parallel or any(p in SPLIT_LAYERS for p in parents)
-            _override(module, _norm, parts=border.group if sees_part else None)
+            _override(module, _norm, summed_over=tp.group if sees_part else None)
         elif isinstance(module, nn.Embedding):
-            module.forward = partial(_embed, module, border)
+            module.forward = partial(_embed, module, tp)
         elif type(module) is nn.Linear:  # the output layer and FP8 ones take their shard themselves
             _override(module, _linear)
     if model.last:
-        model.norm.register_forward_hook(lambda _module, _inputs, x: border.enter(x))
+        model.norm.register_forward_hook(lambda _module, _inputs, x: tp.enter(x))
 
 
 def _override(module: nn.Module, forward: Callable, **attributes: Any) -> None:
-    """Through its class: Dynamo compiles each block anew if a module has its own `forward`."""
+    """Replace `forward` by moving the module to a cached subclass.
+
+    Setting it on the instance would make Dynamo compile each block anew.
+    """
     module.__class__ = _subclass(type(module), forward)  # type: ignore[arg-type]
     vars(module).update(attributes)
 
@@ -110,20 +119,29 @@ def _split_layer(module: Any, x: Tensor, *rest: Any) -> Tensor:
 
 
 def _linear(module: nn.Linear, x: Tensor) -> Tensor:
-    return F.linear(x, local(module.weight))
+    return F.linear(x, local(module.weight), local_bias(module))
+
+
+def local_bias(module: nn.Linear) -> Tensor | None:
+    """Return what this rank adds of a linear layer's bias."""
+    group = getattr(module, "summed_over", None)
+    if module.bias is None or group is None:
+        return None if module.bias is None else local(module.bias)
+    # The ranks' results are summed, so only the first one adds it. All need its gradient.
+    return CopyToRegion.apply(local(module.bias), group) * (group.rank == 0)
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:
     weight = local(module.weight)
-    if module.parts is not None:
+    if module.summed_over is not None:
         # Summed at once, so a gradient is never left partial for clipping or FSDP to misread.
-        weight = ShareForParts.apply(weight, module.parts)
+        weight = CopyToRegion.apply(weight, module.summed_over)
     return F.rms_norm(x, module.normalized_shape, weight, module.eps)
 
 
-def _embed(module: nn.Embedding, border: Border, ids: Tensor) -> Tensor:
-    """Each rank looks up the ids in its rows, and gives zeros for the others."""
+def _embed(module: nn.Embedding, tp: TpRegion, ids: Tensor) -> Tensor:
+    """Look up the ids that are in this rank's rows, and give zeros for the others."""
     rows = region(module.weight)[0]
     ours = (ids >= rows.start) & (ids < rows.stop)
     found = F.embedding(torch.where(ours, ids - rows.start, 0), local(module.weight))
-    return border.leave(found * ours[..., None])
+    return tp.leave(found * ours[..., None])

@@ -4,21 +4,16 @@ from collections.abc import Iterator
 from itertools import islice
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchtitan_like import machine
+from torchtitan_like.cluster import machine
 from torchtitan_like.config.schema import Training
 from torchtitan_like.data import Tokenizer
 from torchtitan_like.errors import UserError
 from torchtitan_like.estimate import GIB, parameter_count
 from torchtitan_like.log import log
-from torchtitan_like.model import Attention, Llama
+from torchtitan_like.model import Attention, Llama, causal_attention
 from torchtitan_like.tools.trained import Trained, open_trained, parser_for_checkpoint
-
-# cuDNN builds a kernel for each length, and here every token has a new one.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def main(argv: list[str]) -> None:
@@ -83,14 +78,10 @@ class CachedAttention:
         self.past: tuple[Tensor, Tensor] | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)  # [1, heads, seq, size]
-        is_prompt = self.past is None
         if self.past is not None:
-            k, v = torch.cat([self.past[0], k], dim=2), torch.cat([self.past[1], v], dim=2)
+            k, v = torch.cat([self.past[0], k], dim=1), torch.cat([self.past[1], v], dim=1)
         self.past = (k, v)
-        with sdpa_kernel(_KERNELS):
-            out = F.scaled_dot_product_attention(q, k, v, is_causal=is_prompt, enable_gqa=True)
-        return out.transpose(1, 2)
+        return causal_attention(q, k, v)
 
 
 def sample(
@@ -99,7 +90,7 @@ def sample(
     """The ids that follow, until the model ends the document."""
     for module in model.modules():
         if isinstance(module, Attention):
-            module.attend = CachedAttention().attend
+            module.attend = CachedAttention().attend  # type: ignore[assignment]
     device, generator = model.norm.weight.device, torch.Generator().manual_seed(seed)
     new, seen = prompt, 0
     while True:

@@ -10,10 +10,10 @@ from torchtitan_like.checkpoint.folder import locate
 from torchtitan_like.checkpoint.state import parameter_shapes
 from torchtitan_like.checkpoint.stored import CONFIG, MANIFEST, Stored
 from torchtitan_like.config import load_config
+from torchtitan_like.config.load import as_flags
 from torchtitan_like.config.schema import Model
 from torchtitan_like.data import Tokenizer, load_tokenizer
 from torchtitan_like.errors import UserError
-from torchtitan_like.estimate.advice import as_flags
 from torchtitan_like.log import log
 from torchtitan_like.tools.arguments import Parser
 

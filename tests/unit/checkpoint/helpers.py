@@ -16,7 +16,7 @@ from tests.faults import messages
 from tests.support import flags, keys
 from torchtitan_like.checkpoint import Saver, state
 from torchtitan_like.config import load_config
-from torchtitan_like.step import Step
+from torchtitan_like.runtime.step import Step
 
 # The schedule has its own length, so that a run can be cut short by training.steps.
 SAVING = keys(checkpoint__enable=True, checkpoint__interval=4, lr_scheduler__total_steps=12)

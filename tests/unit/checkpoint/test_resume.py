@@ -23,8 +23,8 @@ from tests.unit.checkpoint.helpers import (
     same,
     truncate,
 )
-from torchtitan_like import machine
 from torchtitan_like.checkpoint import lock_folder, save
+from torchtitan_like.cluster import machine
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
 

@@ -1,8 +1,11 @@
 """torchtitan's Float8 is torchao's, which here is the native block with fp8.enable."""
 
 from torchtitan_like.config.flavors import with_shape
+from torchtitan_like.config.keys import fill
+from torchtitan_like.config.schema import Model
 from torchtitan_like.config.torchtitan.keys import FLOAT8
 from torchtitan_like.config.torchtitan.layers import Layers
+from torchtitan_like.config.weights import BLOCK_MATRICES, OUTPUT
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
@@ -57,20 +60,10 @@ def _choose_linears(layers: Layers) -> None:
 
 
 def _linear_sizes(layers: Layers) -> dict[str, tuple[int, int]]:
-    """Inputs and outputs of each whole layer: torchtitan filters before it shards."""
-    values = with_shape(layers.values())
-    dim, ffn_dim = values["model.dim"], values["model.ffn_dim"]
-    q, kv = (values[f"model.{n}"] * values["model.head_dim"] for n in ("n_heads", "n_kv_heads"))
-    return {
-        "attention.wq": (dim, q),
-        "attention.wk": (dim, kv),
-        "attention.wv": (dim, kv),
-        "attention.wo": (q, dim),
-        "feed_forward.w1": (dim, ffn_dim),
-        "feed_forward.w2": (ffn_dim, dim),
-        "feed_forward.w3": (dim, ffn_dim),
-        "output": (dim, values["model.vocab_size"]),
-    }
+    """Give each layer's inputs and outputs, unsharded: torchtitan filters before it shards."""
+    model = fill(Model, with_shape(layers.values()), "model.")
+    shapes = {spec.module: spec.shape(model) for spec in (*BLOCK_MATRICES, OUTPUT)}
+    return {name: (inputs, outputs) for name, (outputs, inputs) in shapes.items()}
 
 
 def _too_small(inputs: int, outputs: int, rowwise: bool) -> bool:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from torchtitan_like.config.data import Data
+from torchtitan_like.config.schema import Data
 from torchtitan_like.data.prepare.writer import Job, locked, prepare
 from torchtitan_like.data.readers.documents import file_inputs, format_of
 from torchtitan_like.data.store import MANIFEST, Store, digest, open_store

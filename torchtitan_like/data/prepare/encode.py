@@ -4,7 +4,6 @@ The workers are threads. The tokenizers release the interpreter's lock while the
 are safe to start inside a trainer and never outlive a killed one.
 """
 
-import os
 import re
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -14,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchtitan_like.config.launcher import cores
 from torchtitan_like.data.readers.documents import Part
 from torchtitan_like.data.tokenizer import Tokenizer
 from torchtitan_like.errors import UserError
@@ -83,11 +83,6 @@ def encode_all(
             yield running.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def cores() -> int:
-    """Those that this process may use, which under Slurm is fewer than the machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _tasks(stream: Iterable[Piece]) -> Iterator[list[Piece] | UserError]:

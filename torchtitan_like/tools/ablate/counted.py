@@ -5,7 +5,7 @@ of torch's `c10d` ops. So for one step those ops get a kernel in front, which co
 Unlike a dispatch mode it recompiles nothing, and the steps that are timed never see it.
 """
 
-from torchtitan_like.config.command_line import read_command_line
+from torchtitan_like.runtime.command_line import read_command_line
 
 if __name__ == "__main__":
     CONFIG = read_command_line()
@@ -21,10 +21,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchtitan_like.cluster.world import World
 from torchtitan_like.data import Batch
 from torchtitan_like.errors import exit_on_user_error, writing
-from torchtitan_like.step import Step
-from torchtitan_like.world import World
+from torchtitan_like.runtime.step import Step
 
 COUNTED_STEP = 2  # the first also compiles, warms pipelines up and finds FP8's scales
 
@@ -116,7 +116,7 @@ def counting_one_step() -> Iterator[list[Counts]]:
 if __name__ == "__main__":
     import os
 
-    from torchtitan_like.machine import device_name
+    from torchtitan_like.cluster.machine import device_name
     from torchtitan_like.train import train
 
     with exit_on_user_error(), counting_one_step() as counts_of_ranks:

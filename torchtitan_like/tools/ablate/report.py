@@ -5,8 +5,8 @@ import io
 import re
 from typing import Any
 
+from torchtitan_like.config.load import as_flags
 from torchtitan_like.estimate import parameter_count
-from torchtitan_like.estimate.advice import as_flags
 from torchtitan_like.tools.ablate.results import Result
 from torchtitan_like.tools.ablate.study import Study
 from torchtitan_like.tools.plan.traffic import AXES

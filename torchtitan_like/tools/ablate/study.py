@@ -11,13 +11,13 @@ from typing import Any
 
 from torchtitan_like.config import Config, load_config
 from torchtitan_like.config.keys import Key, key, keys_of
-from torchtitan_like.config.load import ACCEPTED, KEYS, SECTIONS
+from torchtitan_like.config.load import ACCEPTED, KEYS, SECTIONS, as_flags
 from torchtitan_like.config.sources import SHIPPED_CONFIGS, Setting, dotted, find_config, read_flags
 from torchtitan_like.config.toml_file import read_toml, shorten
 from torchtitan_like.config.torchtitan import present_name
 from torchtitan_like.config.values import typed_value
 from torchtitan_like.errors import UserError, did_you_mean
-from torchtitan_like.estimate.advice import Changes, as_flags
+from torchtitan_like.estimate.advice import Changes
 from torchtitan_like.log import log
 
 MAX_VARIANTS = 1000

@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
+from torchtitan_like.cluster.machine import compute_dtype
+from torchtitan_like.cluster.world import World, join_world
 from torchtitan_like.config import Config, load_config
 from torchtitan_like.data import open_corpus
 from torchtitan_like.log import start_logging
-from torchtitan_like.loss import Matmuls, make_loss
-from torchtitan_like.machine import compute_dtype
-from torchtitan_like.metrics import open_metrics
 from torchtitan_like.model import Llama
+from torchtitan_like.model.loss import Matmuls, make_loss
 from torchtitan_like.optim import learning_rate
 from torchtitan_like.optim.initialize import initialize
 from torchtitan_like.parallel.compile import apply_compile
 from torchtitan_like.parallel.recompute import apply_recompute
-from torchtitan_like.world import World, join_world
+from torchtitan_like.runtime.metrics import open_metrics
 
 
 def main() -> None:

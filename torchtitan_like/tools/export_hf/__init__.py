@@ -13,10 +13,11 @@ from tqdm import tqdm
 from torchtitan_like.checkpoint.folder import clear_scratch, scratch_path
 from torchtitan_like.checkpoint.hugging_face import INDEX, WEIGHTS, their_names
 from torchtitan_like.checkpoint.state import row_blocks
-from torchtitan_like.config.hugging_face import config_json
+from torchtitan_like.config.hugging_face import FIXED, ROPE_SCALING_NAMES, SHAPE_NAMES
+from torchtitan_like.config.schema import Model
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
-from torchtitan_like.tools.export_hf.maths import check_is_llama
+from torchtitan_like.model.reference import check_is_llama
 from torchtitan_like.tools.export_hf.tokenizer import write_tokenizer
 from torchtitan_like.tools.trained import Trained, open_trained, parser_for_checkpoint
 
@@ -60,6 +61,21 @@ def export(trained: Trained, output: Path, dtype: str, file_bytes: int = FILE_BY
                 path.rename(output / path.name)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def config_json(model: Model, seq_len: int) -> dict[str, Any]:
+    """Describe the model in the spelling of transformers 4, which 5 reads too."""
+    theirs = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **FIXED}
+    theirs |= {name: getattr(model, ours) for ours, name in SHAPE_NAMES.items()}
+    theirs |= {"max_position_embeddings": seq_len, "rope_scaling": None}
+    if model.flavor == "hf":  # tuning on short samples does not shorten its context
+        theirs["max_position_embeddings"] = max(seq_len, model.rope_original_seq_len)
+    if model.rope_scaling_factor != 1:
+        scaling = {name: getattr(model, ours) for ours, name in ROPE_SCALING_NAMES.items()}
+        stretched = round(model.rope_original_seq_len * model.rope_scaling_factor)
+        theirs["rope_scaling"] = {"rope_type": "llama3", **scaling}
+        theirs["max_position_embeddings"] = max(seq_len, stretched)
+    return theirs
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from torchtitan_like.config import Config
 from torchtitan_like.errors import UserError
 from torchtitan_like.estimate import Memory, usable_memory, worst_memory
 from torchtitan_like.estimate.advice import Changes, changed
-from torchtitan_like.estimate.share import gpu_itemsize
+from torchtitan_like.estimate.rank_plan import gpu_itemsize
 from torchtitan_like.tools.plan.speed import Cluster, Timing, step_time
 
 REPLICATE = "parallelism.data_parallel_replicate_degree"

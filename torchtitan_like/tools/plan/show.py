@@ -3,10 +3,10 @@
 import shlex
 from typing import Any
 
+from torchtitan_like.config.load import as_flags
 from torchtitan_like.config.sources import read_flags
 from torchtitan_like.config.torchtitan import present_name
 from torchtitan_like.estimate import GIB
-from torchtitan_like.estimate.advice import as_flags
 from torchtitan_like.tools.plan.search import Layout, Search
 from torchtitan_like.tools.tables import as_columns, size_text
 

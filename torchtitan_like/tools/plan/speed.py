@@ -6,13 +6,12 @@ from torchtitan_like.config import Config
 from torchtitan_like.estimate import constants
 from torchtitan_like.estimate.constants import Gpu
 from torchtitan_like.estimate.memory import STATE_BYTES, chunk_bytes, fit_recompute, offload_share
-from torchtitan_like.estimate.share import (
+from torchtitan_like.estimate.rank_plan import (
     BlockKind,
-    Share,
+    RankPlan,
     distinct_ranks,
     gpu_itemsize,
-    reshards,
-    share_of,
+    plan_rank,
 )
 from torchtitan_like.tools.plan.traffic import AXES, Transfer, bytes_by_axis, traffic
 
@@ -44,7 +43,7 @@ def step_time(config: Config, cluster: Cluster) -> Timing:
     config = fit_recompute(config, gpu_itemsize(config), cluster.gpu.memory)
     moved, ranks = dict.fromkeys(AXES, 0.0), []
     for rank in distinct_ranks(config):
-        share = share_of(config, gpu_itemsize(config), rank)
+        share = plan_rank(config, gpu_itemsize(config), rank)
         transfers = traffic(share)
         for axis, size in bytes_by_axis(transfers).items():
             moved[axis] = max(moved[axis], size)
@@ -53,7 +52,7 @@ def step_time(config: Config, cluster: Cluster) -> Timing:
 
 
 def _rank_time(
-    share: Share, transfers: list[Transfer], cluster: Cluster
+    share: RankPlan, transfers: list[Transfer], cluster: Cluster
 ) -> tuple[float, float, float, float]:
     config, gpu = share.config, cluster.gpu
     layout, passes = config.parallelism, share.runs * share.microbatches
@@ -78,7 +77,7 @@ def _rank_time(
     return compute, in_line + around, busy * _bubble(share), _update(share, cluster, busy / passes)
 
 
-def _microbatch_seconds(share: Share, gpu: Gpu) -> float:
+def _microbatch_seconds(share: RankPlan, gpu: Gpu) -> float:
     config, size = share.config, share.itemsize
     bandwidth = gpu.bandwidth * constants.MEMORY_EFFICIENCY
     seconds = 0.0
@@ -94,13 +93,13 @@ def _microbatch_seconds(share: Share, gpu: Gpu) -> float:
     # Bytes moved for each parameter: FSDP copies it in and out, and a sum adds to it.
     each = 0
     if share.fsdp and config.parallelism.pipeline_parallel_degree == 1:
-        each = 2 * size * (1 + reshards(config.parallelism)) + size + 4
+        each = 2 * size * (1 + config.parallelism.reshards) + size + 4
     elif config.accumulates:
         each = 3 * size if config.training.gradient_dtype == "bfloat16" else size + 8
     return seconds + each * share.parameters / bandwidth
 
 
-def _block_seconds(share: Share, kind: BlockKind, gpu: Gpu) -> float:
+def _block_seconds(share: RankPlan, kind: BlockKind, gpu: Gpu) -> float:
     config = share.config
     if share.te:
         name = config.fp8.recipe.replace("mxfp8", "block") if kind.fp8 else "te"
@@ -129,13 +128,13 @@ def _block_seconds(share: Share, kind: BlockKind, gpu: Gpu) -> float:
     return max(seconds, constants.BLOCK_LAUNCH_SECONDS)
 
 
-def _matmul_rate(share: Share, fp8: bool, gpu: Gpu) -> float:
+def _matmul_rate(share: RankPlan, fp8: bool, gpu: Gpu) -> float:
     if share.itemsize == 4:
         return gpu.flops * constants.FP32_MATMUL
     return gpu.flops * (constants.FP8_MATMUL if fp8 else constants.BF16_MATMUL)
 
 
-def _attention(share: Share, gpu: Gpu) -> float:
+def _attention(share: RankPlan, gpu: Gpu) -> float:
     config = share.config
     flash = config.parallelism.context_parallel_degree > 1 and not share.te
     rate = constants.FLASH_ATTENTION if flash else constants.ATTENTION
@@ -168,7 +167,7 @@ def _seconds_on_wire(transfer: Transfer, config: Config, cluster: Cluster) -> fl
     return constants.COLLECTIVE_SECONDS + hops * (hop + transfer.size / ranks / speed)
 
 
-def _bubble(share: Share) -> float:
+def _bubble(share: RankPlan) -> float:
     """Idle time over busy time, if the other ranks were as slow as this one."""
     layout, count, stages = share.config.parallelism, share.microbatches, len(share.parts)
     degree = layout.pipeline_parallel_degree
@@ -179,7 +178,7 @@ def _bubble(share: Share) -> float:
     return max(filling, degree + (count - 1) / stages - count) / count
 
 
-def _update(share: Share, cluster: Cluster, microbatch_seconds: float) -> float:
+def _update(share: RankPlan, cluster: Cluster, microbatch_seconds: float) -> float:
     config, gpu = share.config, cluster.gpu
     held = share.parameters / share.shards
     if config.training.enable_cpu_offload:  # fp32 weights go up twice, and gradients down

@@ -1,9 +1,11 @@
 """The collectives of one rank's step, by mesh axis."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchtitan_like.estimate.share import BlockKind, Share, reshards
+from torchtitan_like.config.weights import BLOCK, FINAL_NORM, OUTPUT, WeightSpec
+from torchtitan_like.estimate.rank_plan import BlockKind, RankPlan
 
 AXES = ("fsdp", "replicate", "tp", "cp", "pp")
 
@@ -17,7 +19,7 @@ class Transfer(NamedTuple):
     size: float  # bytes, for each call
 
 
-def traffic(share: Share) -> list[Transfer]:
+def traffic(share: RankPlan) -> list[Transfer]:
     """All but the few scalars that a step sums over the whole world."""
     transfers = (*_data(share), *_tensor(share), *_context(share), *_pipeline(share))
     return [transfer for transfer in transfers if transfer.calls]
@@ -30,26 +32,27 @@ def bytes_by_axis(transfers: list[Transfer]) -> dict[str, float]:
     return totals
 
 
-def _data(share: Share) -> Iterator[Transfer]:
+def _data(share: RankPlan) -> Iterator[Transfer]:
     config, shards, size = share.config, share.shards, share.itemsize
-    layout, dim = config.parallelism, config.model.dim
+    layout = config.parallelism
     if not share.fsdp:
         return
 
-    def padded(rows: int) -> int:  # FSDP gives each rank the same number of a parameter's rows
-        return -(-rows // shards) * shards
+    def padded(spec: WeightSpec) -> int:  # FSDP gives each rank the same number of rows
+        rows, *columns = spec.shape(config.model, layout.tensor_parallel_degree)
+        return -(-rows // shards) * shards * math.prod(columns)
 
-    matrices = dim * (padded(share.q) + 2 * padded(share.kv) + 2 * padded(share.ffn))
-    matrices += padded(dim) * (share.q + share.ffn)
-    norm, table = padded(dim), dim * padded(share.vocab)
+    matrices = sum(padded(spec) for spec in BLOCK if spec.kind == "matrix")
+    vectors = sum(map(padded, BLOCK)) - matrices
+    norm, table = padded(FINAL_NORM), padded(OUTPUT)
     pipeline = layout.pipeline_parallel_degree > 1
     # A pipeline gathers once for each run of its schedule, unless it is told to reshard.
-    again = share.microbatches if reshards(layout) else 0
+    again = share.microbatches if layout.reshards else 0
     units = []  # (how many, values, bytes when gathered, gathers in a local batch)
     for stage, blocks in share.parts:
         for kind, count in blocks:
             each = 1 if kind.fp8 and config.fp8.params else size
-            units.append((count, matrices + 2 * norm, each * matrices + 2 * size * norm, 1 + again))
+            units.append((count, matrices + vectors, each * matrices + size * vectors, 1 + again))
         rest = norm * stage.last
         if config.model.tie_embeddings:
             rest += table * (stage.first or stage.last)
@@ -69,7 +72,7 @@ def _data(share: Share) -> Iterator[Transfer]:
             yield Transfer("replicate", "all_reduce", calls, reduce_bytes * values / shards)
 
 
-def _tensor(share: Share) -> Iterator[Transfer]:
+def _tensor(share: RankPlan) -> Iterator[Transfer]:
     config, size = share.config, share.itemsize
     layout, dim = config.parallelism, config.model.dim
     tp, passes = layout.tensor_parallel_degree, share.runs * share.microbatches
@@ -98,7 +101,7 @@ def _tensor(share: Share) -> Iterator[Transfer]:
                 yield Transfer("tp", "all_reduce", calls, tokens * 4)
 
 
-def _block_collectives(share: Share, kind: BlockKind) -> list[tuple[str, int, int]]:
+def _block_collectives(share: RankPlan, kind: BlockKind) -> list[tuple[str, int, int]]:
     """(op, calls, bytes of a value) for one microbatch."""
     config, size = share.config, share.itemsize
     # torch's recomputation stops at the last tensor that the backward needs, before the last sum.
@@ -116,7 +119,7 @@ def _block_collectives(share: Share, kind: BlockKind) -> list[tuple[str, int, in
     ]
 
 
-def _context(share: Share) -> Iterator[Transfer]:
+def _context(share: RankPlan) -> Iterator[Transfer]:
     cp = share.config.parallelism.context_parallel_degree
     if cp == 1:
         return
@@ -132,7 +135,7 @@ def _context(share: Share) -> Iterator[Transfer]:
             yield Transfer("cp", "reduce_scatter", passes * count, whole)
 
 
-def _pipeline(share: Share) -> Iterator[Transfer]:
+def _pipeline(share: RankPlan) -> Iterator[Transfer]:
     stages = [part.stage for part in share.parts]
     ours = {stage.index for stage in stages}
     borders = sum(

@@ -7,7 +7,7 @@ import time
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 
-from torchtitan_like.config.data import Data
+from torchtitan_like.config.schema import Data
 from torchtitan_like.data.prepare.cache import file_states
 from torchtitan_like.data.prepare.writer import Job, check_folder, prepare
 from torchtitan_like.data.readers import hub

@@ -7,19 +7,19 @@ from torch.distributed.tensor import DTensor
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's values, as a plain tensor."""
+    """Return this rank's values, as a plain tensor."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def piece(whole: range, count: int, index: int) -> range:
-    """As `torch.chunk` splits: pieces of one size, until the last ones run short."""
+    """Split a range as `torch.chunk` would: into equal pieces, of which the last may be short."""
     size = math.ceil(len(whole) / count)
     start = min(whole.start + index * size, whole.stop)
     return range(start, min(start + size, whole.stop))
 
 
 def region(tensor: Tensor) -> tuple[range, ...]:
-    """For each dim, the indices of the whole tensor that `local` gives."""
+    """Return, for each dim, the indices of the whole tensor that this rank holds."""
     ranges = [range(size) for size in tensor.shape]
     # Tensor parallelism, the mesh's last axis, splits first, and FSDP splits what it leaves.
     for dim, count, index in reversed(_splits(tensor)):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config.schema import Profiling
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
-from torchtitan_like.world import World
 
 
 def check_profiling(settings: Profiling, world: World) -> None:
@@ -24,7 +24,7 @@ def check_profiling(settings: Profiling, world: World) -> None:
 def open_profiler(
     settings: Profiling, folder: Path, world: World, step: int
 ) -> Iterator[Callable[[], None]]:
-    """For a run that has `step` steps behind it. Gives a function to call after each step."""
+    """Give a function to call after each step, for a run that has `step` steps behind it."""
     hooks: list[Callable[[], None]] = []
 
     def save(write: Callable[[str], None], subfolder: str, suffix: str) -> None:

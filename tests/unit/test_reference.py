@@ -12,8 +12,7 @@ from tests.support import flags, keys
 from torchtitan_like import model
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
-from torchtitan_like.fp8.te_maths import check_te_maths
-from torchtitan_like.tools.export_hf.maths import check_is_llama
+from torchtitan_like.model.reference import check_is_llama, check_te_maths
 
 ROTATE, ATTEND, BLOCK = model.rotate, model.causal_attention, model.Block.forward
 
@@ -105,3 +104,19 @@ def test_an_export_refuses_other_maths_outside_the_blocks_too(name, tied, monkey
     monkeypatch.setattr(*OTHER_ENDS[name])
     with pytest.raises(UserError, match="layers.0" if name == "block" else "outside its blocks"):
         check_is_llama(shape, 32)
+
+
+@pytest.mark.parametrize("check_model", [check_te_maths, check_is_llama])
+def test_a_window_in_later_layers_is_found(check_model, monkeypatch):
+    init = model.Llama.__init__
+
+    def windowed(self, shape):
+        init(self, shape)
+        for layer in "23":
+            self.layers[layer].attention.attend = partial(by_hand, window=100)
+
+    monkeypatch.setattr(model.Llama, "__init__", windowed)
+    shape = load_config(flags(keys(model__n_layers=4))).model
+    check_model(shape, 100)
+    with pytest.raises(UserError, match=r"layers\.2 differs in its result"):
+        check_model(shape, 256)

@@ -1,7 +1,8 @@
 """Collectives with gradients, on plain local tensors.
 
-Each one's backward is written out, because the right one depends on what the ranks do next:
-after an all-gather they may all compute the same thing, or each a part of a sum.
+The names follow Megatron's. Inside a parallel region each rank computes a different part of a sum,
+so the gradient of a tensor that enters it is partial and must be reduced. Outside, ranks that hold
+the same tensor compute the same thing, and each has its full gradient.
 
 These call the ops under `torch.distributed._functional_collectives`. Those keep their names from
 torch 2.11 on, return plain tensors, and are what Inductor's async-TP pass looks for.
@@ -33,8 +34,8 @@ class Group:
 
 def _wait(x: Tensor) -> Tensor:
     x = _ops.wait_tensor(x)
-    # That returns its argument. Traced by torch 2.11, an autograd.Function that returns the very
-    # object of an earlier result silently passes back zeros. 2.13 does not.
+    # `wait_tensor` returns its argument. Traced by torch 2.11, an autograd.Function that returns
+    # such an alias silently gets a zero gradient. 2.13 does not have the bug.
     return x.view_as(x) if _BEFORE_2_13 and torch.compiler.is_compiling() else x
 
 
@@ -53,8 +54,8 @@ def reduce_scatter(x: Tensor, dim: int, group: Group) -> Tensor:
     return _wait(_ops.reduce_scatter_tensor(whole, "sum", group.size, group.name))
 
 
-class GatherForParts(torch.autograd.Function):
-    """Shards -> the whole, which each rank uses for its own part: their gradients add up."""
+class AllGatherToRegion(torch.autograd.Function):
+    """All-gathers in the forward, and reduce-scatters in the backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, group: Group) -> Tensor:
@@ -66,8 +67,8 @@ class GatherForParts(torch.autograd.Function):
         return reduce_scatter(grad, ctx.dim, ctx.group), None, None
 
 
-class GatherForAll(torch.autograd.Function):
-    """Shards -> the whole, from which all ranks compute the same: each has the full gradient."""
+class AllGatherFromRegion(torch.autograd.Function):
+    """All-gathers in the forward, and keeps this rank's slice in the backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, group: Group) -> Tensor:
@@ -79,8 +80,8 @@ class GatherForAll(torch.autograd.Function):
         return grad.chunk(ctx.group.size, ctx.dim)[ctx.group.rank], None, None
 
 
-class ShareForParts(torch.autograd.Function):
-    """A tensor that all ranks have, and each uses for its own part: their gradients add up."""
+class CopyToRegion(torch.autograd.Function):
+    """Does nothing in the forward, and all-reduces in the backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
@@ -92,8 +93,8 @@ class ShareForParts(torch.autograd.Function):
         return all_reduce(grad, ctx.group), None
 
 
-class SumToShards(torch.autograd.Function):
-    """Parts of a sum -> each rank's shard of the total."""
+class ReduceScatterFromRegion(torch.autograd.Function):
+    """Reduce-scatters in the forward, and all-gathers in the backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, group: Group) -> Tensor:
@@ -105,8 +106,8 @@ class SumToShards(torch.autograd.Function):
         return all_gather(grad, ctx.dim, ctx.group), None, None
 
 
-class SumToAll(torch.autograd.Function):
-    """Parts of a sum -> the total, from which all ranks compute the same."""
+class ReduceFromRegion(torch.autograd.Function):
+    """All-reduces in the forward, and does nothing in the backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:

@@ -48,7 +48,7 @@ class World:
         return tensor
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, in rank order. This does not touch the device."""
+        """Collect every rank's value, in rank order, without touching the device."""
         if self.host is None:
             return [value]
         values: list[Any] = [None] * self.size
@@ -56,8 +56,8 @@ class World:
         return values
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """A UserError on any rank within this block is raised on all, so none is left waiting."""
+    def sync_errors(self) -> Iterator[None]:
+        """Raise any rank's UserError from this block on all ranks, so that none is left waiting."""
         message = None
         try:
             yield
@@ -67,6 +67,8 @@ class World:
         for rank, message in enumerate(messages):
             if message is not None:
                 raise UserError(message if all(messages) else f"On rank {rank}: {message}")
+
+    together = sync_errors  # its released name
 
     def set_timeout(self, seconds: int) -> None:
         if self.host is not None:
@@ -167,9 +169,10 @@ def _start_process_group(size: int, fake: bool, timeout: timedelta) -> None:
 def _store_of_this_start(
     store: dist.Store, rank: int, ranks: int, timeout: timedelta
 ) -> dist.Store:
-    """torchrun (to 2.13 at least) keeps its store over a restart, with the dead ranks' addresses.
+    """Give this start of the job a key prefix of its own, which rank 0 hands out.
 
-    Nodes need not agree on the number of restarts, so rank 0 hands out a new prefix instead.
+    torchrun (to 2.13 at least) keeps its store over a restart, with the dead ranks' addresses. The
+    restart count cannot be the prefix, since nodes need not agree on it.
     """
     if rank != 0:
         prefix = store.get(f"start/{store.add('start/asked', 1)}").decode()

@@ -14,11 +14,12 @@ from pathlib import Path
 
 import torch
 
-from torchtitan_like import estimate, machine
+from torchtitan_like import estimate
+from torchtitan_like.cluster import machine
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
-from torchtitan_like.world import World
 
 Record = dict[str, float]
 
@@ -40,7 +41,7 @@ class Metrics:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Time spent in here, on validation or a checkpoint, does not count against throughput."""
+        """Stop the throughput clock, for validation or a checkpoint."""
         if self.world.device.type == "cuda":
             torch.cuda.synchronize()
         start = time.perf_counter()
@@ -82,11 +83,11 @@ class Metrics:
 
 @contextmanager
 def open_metrics(config: Config, world: World, step: int) -> Iterator[Metrics]:
-    """For a run that has `step` steps behind it."""
+    """Open the outputs, for a run that has `step` steps behind it."""
     folder, settings = Path(config.job.dump_folder), config.metrics
     with ExitStack() as stack:
         sinks = []
-        with world.together():
+        with world.sync_errors():
             if world.rank == 0:
                 sinks.append(stack.enter_context(_jsonl(folder / "metrics.jsonl", step)))
             if settings.enable_tensorboard and (world.rank == 0 or settings.save_for_all_ranks):

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.config.stages import Stage
-from torchtitan_like.data import IGNORE, Batch
+from torchtitan_like.data.batch import IGNORE, Batch
 from torchtitan_like.model import Llama
 from torchtitan_like.parallel import pipeline
 from torchtitan_like.parallel.context import own_tokens
 from torchtitan_like.parallel.fsdp import reshard, sync_replicas
-from torchtitan_like.world import World
 
 
 class Inputs(NamedTuple):
@@ -30,9 +30,9 @@ class Step:
         self.parts, self.world = parts, world
         self.local_batch_size = config.training.local_batch_size
         self.fold = config.parallelism.fold_batch_sequence
-        # Runs before a step's passes, and is given a way to run the first local batch and throw
-        # its gradients away. FP8 finds its first scales with that.
-        self.prepare: Callable[[Callable[[], None]], None] = lambda rehearse: None
+        # Runs before a step's passes. Its argument runs the first local batch and discards the
+        # gradients, with which FP8 calibrates its first scales.
+        self.prepare: Callable[[Callable[[], None]], None] = lambda calibration_pass: None
 
     def forward_backward(self, batch: Batch) -> Tensor:
         """Leave the gradients of the step's mean loss on the parameters, and return that loss.
@@ -42,12 +42,12 @@ class Step:
         inputs = self._split(batch, self.local_batch_size)
         # The one normaliser: every token of the step counts the same, on any layout.
         normaliser = self._count_tokens(inputs)
-        self.prepare(partial(self._rehearse, inputs[0], normaliser))
+        self.prepare(partial(self._calibration_pass, inputs[0], normaliser))
         return self.world.sum(self._run(inputs, normaliser)) / self.world.tp.size()
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
-        """The mean loss over all ranks' batches."""
+        """Return the mean loss over all ranks' batches."""
         loss = torch.zeros((), dtype=torch.float64, device=self.world.device)
         count = torch.zeros_like(loss)
         for batch in batches:
@@ -58,7 +58,7 @@ class Step:
             reshard(part)
         return (self.world.sum(loss) / self.world.tp.size() / count).item()
 
-    def _rehearse(self, inputs: Inputs, normaliser: Tensor) -> None:
+    def _calibration_pass(self, inputs: Inputs, normaliser: Tensor) -> None:
         self._run([inputs], normaliser)
         for part in self.parts.values():
             part.zero_grad()
@@ -81,7 +81,15 @@ class Step:
         """Move to the device, keep this rank's share of the context, cut by samples, and fold."""
         device, cp = self.world.device, self.world.cp
         tokens, labels = (x.to(device, non_blocking=True) for x in (batch.tokens, batch.labels))
-        positions = torch.arange(tokens.shape[1], device=device).expand_as(tokens)
+        if batch.positions is None:
+            positions, documents = torch.arange(tokens.shape[1], device=device).expand_as(tokens), 0
+        else:
+            positions = batch.positions.to(device, non_blocking=True)
+            # The most that any forward can have, counted here because this copy is on the host.
+            in_sample = (batch.positions == 0).sum(dim=1)
+            documents = int(in_sample.topk(size).values.sum())
+        for part in self.parts.values():
+            part.max_documents = documents
         columns = (
             own_tokens(x, cp.get_local_rank(), cp.size()).contiguous().split(size)
             for x in (tokens, positions, labels)
@@ -109,7 +117,7 @@ class PipelineStep(Step):
     ) -> None:
         super().__init__(parts, config, world)
         self.plan, self.dtype, self.dim = plan, dtype, config.model.dim
-        self.token_shards = world.tp.size() if config.parallelism.sequence_parallel else 1
+        self.token_shards = config.parallelism.token_shards
         self.normaliser = torch.ones((), device=world.device)
         shape = (config.microbatch_size, config.training.seq_len // world.cp.size())
         tokens = torch.empty(shape, dtype=torch.int64, device="meta")
@@ -145,7 +153,7 @@ class PipelineStep(Step):
         return total
 
     def _forward(self, inputs: Inputs) -> Tensor | float:
-        """Stage by stage, by hand: a schedule is bound to the shapes that it trains on."""
+        """Run the stages by hand, since a schedule is bound to the shapes that it trains on."""
         x = inputs.tokens
         for stage, part in self.parts.items():
             if not stage.first and (source := self.plan[stage.index - 1].rank) != stage.rank:

@@ -13,22 +13,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtitan_like.collectives import GatherForAll, Group, SumToAll
+from torchtitan_like.cluster.collectives import AllGatherFromRegion, Group, ReduceFromRegion
+from torchtitan_like.cluster.shards import local
+from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
-from torchtitan_like.data import IGNORE
-from torchtitan_like.shards import local
-from torchtitan_like.world import World
+from torchtitan_like.data.batch import IGNORE
 
 _PIECE = 256  # logits that a kernel holds at once, so it finds their maximum and sum in one pass
 
 
 def cross_entropy(log_z: Tensor, label_logit: Tensor) -> Tensor:
-    """For each token, from its logits' log-sum-exp and its label's logit."""
+    """Return each token's loss, from its logits' log-sum-exp and its label's logit."""
     return log_z - label_logit
 
 
 def objective(config: Config, log_z: Tensor, label_logit: Tensor) -> Tensor:
-    """What training minimises for each token. Validation reports the cross-entropy alone."""
+    """Return what training minimises for each token. Validation reports the cross-entropy."""
     return cross_entropy(log_z, label_logit)
 
 
@@ -41,21 +41,21 @@ def chunk_loss(
     vocab_size: int,
     loss_parallel: bool,
 ) -> Tensor:
-    """Summed loss of logits [tokens, this rank's part of the vocabulary]."""
+    """Sum the loss of logits [tokens, this rank's part of the vocabulary]."""
     width = math.ceil(vocab_size / tp.size)
     split = tp.size > 1 and loss_parallel
     if tp.size > 1 and not loss_parallel:
         logits = F.pad(logits, (0, width - logits.shape[1]))  # the last rank's part may be short
-        logits = GatherForAll.apply(logits, 1, tp)[:, :vocab_size]
+        logits = AllGatherFromRegion.apply(logits, 1, tp)[:, :vocab_size]
     log_z, label_logit = _LogZAndLabel.apply(logits, labels - (tp.rank * width if split else 0))
     if split:
-        log_z = GatherForAll.apply(log_z[None], 0, tp).logsumexp(dim=0)
-        label_logit = SumToAll.apply(label_logit, tp)
+        log_z = AllGatherFromRegion.apply(log_z[None], 0, tp).logsumexp(dim=0)
+        label_logit = ReduceFromRegion.apply(label_logit, tp)
     return torch.where(labels != IGNORE, token_loss(log_z, label_logit), 0).sum()
 
 
 class _LogZAndLabel(torch.autograd.Function):
-    """Each row's log-sum-exp, and its logit at `labels`, or 0 if the row has no such place.
+    """Finds each row's log-sum-exp and its logit at `labels`, which is 0 for another rank's label.
 
     Both are fp32. Compiled, the forward and the backward each pass over the logits once, where
     autograd would add a scatter for the label's gradient.
@@ -93,7 +93,7 @@ class Matmuls:
         self.weight_grad: Tensor | None = None  # fp32, summed over the chunks
 
     def start(self, hidden: Tensor) -> None:
-        """Sees all tokens, before the other methods get them chunk by chunk."""
+        """Take all tokens at once, before the other methods get them chunk by chunk."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         return hidden @ self.weight.T
@@ -114,12 +114,12 @@ class Matmuls:
         return logits_grad @ self.weight
 
     def finish(self) -> tuple[Callable[..., Tensor], list[Any]]:
-        """A function of (the loss's gradient, *tensors) for the weight's, and those tensors."""
+        """Return `f` and `tensors`, where `f(loss_grad, *tensors)` is the weight's gradient."""
         return partial(self.compile(_scaled), self.weight.dtype), [self.weight_grad]
 
 
 def make_loss(config: Config, world: World, matmuls: type[Matmuls]) -> Callable[..., Tensor]:
-    """(hidden [*tokens, dim], output weight, labels [*tokens]) -> the loss summed over tokens."""
+    """Make the function (hidden [*tokens, dim], output weight, labels [*tokens]) -> summed loss."""
 
     @cache
     def compile(function: Callable) -> Callable:
@@ -141,8 +141,11 @@ def make_loss(config: Config, world: World, matmuls: type[Matmuls]) -> Callable[
     train_score = partial(score, token_loss=partial(objective, config))
     size = config.training.loss_chunk_tokens
 
-    def loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    def loss(hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None = None) -> Tensor:
         hidden, weight, labels = hidden.flatten(0, -2), local(weight), labels.flatten()
+        if bias is not None:  # as a column of the weight, padded to the multiple that FP8 needs
+            hidden = F.pad(hidden, (0, 16), value=1)
+            weight = torch.cat([weight, F.pad(local(bias)[:, None], (0, 15))], dim=1)
         if torch.is_grad_enabled():
             layer = matmuls(weight.detach(), compile)
             return _ChunkedLoss.apply(hidden, weight, labels, layer, train_score, size)

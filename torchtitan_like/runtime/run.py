@@ -7,18 +7,21 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from torchtitan_like import estimate, machine
+from torchtitan_like import estimate
 from torchtitan_like.checkpoint import Saver, Start, find_start, lock_folder, open_saver
+from torchtitan_like.cluster import machine
+from torchtitan_like.cluster.world import World, join_world, open_world
 from torchtitan_like.config import Config, to_toml
 from torchtitan_like.data import Corpus, HeldOut, open_corpus, open_validation
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.fp8.support import check_fp8
 from torchtitan_like.log import log
 from torchtitan_like.parallel.compile import check_compile
-from torchtitan_like.profiling import check_profiling
-from torchtitan_like.world import World, join_world, open_world
+from torchtitan_like.runtime import memory
+from torchtitan_like.runtime.profiling import check_profiling
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Run:
 
 @contextmanager
 def open_run(config: Config) -> Iterator[Run]:
-    """Everything that can be refused is refused in here, before a model is built."""
+    """Set the run up. Everything that can be refused is refused here, before a model is built."""
     if config.job.dry_run:
         raise UserError("job.dry_run is set, so there is nothing to train. Use `to_toml` instead.")
     with open_world(config.parallelism, config.comm) as world, ExitStack() as stack:
@@ -45,19 +48,19 @@ def open_run(config: Config) -> Iterator[Run]:
         run_id = _lock(config, world, stack)
         start = find_start(config, world, corpus)
         saver = stack.enter_context(open_saver(config, world, corpus, run_id, start.progress.step))
-        with world.together(), writing(folder):
+        with world.sync_errors(), writing(folder):
             if world.rank == 0:
                 (folder / "config.toml").write_text(to_toml(config), encoding="utf-8")
         try:
             yield Run(world, folder, corpus, held_out, start, saver)
         except torch.OutOfMemoryError as error:
             facts = ". ".join(str(error).split(". ")[:3])
-            advice = machine.after_out_of_memory(config, world)
+            advice = memory.after_out_of_memory(config, world)
             raise UserError(f"Rank {world.rank}: {facts}. {advice}") from None
 
 
 def join_to_build(config: Config) -> World:
-    """For a program that calls `build` without `train`."""
+    """Join and check the ranks, for a program that calls `build` without `train`."""
     if config.initial_load_path:
         raise UserError(
             "checkpoint.initial_load_path is set, but `build` gives only initial weights. Call "
@@ -68,18 +71,34 @@ def join_to_build(config: Config) -> World:
     return world
 
 
+def make_reproducible(config: Config, world: World, step: int = 0) -> None:
+    """Apply debug.deterministic, and seed torch for a step, so that a fork's dropout repeats.
+
+    The seed is a function of the step, so a resume needs no saved generator. Tensor-parallel ranks
+    share it, because they must agree on the activations that they replicate.
+    """
+    if config.debug.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    entropy = [config.debug.seed, step, world.rank // world.tp.size()]
+    seed = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
+    torch.default_generator.manual_seed(seed)
+    if world.device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
 def _check_machine(config: Config, world: World) -> None:
-    with world.together():
-        machine.check_memory(config, world)
+    with world.sync_errors():
+        memory.check_memory(config, world)
         check_fp8(config, world.device)
         check_compile(world, config.compile, config.parallelism)
         check_profiling(config.profiling, world)
 
 
 def _lock(config: Config, world: World, stack: ExitStack) -> str:
-    """Rank 0 holds the run's folders until `stack` closes. Gives the run's id."""
+    """Lock the run's folders on rank 0 until `stack` closes, and return the run's id."""
     folder, checkpoints, run_id = Path(config.job.dump_folder), config.checkpoint_folder, ""
-    with world.together():
+    with world.sync_errors():
         if world.rank == 0:
             run_id = stack.enter_context(lock_folder(folder, "job.dump_folder"))
             elsewhere = not checkpoints.resolve().is_relative_to(folder.resolve())
@@ -90,7 +109,7 @@ def _lock(config: Config, world: World, stack: ExitStack) -> str:
 
 def _open_data(config: Config, world: World) -> tuple[Corpus, HeldOut | None]:
     held_out = None
-    with world.together():
+    with world.sync_errors():
         corpus = open_corpus(config.model, config.training, config.data, seed=config.debug.seed)
         if config.validation.enable:
             held_out = open_validation(
@@ -150,9 +169,6 @@ def _process_settings(config: Config) -> Iterator[None]:
     if config.compile.enable:
         torch.compiler.reset()  # an earlier run's graphs would count against the recompile limit
     was_deterministic = torch.are_deterministic_algorithms_enabled()
-    if config.debug.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
     # A collection on one rank stalls all of them, so the loop has them collect together.
     was_collecting = gc.isenabled()
     gc.disable()

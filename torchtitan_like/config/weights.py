@@ -1,0 +1,89 @@
+"""The weight table: one row for each of the model's weights, readable without torch.
+
+Everything that lists weights reads it: initialization, tensor parallelism, weight decay, the
+estimates, Transformer Engine's blocks and Hugging Face's files. The model itself is plain code,
+and a test holds the two to each other.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from torchtitan_like.config.schema import Model
+
+Kind = Literal["matrix", "norm", "bias", "embedding", "output"]
+# A `residual` matrix adds to the residual stream, whose variance should not grow with depth.
+Init = Literal["normal", "residual", "ones", "zeros"]
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    module: str  # its path, within the block if it is in one
+    dims: tuple[str, ...]  # attributes of the [model] section. A matrix is [out, in].
+    tp_dim: int | None  # the dim that tensor parallelism splits; None is replicated
+    init: Init
+    kind: Kind
+    hf_module: str  # the path in Hugging Face's model
+    te_group: str | None = None  # Transformer Engine stacks a group's rows, in the table's order
+
+    @property
+    def name(self) -> str:
+        return self._parameter_of(self.module)
+
+    @property
+    def hf_name(self) -> str:
+        return self._parameter_of(self.hf_module)
+
+    def shape(self, model: Model, tp: int = 1) -> tuple[int, ...]:
+        """Return the whole shape, or that of the largest shard on `tp` tensor-parallel ranks."""
+        sizes = (getattr(model, name) for name in self.dims)
+        return tuple(-(-size // tp) if i == self.tp_dim else size for i, size in enumerate(sizes))
+
+    def size(self, model: Model, tp: int = 1) -> int:
+        return math.prod(self.shape(model, tp))
+
+    def _parameter_of(self, module: str) -> str:
+        return f"{module}.{'bias' if self.kind == 'bias' else 'weight'}"
+
+
+_Row = WeightSpec
+BLOCK = (
+    _Row("attention_norm", ("dim",), None, "ones", "norm", "input_layernorm", "attention_norm"),
+    _Row("attention.wq", ("q_dim", "dim"), 0, "normal", "matrix", "self_attn.q_proj", "qkv"),
+    _Row("attention.wk", ("kv_dim", "dim"), 0, "normal", "matrix", "self_attn.k_proj", "qkv"),
+    _Row("attention.wv", ("kv_dim", "dim"), 0, "normal", "matrix", "self_attn.v_proj", "qkv"),
+    _Row("attention.wo", ("dim", "q_dim"), 1, "residual", "matrix", "self_attn.o_proj", "proj"),
+    _Row("ffn_norm", ("dim",), None, "ones", "norm", "post_attention_layernorm", "ffn_norm"),
+    _Row("feed_forward.w1", ("ffn_dim", "dim"), 0, "normal", "matrix", "mlp.gate_proj", "fc1"),
+    _Row("feed_forward.w3", ("ffn_dim", "dim"), 0, "normal", "matrix", "mlp.up_proj", "fc1"),
+    _Row("feed_forward.w2", ("dim", "ffn_dim"), 1, "residual", "matrix", "mlp.down_proj", "fc2"),
+)
+EMBEDDING, FINAL_NORM, OUTPUT = ENDS = (
+    _Row("tok_embeddings", ("vocab_size", "dim"), 0, "normal", "embedding", "model.embed_tokens"),
+    _Row("norm", ("dim",), None, "ones", "norm", "model.norm"),
+    _Row("output", ("vocab_size", "dim"), 0, "normal", "output", "lm_head"),
+)
+BLOCK_MATRICES = tuple(spec for spec in BLOCK if spec.kind == "matrix")
+_BY_NAME = {spec.name: spec for spec in (*BLOCK, *ENDS)}
+
+
+def end_weights(model: Model, first: bool = True, last: bool = True) -> list[WeightSpec]:
+    """List the weights outside the blocks: the model's, or those of a pipeline stage."""
+    tied = model.tie_embeddings
+    held = {EMBEDDING: first or (last and tied), FINAL_NORM: last, OUTPUT: last and not tied}
+    return [spec for spec in ENDS if held[spec]]
+
+
+def block_matmul_parameters(model: Model, tp: int = 1) -> int:
+    return sum(spec.size(model, tp) for spec in BLOCK_MATRICES)
+
+
+def kind_and_init(name: str) -> tuple[Kind, Init]:
+    """Look a parameter up by its full name. One that a fork has added is judged by its name."""
+    if spec := _BY_NAME.get(name.split(".", 2)[2] if name.startswith("layers.") else name):
+        return spec.kind, spec.init
+    if name.endswith("norm.weight"):
+        return "norm", "ones"
+    if name.endswith("bias"):
+        return "bias", "zeros"
+    return "matrix", "residual" if name.endswith(("wo.weight", "w2.weight")) else "normal"

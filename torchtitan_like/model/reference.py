@@ -1,0 +1,132 @@
+"""Checks that the model still computes Llama, which a TE block and an export both assume.
+
+Transformer Engine (TE) and `transformers` compute Llama whatever a fork does to the model's code.
+`_llama_block` is their block, written independently of ours, and the tests hold both to it.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchtitan_like.config.schema import Model
+from torchtitan_like.config.weights import BLOCK
+from torchtitan_like.errors import UserError
+from torchtitan_like.model import Llama, rope_angles
+
+_NARROW = {"dim": 32, "n_heads": 2, "n_kv_heads": 2, "ffn_dim": 48, "vocab_size": 8}
+_TOLERANCE = 1e-3  # in fp32, where equal maths agree within 1e-5
+
+
+def check_te_maths(shape: Model, seq_len: int) -> None:
+    if difference := block_difference(shape, seq_len):
+        raise UserError(
+            f"model.block = {shape.block} computes Llama's block, and this model's {difference}. "
+            'Set model.block = "native", which runs the model\'s own code, in FP8 too.'
+        )
+
+
+def check_is_llama(shape: Model, seq_len: int) -> None:
+    if difference := block_difference(shape, seq_len) or _difference_outside_blocks(shape):
+        raise UserError(
+            f"transformers would run the export as a Llama, and this model's {difference}. Make "
+            "tools/export_hf write an architecture that matches, and drop this check there."
+        )
+
+
+@contextmanager
+def narrow_model(shape: Model, device: str = "cpu") -> Iterator[Llama]:
+    """Build a narrow copy from a private seed, with weights large enough for a soft cap to show."""
+    with torch.random.fork_rng([] if device == "cpu" else [torch.cuda.current_device()]):
+        torch.default_generator.manual_seed(0)
+        model = Llama(replace(shape, **_NARROW))  # type: ignore[arg-type]
+        for name, weight in model.named_parameters():
+            nn.init.normal_(weight, mean=float("norm" in name), std=0.3)
+        yield model.to(device)
+
+
+def block_difference(shape: Model, seq_len: int) -> str | None:
+    """Name the first block whose parameters, result or gradients are not Llama's.
+
+    Every block is also run at the full length, since a window may be in some layers only. To keep
+    that quick it is a forward with small heads, on a GPU if there is one.
+    """
+    if difference := _first_difference(shape, min(seq_len, 64), "cpu"):
+        return difference
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    with torch.no_grad():
+        return _first_difference(replace(shape, head_dim=16), seq_len, device)
+
+
+def _first_difference(shape: Model, tokens: int, device: str) -> str | None:
+    differences: list[str] = []
+
+    def compare(name: str, block: nn.Module, inputs: tuple, out: Tensor) -> Tensor:
+        if what := _what_differs(block, inputs[0], out, model.shape):
+            differences.append(f"layers.{name} differs in {what}")
+        return torch.randn_like(out).requires_grad_()  # each block is tried at the same scale
+
+    with narrow_model(shape, device) as model:
+        for name, block in model.layers.items():
+            block.register_forward_hook(partial(compare, name))
+        ids = torch.randint(model.shape.vocab_size, (1, tokens), device=device)
+        model(ids, torch.arange(tokens, device=device)[None])
+    return next(iter(differences), None)
+
+
+def _what_differs(block: nn.Module, x: Tensor, out: Tensor, shape: Model) -> str | None:
+    weights = dict(block.named_parameters())
+    if differing := {spec.name for spec in BLOCK} ^ weights.keys():
+        return ", ".join(sorted(differing))
+    expected = _llama_block(x, weights, shape)
+    pairs = [("result", out - x, expected - x)]
+    if torch.is_grad_enabled():
+        sources, probe = [x, *weights.values()], torch.randn_like(x)
+        grads = (
+            torch.autograd.grad(y, sources, probe, materialize_grads=True) for y in (out, expected)
+        )
+        pairs += [("gradients", a, b) for a, b in zip(*grads, strict=True)]
+    for what, ours, theirs in pairs:
+        if not (ours - theirs).norm() <= _TOLERANCE * theirs.norm():
+            return f"its {what}"
+    return None
+
+
+def _llama_block(x: Tensor, weights: dict[str, nn.Parameter], shape: Model) -> Tensor:
+    angles = rope_angles(shape, torch.arange(x.shape[1], device=x.device))[:, None]
+
+    def stacked(group: str) -> Tensor:
+        return torch.cat([weights[spec.name] for spec in BLOCK if spec.te_group == group])
+
+    def normed_matmul(x: Tensor, norm: str, matrix: str) -> Tensor:
+        return F.rms_norm(x, [shape.dim], stacked(norm), shape.norm_eps) @ stacked(matrix).T
+
+    def rotated(x: Tensor) -> Tensor:
+        z = torch.complex(*x.chunk(2, dim=-1)) * torch.complex(angles.cos(), angles.sin())
+        return torch.cat([z.real, z.imag], dim=-1)
+
+    qkv = normed_matmul(x, "attention_norm", "qkv")
+    q, k, v = qkv.unflatten(-1, (3, shape.n_heads, shape.head_dim)).unbind(2)
+    q, k, v = (each.transpose(1, 2) for each in (rotated(q), rotated(k), v))
+    attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    x = x + attended.transpose(1, 2).flatten(2) @ stacked("proj").T
+    gate, value = normed_matmul(x, "ffn_norm", "fc1").chunk(2, dim=-1)
+    return x + (F.silu(gate) * value) @ stacked("fc2").T
+
+
+@torch.no_grad()
+def _difference_outside_blocks(shape: Model) -> str | None:
+    with narrow_model(shape) as model:
+        ids = positions = torch.arange(model.shape.vocab_size)[None]
+        logits = model(ids, positions)
+    x = model.tok_embeddings.weight[ids]
+    for block in model.layers.values():
+        x = _llama_block(x, dict(block.named_parameters()), model.shape)
+    x = F.rms_norm(x, [model.shape.dim], model.norm.weight, shape.norm_eps)
+    output = model.tok_embeddings if shape.tie_embeddings else model.output
+    same = (logits - x @ output.weight.T).norm() <= _TOLERANCE * logits.norm()
+    return None if same else "forward differs outside its blocks"

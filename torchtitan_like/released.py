@@ -1,0 +1,102 @@
+"""Keeps the import paths and names of earlier releases working. The package itself uses none.
+
+An old path gives the present module itself, so patching one patches the other. Nothing is imported
+until it is asked for, because reading a config must not import torch.
+"""
+
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+_PREFIX = "torchtitan_like."
+
+# Old module -> present module, and "present module:old name" -> "module:present name".
+MOVED = {
+    "collectives": "cluster.collectives",
+    "config.checkpoint": "config.schema",
+    "config.command_line": "runtime.command_line",
+    "config.data": "config.schema",
+    "config.fp8": "config.schema",
+    "estimate.counts": "estimate.rank_plan",
+    "estimate.share": "estimate.rank_plan",
+    "fp8.te_maths": "model.reference",
+    "fp8.te_step": "fp8.te_stage",
+    "fp8.te_swiglu": "fp8.te_layers",
+    "loss": "model.loss",
+    "machine": "cluster.machine",
+    "metrics": "runtime.metrics",
+    "profiling": "runtime.profiling",
+    "run": "runtime.run",
+    "shards": "cluster.shards",
+    "step": "runtime.step",
+    "tools.export_hf.maths": "model.reference",
+    "world": "cluster.world",
+    "cluster.collectives:GatherForAll": "cluster.collectives:AllGatherFromRegion",
+    "cluster.collectives:GatherForParts": "cluster.collectives:AllGatherToRegion",
+    "cluster.collectives:ShareForParts": "cluster.collectives:CopyToRegion",
+    "cluster.collectives:SumToAll": "cluster.collectives:ReduceFromRegion",
+    "cluster.collectives:SumToShards": "cluster.collectives:ReduceScatterFromRegion",
+    "cluster.machine:after_out_of_memory": "runtime.memory:after_out_of_memory",
+    "cluster.machine:check_memory": "runtime.memory:check_memory",
+    "cluster.machine:fit_recompute": "runtime.memory:fit_recompute",
+    "cluster.machine:offload_share": "runtime.memory:offload_share",
+    "config.hugging_face:config_json": "tools.export_hf:config_json",
+    "estimate.rank_plan:Part": "estimate.rank_plan:StagePlan",
+    "estimate.rank_plan:Share": "estimate.rank_plan:RankPlan",
+    "estimate.rank_plan:reshards": "released:reshards",
+    "estimate.rank_plan:share_of": "estimate.rank_plan:plan_rank",
+    "model:ATTENTION_KERNELS": "model.attention:ATTENTION_KERNELS",
+    "optim.rule:Peaks": "optim.adamw:Amax",
+    "optim.rule:STATE": "optim.adamw:STATE",
+    "optim.rule:make_update": "optim.adamw:make_update",
+    "optim.rule:update_each": "optim.adamw:update_each",
+    "parallel.tensor:Border": "parallel.tensor:TpRegion",
+}
+
+
+def reshards(layout: Any) -> bool:
+    return layout.reshards
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
+
+
+class _Finder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not name.startswith(_PREFIX):
+            return None
+        short = name.removeprefix(_PREFIX)
+        if short in MOVED:
+            return ModuleSpec(name, _MovedModule(name, ""))
+        if any(old.startswith(f"{short}:") for old in MOVED):
+            if spec := PathFinder.find_spec(name, path):
+                spec.loader = _ModuleWithOldNames(name, str(spec.origin))
+            return spec
+        return None
+
+
+class _MovedModule(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[self.name] = _present(self.name.removeprefix(_PREFIX))
+
+
+class _ModuleWithOldNames(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = self._old_name
+        super().exec_module(module)
+
+    def _old_name(self, name: str) -> Any:
+        if (old := f"{self.name.removeprefix(_PREFIX)}:{name}") not in MOVED:
+            raise AttributeError(f"module {self.name!r} has no attribute {name!r}")
+        return _present(old)
+
+
+def _present(old: str) -> Any:
+    new = _PREFIX + MOVED[old]
+    return pkgutil.resolve_name(new if ":" in new else f"{new}:")
