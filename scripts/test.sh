@@ -22,6 +22,7 @@ elif [[ $# -gt 0 ]]; then
 fi
 "$PYTHON" -m ruff check .
 "$PYTHON" -m ruff format --check .
-"$PYTHON" -m mypy
-# A file's tests share their launches, so they stay on one worker.
-exec "$PYTHON" -m pytest -q -n 2 --dist loadfile
+"$PYTHON" -m mypy & # beside the tests, whose ranks often wait for each other
+# A file's tests share their launches, so they stay on one worker. The slow files come first.
+"$PYTHON" -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+wait $!

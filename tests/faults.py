@@ -34,6 +34,20 @@ def removed_reduction():
 
 
 @contextmanager
+def doubled_gradient():
+    """The final norm's gradient is twice too large on all ranks, so replicas still agree."""
+    forward_backward = Step.forward_backward
+
+    def doubling(self, batch):
+        loss = forward_backward(self, batch)
+        local(list(self.parts.values())[-1].norm.weight.grad).mul_(2)
+        return loss
+
+    with patch.object(Step, "forward_backward", doubling):
+        yield
+
+
+@contextmanager
 def masked_labels():
     """Samples count unequally, so a mean of means would not be the mean."""
     split = Step._split

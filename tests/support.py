@@ -2,13 +2,17 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
+
+from tests import warm
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -82,16 +86,23 @@ def read_metrics(run_folder):
     return [json.loads(line, parse_constant=refuse) for line in lines]
 
 
-def run_python(*arguments, env=None, cwd=ROOT, timeout=240):
-    """A real process, as a user would start it, kept off any GPU."""
-    return subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        cwd=cwd,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (env or {}),
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-    )
+def run_python(*arguments, env=None, cwd=ROOT, timeout=240, cold=False):
+    """Run a real process, off any GPU. Only a `cold` one is a new interpreter: see warm.py."""
+    command = [sys.executable, *map(str, arguments)]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (env or {})
+    if cold or re.match("-[^m]", command[1]):  # -c, or an option of the interpreter
+        return subprocess.run(
+            command, cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout
+        )
+    with TemporaryDirectory() as folder:
+        outputs = Path(folder, "stdout"), Path(folder, "stderr")
+        process = warm.start(command[1:], env, cwd, *outputs)
+        process.join(timeout)
+        if process.exitcode is None:
+            process.kill()
+            raise subprocess.TimeoutExpired(command, timeout, stderr=outputs[1].read_text())
+        texts = (path.read_text() for path in outputs)
+        return subprocess.CompletedProcess(command, process.exitcode, *texts)
 
 
 def torchrun(ranks, *arguments, **options):
@@ -123,8 +134,8 @@ def launch(ranks, cases, folder, device="cpu", timeout=600):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "cases.json").write_text(json.dumps([asdict(case) for case in cases.values()]))
     env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")}
-    env = env if device == "cuda" else {}
-    done = run_python("-m", "tests.ranks", ranks, folder, timeout, env=env, timeout=timeout + 30)
+    options = {"env": env, "cold": True} if device == "cuda" else {}
+    done = run_python("-m", "tests.ranks", ranks, folder, timeout, timeout=timeout + 30, **options)
     (folder / "log.txt").write_text(done.stderr)
     outcomes = {}
     for index, name in enumerate(cases):

@@ -15,7 +15,7 @@ class UserError(Exception):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to an error, or nothing when no known word is close."""
+    """Suggest the closest known word, as a sentence to append to an error, if any is close."""
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
@@ -23,7 +23,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 @contextmanager
 def writing(path: os.PathLike) -> Iterator[None]:
-    """A full disk or a folder that cannot be written is the user's to fix."""
+    """Report a full disk, or a folder that cannot be written, as a UserError."""
     try:
         yield
     except OSError as error:

@@ -20,7 +20,7 @@ class _Formatter(logging.Formatter):
 
 
 def start_logging() -> None:
-    """Called by commands. A program that imports the package configures `logging` itself."""
+    """Log to stderr. A program that imports the package configures `logging` itself."""
     rank, listed = int(os.environ.get("RANK", "0")), os.environ.get("LOG_RANK") or "0"
     try:
         ranks = {int(word) for word in listed.split(",")}

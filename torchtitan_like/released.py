@@ -20,6 +20,9 @@ MOVED = {
     "config.command_line": "runtime.command_line",
     "config.data": "config.schema",
     "config.fp8": "config.schema",
+    "config.toml_file": "config.sources",
+    "config.torchtitan.tables": "config.help",
+    "data.readers.hub": "tools.prepare_data.hub",
     "estimate.counts": "estimate.rank_plan",
     "estimate.share": "estimate.rank_plan",
     "fp8.te_maths": "model.reference",
@@ -44,6 +47,12 @@ MOVED = {
     "cluster.machine:fit_recompute": "runtime.memory:fit_recompute",
     "cluster.machine:offload_share": "runtime.memory:offload_share",
     "config.hugging_face:config_json": "tools.export_hf:config_json",
+    "config.hugging_face:SHAPE_KEYS": "config.schema:SHAPE_KEYS",
+    "config.load:ACCEPTED": "config.torchtitan.keys:ACCEPTED",
+    "config.load:SECTIONS": "config.torchtitan.keys:SECTIONS",
+    "config.torchtitan:key_tables": "config.help:key_tables",
+    "config.torchtitan.keys:OUR_KEYS": "config.schema:KEYS",
+    "data.readers.text:COMPRESSED_SUFFIXES": "data.readers.find:COMPRESSED_SUFFIXES",
     "estimate.rank_plan:Part": "estimate.rank_plan:StagePlan",
     "estimate.rank_plan:Share": "estimate.rank_plan:RankPlan",
     "estimate.rank_plan:reshards": "released:reshards",
@@ -55,6 +64,15 @@ MOVED = {
     "optim.rule:update_each": "optim.adamw:update_each",
     "parallel.tensor:Border": "parallel.tensor:TpRegion",
 }
+# Where the constants that have left a module are.
+_REST = {
+    "config.load": "released",
+    "config.sources": "released",
+    "estimate.constants": "tools.plan.constants",
+}
+MAX_FILES, MAX_NESTING = 32, 16
+CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
+BACKSLASH_ADVICE = "Write a Windows path with forward slashes."
 
 
 def reshards(layout: Any) -> bool:
@@ -74,7 +92,7 @@ class _Finder:
         short = name.removeprefix(_PREFIX)
         if short in MOVED:
             return ModuleSpec(name, _MovedModule(name, ""))
-        if any(old.startswith(f"{short}:") for old in MOVED):
+        if short in _REST or any(old.startswith(f"{short}:") for old in MOVED):
             if spec := PathFinder.find_spec(name, path):
                 spec.loader = _ModuleWithOldNames(name, str(spec.origin))
             return spec
@@ -83,7 +101,7 @@ class _Finder:
 
 class _MovedModule(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[self.name] = _present(self.name.removeprefix(_PREFIX))
+        sys.modules[self.name] = _present(MOVED[self.name.removeprefix(_PREFIX)] + ":")
 
 
 class _ModuleWithOldNames(SourceFileLoader):
@@ -92,11 +110,13 @@ class _ModuleWithOldNames(SourceFileLoader):
         super().exec_module(module)
 
     def _old_name(self, name: str) -> Any:
-        if (old := f"{self.name.removeprefix(_PREFIX)}:{name}") not in MOVED:
-            raise AttributeError(f"module {self.name!r} has no attribute {name!r}")
-        return _present(old)
+        short = self.name.removeprefix(_PREFIX)
+        if f"{short}:{name}" in MOVED:
+            return _present(MOVED[f"{short}:{name}"])
+        if short in _REST and name.isupper():
+            return _present(f"{_REST[short]}:{name}")
+        raise AttributeError(f"module {self.name!r} has no attribute {name!r}")
 
 
-def _present(old: str) -> Any:
-    new = _PREFIX + MOVED[old]
-    return pkgutil.resolve_name(new if ":" in new else f"{new}:")
+def _present(path: str) -> Any:
+    return pkgutil.resolve_name(_PREFIX + path)

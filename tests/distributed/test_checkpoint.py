@@ -29,6 +29,7 @@ JOB |= keys(model__n_layers=2, data__holdout_fraction=0)
 TIED = keys(model__tie_embeddings=True, model__n_layers=4)
 ASYNC = keys(checkpoint__async_mode="async")
 FSDP = keys(batch=4)
+COMPILE = keys(compile__enable=True, compile__backend="eager")
 
 # name -> (settings, the layout of steps 1 to 4 on two ranks, of 5 to 8 on four, and then one rank)
 MOVES = {
@@ -88,6 +89,8 @@ def on(root):
 
     def one():
         cases = {name: case(name, settings) for name, (settings, _, _) in MOVES.items()}
+        cases |= {f"compiled {n}": case("compiled", COMPILE, n) for n in (4, 6)}
+        cases["compiled whole"] = case("compiled whole", COMPILE, 6)
         return cases | {"untied": case("untied", {}), "tied": case("tied", TIED)}
 
     @cache
@@ -103,6 +106,11 @@ def on(root):
 def test_twelve_steps_equal_three_times_four(on, mode):
     assert [len(on(2)[f"{mode} to {steps}"].metrics) for steps in (4, 8, 12)] == [4, 8, 12]
     assert_identical(on(2)[f"{mode} to 12"], on(2)["whole"])
+
+
+def test_a_compiled_run_resumes(on):
+    assert on(1)["compiled 6"].metrics[:4] == on(1)["compiled 4"].metrics
+    assert_identical(on(1)["compiled 6"], on(1)["compiled whole"])
 
 
 @pytest.mark.parametrize("name", MOVES)

@@ -4,16 +4,16 @@ import json
 import os
 import random
 import signal
-import subprocess
-import sys
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests import warm
 from tests.support import ROOT, Case, flags, keys, launch, read_metrics, small_job
 from tests.unit.checkpoint.helpers import SAVING, assert_identical, checkpoints, listing
 
@@ -26,9 +26,7 @@ JOB |= keys(lr_scheduler__total_steps=1000, training__steps=1000)
 
 @contextmanager
 def started(log, *arguments):
-    env, command = os.environ | {"CUDA_VISIBLE_DEVICES": ""}, [sys.executable, *map(str, arguments)]
-    with log.open("a") as file:
-        process = subprocess.Popen(command, cwd=ROOT, env=env, stderr=file, start_new_session=True)
+    process = warm.start(arguments, os.environ | {"CUDA_VISIBLE_DEVICES": ""}, ROOT, log, log)
     try:
         yield process
     finally:
@@ -36,13 +34,13 @@ def started(log, *arguments):
             for each in [*psutil.Process(process.pid).children(recursive=True), process]:
                 with suppress(psutil.NoSuchProcess):
                     each.kill()
-        process.wait()
+        process.join()
 
 
 def wait_until(condition, process, log):
     deadline = time.monotonic() + 180
     while not condition():
-        assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-4000:]
+        assert process.is_alive() and time.monotonic() < deadline, log.read_text()[-4000:]
         time.sleep(0.002)
 
 
@@ -56,6 +54,19 @@ def half_written(job):
         return any(checkpoints(job).glob(".unfinished-*/*.distcp"))
 
 
+def frozen_in_a_save(ranks, job):
+    if not half_written(job):
+        return False
+    for rank in ranks:
+        rank.suspend()
+    time.sleep(0.02)
+    if half_written(job):
+        return True
+    for rank in ranks:
+        rank.resume()
+    return False
+
+
 @pytest.mark.parametrize("mode", ["disabled", "async"])
 def test_kills_at_random_moments(tmp_path, mode):
     job, log = small_job(tmp_path, JOB | keys(checkpoint__async_mode=mode)), tmp_path / "log"
@@ -67,15 +78,16 @@ def test_kills_at_random_moments(tmp_path, mode):
             wait_until(lambda goal=goal: logged(job) >= goal, launcher, log)
             ranks = psutil.Process(launcher.pid).children()
             if kill % 2 == 0:
-                wait_until(lambda: half_written(job), launcher, log)
-            time.sleep(rng.uniform(0, 0.3 if kill % 2 else 0.02))
+                wait_until(partial(frozen_in_a_save, ranks, job), launcher, log)
+            else:
+                time.sleep(rng.uniform(0, 0.3))
             for rank in rng.sample(ranks, rng.randint(1, 2)):
                 with suppress(psutil.NoSuchProcess):  # it has followed the other
                     rank.kill()
-            launcher.wait(60)
+            launcher.join(60)
         assert logged(job) < job["training.steps"]
         in_saves += bool(half_written(job))
-    print(f"{in_saves} of {KILLS} kills left a half-written checkpoint")
+    assert in_saves >= KILLS / 2
 
     steps = logged(job) + 3
     job |= keys(training__steps=steps)
@@ -96,8 +108,8 @@ def test_torchrun_restarts_a_killed_rank_and_passes_on_sigterm(tmp_path):
         wait_until(lambda: "Resuming from" in log.read_text(), torchrun, log)
         goal = logged(job) + 3
         wait_until(lambda: logged(job) >= goal, torchrun, log)
-        torchrun.send_signal(signal.SIGTERM)
-        torchrun.wait(60)
+        os.kill(torchrun.pid, signal.SIGTERM)
+        torchrun.join(60)
     steps = [line["step"] for line in read_metrics(job["job.dump_folder"])]
     assert steps == list(range(1, len(steps) + 1)) and listing(job) == [f"step-{steps[-1]}"]
     assert f"got SIGTERM: saving step {steps[-1]} and stopping" in log.read_text()

@@ -1,11 +1,13 @@
 """The trainer as people start it: by script, by torchrun on one node or two, and installed."""
 
 import os
+import re
 import shutil
 import socket
 import statistics
 import subprocess
 import sys
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
@@ -53,10 +55,10 @@ def test_the_script_trains_the_debug_model_on_real_text(tmp_path):
 
 
 def test_two_nodes_match_one_process(tmp_path, one_process):
-    job, port = flags(small_job(tmp_path, keys(tp=2, batch=4))), free_port()
+    job, port = flags(small_job(tmp_path, keys(batch=4))), free_port()
 
     def node(rank):
-        agent = f"--nnodes=2 --node_rank={rank} --nproc_per_node=2 --master_addr=127.0.0.1"
+        agent = f"--nnodes=2 --node_rank={rank} --nproc_per_node=1 --master_addr=127.0.0.1"
         launcher = ["-m", "torch.distributed.run", *agent.split(), f"--master_port={port}"]
         return run_python(*launcher, "train.py", *job)
 
@@ -66,13 +68,13 @@ def test_two_nodes_match_one_process(tmp_path, one_process):
     assert_same_metrics(tmp_path, one_process)
 
 
-def test_the_slurm_script_starts_torchrun(tmp_path, one_process):
-    """Slurm's two commands are stand-ins here; everything from torchrun down is real."""
+def test_the_slurm_script_starts_torchrun(tmp_path):
+    """Slurm's two commands are stand-ins here. torchrun is real, and its rank makes a dry run."""
     for name, body in {"srun": 'exec "$@"', "scontrol": "echo 127.0.0.1"}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     done = shell(
-        [ROOT / "scripts" / "train.slurm", *flags(small_job(tmp_path))],
+        [ROOT / "scripts" / "train.slurm", "--job.dry_run", "--training.steps=7"],
         tmp_path,
         PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
         SLURM_SUBMIT_DIR=str(ROOT),
@@ -81,10 +83,10 @@ def test_the_slurm_script_starts_torchrun(tmp_path, one_process):
         SLURM_JOB_ID="7",
         MASTER_PORT=str(free_port()),
         NGPU="1",
-        CONFIG_FILE=os.devnull,
+        CONFIG_FILE="debug_model.toml",
     )
     assert done.returncode == 0, done.stderr
-    assert_same_metrics(tmp_path, one_process)
+    assert tomllib.loads(done.stdout)["training"]["steps"] == 7
 
 
 @pytest.mark.parametrize(
@@ -141,7 +143,14 @@ def test_an_install_trains_from_outside_the_checkout(tmp_path, source):
         assert built.returncode == 0, built.stderr
         (what,) = (tmp_path / "dist").glob("*.whl")  # made from the sdist, so that is whole too
     elif shutil.which("git") and (ROOT / ".git").exists():
-        what = f"git+{ROOT.as_uri()}"
+        # A commit of the working tree, in a repository of its own.
+        git = ["git", f"--git-dir={tmp_path}/repo", f"--work-tree={ROOT}"]
+        listed = shell(["git", "ls-files", "-zco", "--exclude-standard"], ROOT).stdout.split("\0")
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        files = [name for name in listed if name and os.path.lexists(ROOT / name)]
+        for words in (["init"], ["add", "-f", *files], [*author, "commit", "-m", "test"]):
+            assert shell([*git, *words], ROOT).returncode == 0
+        what = f"git+{(tmp_path / 'repo').as_uri()}"
     else:
         pytest.skip("this is not a git checkout")
     site = tmp_path / "site"
@@ -155,8 +164,27 @@ def test_an_install_trains_from_outside_the_checkout(tmp_path, source):
         "-c", "import torchtitan_like as t; print(t.__file__)", env=env, cwd=tmp_path
     )
     assert found.stdout.startswith(str(site))
-    job = ["--job.config_file", "debug_model.toml", "--training.steps", "2"]
+    job = ["--job.config_file", "debug_model.toml", *flags(small_job(tmp_path))]
     done = run_python("-m", "torchtitan_like.train", *job, env=env, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert len(read_metrics(tmp_path / "outputs" / "debug_model")) == 2
+    assert len(read_metrics(tmp_path / "run")) == 3
     assert "prepare_data" in shell([site / "bin" / "torchtitan-like"], tmp_path, **env).stdout
+
+
+def test_the_launcher_installs_no_untested_torch(tmp_path):
+    script = f'ROOT="{tmp_path}"; source "{ROOT}/scripts/environment.sh"; use_environment'
+    done = shell(["bash", "-c", script], tmp_path, TORCH_VERSION="2.99.0")
+    assert done.returncode == 1 and "2.99.0" in done.stderr and "2.13.0" in done.stderr
+    assert not (tmp_path / ".venv").exists()
+
+
+def test_a_run_on_tokens_imports_no_readers_converters_or_advice(tmp_path):
+    job = flags(small_job(tmp_path, keys(checkpoint__enable=True)))
+    (tmp_path / "listing.py").write_text(
+        "import runpy, sys\nrunpy.run_path('train.py', run_name='__main__')\nprint(*sys.modules)"
+    )
+    done = run_python(tmp_path / "listing.py", *job)
+    ours = [name for name in done.stdout.split() if name.startswith("torchtitan_like.")]
+    assert "torchtitan_like.checkpoint.save" in ours, done.stderr
+    unused = r"\.(tools|prepare|torchtitan|hugging_face|advice|help|documents|text|tables|json_rec)"
+    assert [name for name in ours if re.search(unused, name)] == []

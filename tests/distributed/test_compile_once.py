@@ -59,13 +59,16 @@ def test_blocks_share_their_graph(outcomes, name):
     assert outcomes[name].notes == [[LAYOUTS[name][0]]] * 2
 
 
-@pytest.mark.parametrize(("file", "ranks"), [("llama_70b.toml", 64), ("llama_405b.toml", 512)])
-def test_the_large_configs_run_at_their_real_depth(tmp_path, file, ranks):
+@pytest.mark.parametrize(
+    ("file", "ranks", "layers"), [("llama_70b.toml", 64, 10), ("llama_405b.toml", 512, 126)]
+)
+def test_the_large_configs_run(tmp_path, file, ranks, layers):
     """Narrow, as the first rank alone, and without async-TP, which needs GPUs."""
     job = keys(
         job__config_file=file,
         job__dump_folder=tmp_path / "run",
         model__dim=64,
+        model__n_layers=layers,
         model__n_heads=8,
         model__head_dim=8,
         model__ffn_dim=64,

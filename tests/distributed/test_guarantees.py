@@ -32,7 +32,10 @@ RECOMPUTED = ONE_BLOCK | keys(
 
 def run(ranks, folder, entries):
     cases = {
-        name: Case(small_job(folder / name, settings), around and f"tests.faults:{around}")
+        name: Case(
+            small_job(folder / name, keys(model__n_layers=2) | settings),
+            around and f"tests.faults:{around}",
+        )
         for name, (settings, around) in entries.items()
     }
     return launch(ranks, cases, folder)
@@ -58,6 +61,7 @@ def two(tmp_path_factory):
         "nan-pp": (SELDOM_LOGGED | keys(pp=2), "nan_at_step_3"),
         "nan-forever": (SELDOM_LOGGED | keys(batch=4), "nan_from_step_3"),
         "broken": (keys(tp=2), "removed_reduction"),
+        "doubled": (keys(tp=2), "doubled_gradient"),
         "folded": (ONE_BLOCK | keys(tp=2), "collectives_and_cats"),
         "unfolded": (ONE_BLOCK | keys(tp=2, fold=False), "collectives_and_cats"),
         "async-tp": (ONE_BLOCK | ASYNC_TP, "async_tp_on_cpu"),
@@ -109,11 +113,14 @@ def test_a_nan_on_one_rank_is_applied_by_none(one, two, name):
         assert not weight.equal(one["clean"].tensors["master"][parameter])
 
 
-def test_a_removed_reduction_fails_the_layout_check(one, two):
-    assert not any(two["broken"].errors)
-    with pytest.raises(AssertionError):
-        assert_same_training(two["broken"], one["base"])
-    assert abs(two["broken"].metrics[0]["loss"] - one["base"].metrics[0]["loss"]) < 1e-5
+@pytest.mark.parametrize(
+    ("name", "finding"), [("broken", "norm.weight"), ("doubled", "grad_norm of step 1 differs")]
+)
+def test_a_wrong_gradient_fails_the_layout_check(one, two, name, finding):
+    assert not any(two[name].errors)
+    with pytest.raises(AssertionError, match=finding):
+        assert_same_training(two[name], one["base"])
+    assert abs(two[name].metrics[0]["loss"] - one["base"].metrics[0]["loss"]) < 1e-5
 
 
 def test_folding_removes_every_concatenation_around_a_collective(two):

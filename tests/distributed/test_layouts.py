@@ -16,8 +16,8 @@ FORKS_FLAGS = os.environ.get("PARITY_FLAGS", "").splitlines()
 VALIDATE = keys(
     validation__enable=True,
     validation__freq=2,
-    validation__seq_len=24,  # not the training length, and 37 samples: no layout divides them
-    data__holdout_fraction=0.15,
+    validation__seq_len=24,  # not the training length, and 13 samples: no layout divides them
+    data__holdout_fraction=0.055,
 )
 COMPILE_ALL = keys(compile__enable=True, compile__backend="aot_eager")
 COMPILE = COMPILE_ALL | keys(compile__components="model,loss")  # the update only sees flat shards
@@ -149,12 +149,24 @@ LAYOUTS = {
 }
 
 
+def depth(layout):
+    """Only a pipeline needs more than two layers."""
+    return {} if "parallelism.pipeline_parallel_degree" in layout else keys(model__n_layers=2)
+
+
+def reference(job, layout):
+    return job if depth(layout) else f"{job}, deep"
+
+
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     @cache
     def on(ranks):
         folder = tmp_path_factory.mktemp(f"ranks{ranks}")
-        layouts = LAYOUTS[ranks] | ({job: (job, {}) for job in JOBS} if ranks == 1 else {})
+        layouts = {name: (job, depth(of) | of) for name, (job, of) in LAYOUTS[ranks].items()}
+        if ranks == 1:
+            every = [each for of_ranks in LAYOUTS.values() for each in of_ranks.values()]
+            layouts |= {reference(job, of): (job, depth(of)) for job, of in every}
         cases = {
             name: Case(small_job(folder / name, JOBS[job] | layout), AROUND.get(job), FORKS_FLAGS)
             for name, (job, layout) in layouts.items()
@@ -168,8 +180,7 @@ def outcomes(tmp_path_factory):
     ("ranks", "name"), [(ranks, name) for ranks, layouts in LAYOUTS.items() for name in layouts]
 )
 def test_matches_one_process(outcomes, ranks, name):
-    job, _ = LAYOUTS[ranks][name]
-    assert_same_training(outcomes(ranks)[name], outcomes(1)[job])
+    assert_same_training(outcomes(ranks)[name], outcomes(1)[reference(*LAYOUTS[ranks][name])])
 
 
 def test_the_jobs_exercise_what_they_are_named_for(outcomes):

@@ -19,8 +19,6 @@ RELEASES = {
     path.parent.name: json.loads(path.read_text())
     for path in Path(__file__).parent.glob("*/api.json")
 }
-# Limits and messages of checks that the TOML and text libraries now make.
-WITHDRAWN = set()
 
 
 def accepts(now, before):
@@ -63,7 +61,7 @@ def test_every_name_imports_and_takes_the_same_arguments(release):
         module = importlib.import_module(path)
         for name, before in names.items():
             found = reduce(lambda at, part: getattr(at, part, ...), name.split("."), module)
-            if found is ... and name not in WITHDRAWN:
+            if found is ...:
                 broken.append(f"{path}.{name} is gone")
             elif before is not None and not accepts(now := parameters(found), before):
                 broken.append(f"{path}.{name} took ({before}), and takes ({now})")

@@ -1,20 +1,23 @@
-"""Whether stored weights, and a place in the data, mean the same in this run."""
+"""Checks that stored weights, and a place in the data, mean the same in this run."""
 
-from torchtitan_like.checkpoint.hugging_face import HuggingFaceFolder
+from typing import TYPE_CHECKING, Union
+
 from torchtitan_like.checkpoint.state import parameter_shapes
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.config import Config
-from torchtitan_like.config.hugging_face import SHAPE_KEYS
-from torchtitan_like.config.schema import Model
+from torchtitan_like.config.schema import SHAPE_KEYS, Model
 from torchtitan_like.data import Corpus
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
-Source = Stored | HuggingFaceFolder
+if TYPE_CHECKING:
+    from torchtitan_like.checkpoint.hugging_face import HuggingFaceFolder
+
+Source = Union[Stored, "HuggingFaceFolder"]
 
 
 def check_model(source: Source, model: Model) -> None:
-    """Sizes must match. The rest may change, as RoPE does when a context is extended."""
+    """Refuse weights of other sizes. Other keys, such as RoPE's, may change with a warning."""
     differences = {
         name: f"model.{name} is {getattr(model, name, 'not a key')} here and {value} there"
         for name, value in source.shape.items()
@@ -41,7 +44,7 @@ def check_model(source: Source, model: Model) -> None:
 
 
 def check_tokenizer(source: Source, config: Config, corpus: Corpus) -> bool:
-    """Whether it has changed. Token files may come with none, which leaves nothing to compare."""
+    """Refuse another tokenizer unless that is allowed, and return whether it has changed."""
     if (ours := corpus.tokenizer) is None:
         return False
     theirs = None
@@ -61,7 +64,7 @@ def check_tokenizer(source: Source, config: Config, corpus: Corpus) -> bool:
 
 
 def data_changed(stored: Stored, config: Config, corpus: Corpus) -> bool:
-    """The stored count of samples is a place in one order of one corpus, cut to one length."""
+    """Return whether the stored place in the data is lost, and refuse that unless it is allowed."""
     new_tokenizer = check_tokenizer(stored, config, corpus)
     now = {"debug.seed": config.debug.seed, "training.seq_len": config.training.seq_len}
     changes = [

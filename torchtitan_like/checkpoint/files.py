@@ -1,4 +1,4 @@
-"""Files that are on the disk once written, and whose checksums show whether they still are."""
+"""Writes files durably, with the checksums that later show any damage."""
 
 import os
 import zlib
@@ -38,7 +38,7 @@ class SummingFile:
         return len(data)
 
     def flush(self) -> None:
-        """`new_file` does that, once."""
+        """Do nothing: `new_file` flushes once, at the end."""
 
 
 @contextmanager
@@ -71,7 +71,7 @@ def sum_of(path: Path) -> dict[str, int]:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Only a missing file is damage. Other errors may pass, and are no reason to lose steps."""
+    """Report a missing file as damage. Other errors may pass, so they discard no checkpoint."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):

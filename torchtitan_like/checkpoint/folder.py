@@ -1,4 +1,4 @@
-"""The folder of step-N folders. A checkpoint gets its name only when whole, and loses it first."""
+"""Manages the step-N folders. A checkpoint is renamed into place, and renamed before removal."""
 
 import fcntl
 import os
@@ -50,14 +50,14 @@ def step_folder(folder: Path, step: int) -> Path:
 
 
 def saved_steps(folder: Path) -> list[int]:
-    """Latest first."""
+    """List the steps that have a checkpoint, the latest first."""
     with reading(folder):
         names = os.listdir(folder) if folder.is_dir() else []
     return sorted((int(m[1]) for m in map(_STEP.fullmatch, names) if m), reverse=True)
 
 
 def locate(path: Path) -> Path | None:
-    """The checkpoint that a user means: this one, or the latest in this folder or run."""
+    """Find the checkpoint that a user means: this one, or the latest in this folder or run."""
     if os.path.exists(path / MANIFEST):
         return path
     for folder in (path, path / "checkpoint"):
@@ -67,7 +67,7 @@ def locate(path: Path) -> Path | None:
 
 
 def scratch_path(folder: Path) -> Path:
-    """Never the same twice, because the ranks of a killed job may still be writing to theirs."""
+    """Name a new temporary folder. The ranks of a killed job may still be writing to an old one."""
     return folder / f".unfinished-{uuid.uuid4().hex}"
 
 
@@ -78,7 +78,7 @@ def clear_scratch(folder: Path) -> None:
 
 
 def check_shared(folder: Path, world: World) -> None:
-    """All ranks call this. Each leaves a mark, and rank 0 looks for them."""
+    """Refuse a folder that the ranks do not share. All ranks call this."""
     probe = world.gather(scratch_path(folder))[0]
     try:
         with world.sync_errors(), writing(folder):
@@ -118,7 +118,7 @@ def prune(folder: Path, run_id: str, latest: int, keep: int) -> None:
 
 
 def _is_ours(path: Path, run_id: str) -> bool:
-    """Written by this run, whole, and with nothing of the user's put inside."""
+    """Tell whether this run wrote the checkpoint, and the user has added nothing to it."""
     with suppress(UserError):
         manifest = Stored(path).manifest
         found = {str(each.relative_to(path)) for each in path.rglob("*") if not each.is_dir()}

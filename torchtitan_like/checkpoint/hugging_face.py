@@ -46,7 +46,7 @@ class HuggingFaceFolder:
             )
 
     def tokenizers(self) -> Iterator[Tokenizer]:
-        """A folder often has its tokenizer in several formats, and a run may use any of them."""
+        """Yield the folder's tokenizer in each format that it has, as a run may use any."""
         for pattern in ("*tokenizer.json", "tokenizer.model", "original/tokenizer.model"):
             yield from map(load_tokenizer, self.folder.glob(pattern))
 

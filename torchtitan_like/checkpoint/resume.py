@@ -2,15 +2,15 @@
 
 import os
 import time
-import tomllib
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import tomli
+
 from torchtitan_like.checkpoint import folder as folders
 from torchtitan_like.checkpoint.compatible import Source, check_model, check_tokenizer, data_changed
 from torchtitan_like.checkpoint.files import Damaged
-from torchtitan_like.checkpoint.hugging_face import HuggingFaceFolder
 from torchtitan_like.checkpoint.state import (
     Progress,
     State,
@@ -78,7 +78,7 @@ def _extras_fit(stored: Stored, state: State, world: World) -> bool:
 
 
 def find_start(config: Config, world: World, corpus: Corpus) -> Start:
-    """The run's own latest good checkpoint, or else the initial one, or else nothing."""
+    """Choose the run's own latest good checkpoint, or else the initial one, or else nothing."""
     settings, folder = config.checkpoint, config.checkpoint_folder
     if world.fake:
         if settings.enable or config.initial_load_path:
@@ -157,6 +157,8 @@ def _initial_source(config: Config, world: World) -> Source:
                 f"{path} is a Hugging Face folder, which has only weights. Set "
                 "checkpoint.initial_load_model_only = true."
             )
+        from torchtitan_like.checkpoint.hugging_face import HuggingFaceFolder
+
         return HuggingFaceFolder(path)
     if (found := folders.locate(path)) is None:
         cause = f"has no {MANIFEST} or config.json" if os.path.exists(path) else "does not exist"
@@ -170,7 +172,7 @@ def _initial_source(config: Config, world: World) -> Source:
 
 
 def _check_same_origin(stored: Stored, config: Config) -> None:
-    """The same command resumes. One that asks for other weights must not get these in silence."""
+    """Refuse to resume if checkpoint.initial_load_path names other weights than it did before."""
     asked, before = config.initial_load_path, stored.settings.get("checkpoint.initial_load_path")
     if before is None and stored.settings.get("checkpoint.initial_load_in_hf"):
         before = stored.settings.get("model.hf_assets_path")
@@ -199,7 +201,7 @@ def _continue(stored: Stored, config: Config, corpus: Corpus) -> Progress:
         )
     samples = 0 if data_changed(stored, config, corpus) else manifest.samples_consumed
     log.info(f"Resuming from {stored.folder}, after step {manifest.step} and {samples:,} samples.")
-    before, now = stored.settings, dotted(tomllib.loads(to_toml(config)), "the config")
+    before, now = stored.settings, dotted(tomli.loads(to_toml(config)), "the config")
     for name in sorted(before.keys() | now.keys()):
         if before.get(name) != now.get(name):
             log.info(f"{name} changed: {before.get(name, 'unset')} -> {now.get(name, 'unset')}")

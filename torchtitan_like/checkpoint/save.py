@@ -110,13 +110,13 @@ class Saver:
         self._timings["checkpoint_stall_seconds"] = time.perf_counter() - began
 
     def wait(self) -> None:
-        """For the save in the background, whose error is raised here."""
+        """Wait for the save in the background, and raise its error if it had one."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
 
     def timings(self) -> dict[str, float]:
-        """Those of the latest save that have not been asked for yet."""
+        """Hand over the latest save's timings, once."""
         return {name: self._timings.pop(name) for name in list(self._timings)}
 
     def close(self) -> None:
@@ -175,7 +175,7 @@ def _saving(target: Path) -> Iterator[None]:
 def open_saver(
     config: Config, world: World, corpus: Corpus, run_id: str, step: int
 ) -> Iterator[Saver]:
-    """For a run that has `step` steps behind it. It ends when its last save is on the disk."""
+    """Open the saver of a run with `step` steps behind it. Leaving waits for the last save."""
     saver = Saver(config, world, corpus, run_id)
     with ExitStack() as stack:
         if saver.enabled and step < config.training.steps:

@@ -12,7 +12,7 @@ _ALIGNMENT = 512
 
 
 class Staging:
-    """Its slabs serve every save, because pinning memory takes far longer than filling it."""
+    """Reuses its slabs for every save, because pinning memory takes far longer than filling it."""
 
     def __init__(self, device: torch.device, pinned: bool, slab_bytes: int = SLAB_BYTES) -> None:
         self.device, self.slab_bytes = device, slab_bytes
@@ -22,7 +22,7 @@ class Staging:
         self._buffers: list[Tensor] = []
 
     def copy(self, pieces: list[Shard]) -> list[Shard]:
-        """The pieces as they are now. The next call overwrites them."""
+        """Copy the pieces to the host. The next call overwrites the copies."""
         sizes = [piece.values.nbytes for piece in pieces]
         if sizes != self._sizes:
             self._allocate(sizes)

@@ -47,14 +47,14 @@ class Shard:
     values: Tensor
 
     def pieces(self) -> Iterator["Shard"]:
-        """Views of it, which are small enough to copy."""
+        """Cut the shard into views that are small enough to copy."""
         for block in row_blocks(self.region):
             top = block[0].start - self.region[0].start
             yield replace(self, region=block, values=self.values[top : top + len(block[0])])
 
 
 def row_blocks(region: tuple[range, ...]) -> Iterator[tuple[range, ...]]:
-    """Whole rows, of at most PIECE_VALUES unless one row has more. An empty region has none."""
+    """Cut a region into blocks of whole rows, each of at most PIECE_VALUES or of one row."""
     rows, *columns = region
     if width := math.prod(map(len, columns)):
         count = max(1, PIECE_VALUES // width)

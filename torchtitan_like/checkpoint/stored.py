@@ -14,8 +14,7 @@ from torchtitan_like.checkpoint.files import THREADS, Damaged, Sums, new_file, r
 from torchtitan_like.checkpoint.tensors import Reader
 from torchtitan_like.config.keys import FROM_FLAVOR, keys_of
 from torchtitan_like.config.schema import Model
-from torchtitan_like.config.sources import Setting, dotted
-from torchtitan_like.config.toml_file import read_toml
+from torchtitan_like.config.sources import Setting, dotted, read_toml
 from torchtitan_like.config.values import typed_value
 from torchtitan_like.data import Tokenizer, load_tokenizer
 from torchtitan_like.errors import UserError
@@ -67,7 +66,7 @@ def _checksum(fields: dict[str, Any]) -> int:
 
 
 class Stored:
-    """Opening one checks its manifest and its files' sizes. `verify` reads them."""
+    """Opens a checkpoint, and checks its manifest and its files' sizes. `verify` reads them."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, _read_manifest(folder / MANIFEST)
@@ -96,13 +95,13 @@ class Stored:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """Under dotted names, and unchecked, since another version may have other keys."""
+        """Read the saved config under dotted names, unchecked: another version has other keys."""
         path = self.folder / CONFIG
         return dotted(read_toml(path), str(path))
 
     @property
     def shape(self) -> dict[str, Any]:
-        """The keys that say what the model computes, with any that this code lacks."""
+        """Return the keys that say what the model computes, with any that this code lacks."""
         own = {k: v for k, v in self.settings.items() if k.startswith("model.")}
         shape = {name.removeprefix("model."): value for name, value in own.items()}
         for key in keys_of(Model):
@@ -120,14 +119,14 @@ class Stored:
 
     @property
     def rules(self) -> dict[str, str]:
-        """The name of the update rule that wrote each weight's state."""
+        """Name the update rule that wrote each weight's state."""
         if RULES not in self.manifest.files:  # one rule had all weights when this was saved
             return dict.fromkeys(self.weight_shapes, self.settings["optimizer.name"])
         with reading(self.folder / RULES):
             return json.loads((self.folder / RULES).read_bytes())
 
     def tokenizers(self) -> Iterator[Tokenizer]:
-        """One, or none for a run on bare token files."""
+        """Yield the run's tokenizer, unless it trained on bare token files."""
         if any(name.startswith(f"{TOKENIZER}/") for name in self.manifest.files):
             yield load_tokenizer(self.folder / TOKENIZER)
 

@@ -69,7 +69,7 @@ class _Planner(dcp.DefaultSavePlanner):
         return dcp.SavePlan(items)
 
     def values(self, index: MetadataIndex) -> Tensor:
-        """In host memory, and no view: torch.save would write all that a view is a part of."""
+        """Give a piece its own storage on the host: torch.save writes a view's whole base."""
         values = self.pieces[index].values.to("cpu", self.dtype).contiguous()
         same_memory = torch.from_numpy(values.view(-1).view(torch.uint8).numpy())
         return same_memory.view(values.dtype).view(values.shape)

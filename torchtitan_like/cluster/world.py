@@ -109,26 +109,28 @@ def join_world(layout: Parallelism, comm: Comm) -> World:
     on_gpu = torch.cuda.is_available() and dist.get_backend() != "gloo"
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
 
-    # The same ranks seen three ways: as the data is split, as the weights are, and the layers.
-    data = init_device_mesh(
-        device.type, (pp, replicate * shard, cp, tp), mesh_dim_names=("pp", "dp", "cp", "tp")
-    )
     weights = init_device_mesh(
         device.type,
         (pp, replicate, shard * cp, tp),
         mesh_dim_names=("pp", "dp_replicate", "fsdp", "tp"),
     )
-    stages = init_device_mesh(device.type, (pp, size // pp), mesh_dim_names=("pp", "stage"))
+
+    def axis(rows: Tensor) -> DeviceMesh:
+        # Not a second mesh, whose unused axes would each cost a group's threads and sockets.
+        group, _ = dist.new_subgroups_by_enumeration(rows.tolist())
+        return DeviceMesh.from_group(group, device.type)
+
+    ranks = torch.arange(size)
     world = World(
         device=device,
         rank=dist.get_rank(),
         size=size,
         pp=weights["pp"],
         fsdp=weights["dp_replicate", "fsdp"],
-        cp=data["cp"],
+        cp=axis(ranks.view(-1, cp, tp).transpose(1, 2).reshape(-1, cp)),
         tp=weights["tp"],
-        stage=stages["stage"],
-        dp_rank=data.get_local_rank("dp"),
+        stage=axis(ranks.view(pp, -1)),
+        dp_rank=dist.get_rank() // (cp * tp) % (replicate * shard),
         dp_size=replicate * shard,
         host=None if size == 1 or fake else dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT),
         fake=fake,

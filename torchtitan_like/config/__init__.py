@@ -1,6 +1,6 @@
 """Settings: what they are (`schema`), how they are read (`load`) and which go together (`rules`).
 
-A first reading can skip the readers of other formats: `toml_file`, `hugging_face` and `torchtitan`.
+A first reading can skip the readers of other formats: `hugging_face` and `torchtitan`.
 Nothing here imports torch, so a typo fails at once.
 """
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from torchtitan_like.config.hugging_face import SHAPE_KEYS, read_shape
+from torchtitan_like.config.schema import SHAPE_KEYS
 from torchtitan_like.errors import UserError
 
 _LLAMA2 = {
@@ -40,7 +40,7 @@ FLAVORS: dict[str, dict[str, dict[str, Any]]] = {
 
 
 def with_shape(values: dict[str, Any]) -> dict[str, Any]:
-    """`values`, under dotted names, with the shape keys that it lacks taken from its flavor."""
+    """Complete `values`, which are under dotted names, with the shape of their flavor."""
     family, asked = values["model.name"], values["model.flavor"]
     if asked.lower() == "hf":
         return _with_hugging_face_shape(values | {"model.flavor": "hf"})
@@ -69,6 +69,8 @@ def _with_hugging_face_shape(values: dict[str, Any]) -> dict[str, Any]:
         raise UserError(
             'model.flavor = "hf" needs a folder with a config.json. Set model.hf_assets_path.'
         )
+    from torchtitan_like.config.hugging_face import read_shape
+
     shape = read_shape(Path(os.path.expanduser(folder)))
     return (
         {f"model.{name}": value for name, value in shape.items()}

@@ -1,11 +1,10 @@
-"""A model's shape from Hugging Face's config.json, and back."""
+"""Reads a model's shape from Hugging Face's config.json."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from torchtitan_like.config.keys import keys_of
-from torchtitan_like.config.schema import Model
+from torchtitan_like.config.schema import KEYS
 from torchtitan_like.config.sources import Setting
 from torchtitan_like.config.values import typed_value
 from torchtitan_like.errors import UserError
@@ -31,14 +30,12 @@ ROPE_SCALING_NAMES = {
 }
 _NO_SCALING = dict(zip(ROPE_SCALING_NAMES, (1.0, 1.0, 4.0, 8192), strict=True))
 _DEFAULTS = {"tie_word_embeddings": False, "rms_norm_eps": 1e-6, "rope_theta": 10000.0}
-# What a LlamaConfig can vary, and model.py cannot.
+# What a LlamaConfig can vary, and our model cannot.
 FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
-
-SHAPE_KEYS = (*SHAPE_NAMES, *ROPE_SCALING_NAMES)
 
 
 def read_shape(folder: Path) -> dict[str, Any]:
-    """The value of each of SHAPE_KEYS. A model that ours would not compute exactly is refused."""
+    """Read the value of each of SHAPE_KEYS, and refuse a model that ours would not equal."""
     path = folder / "config.json"
     try:
         theirs = {k: v for k, v in json.loads(path.read_bytes()).items() if v is not None}
@@ -59,10 +56,9 @@ def read_shape(folder: Path) -> dict[str, Any]:
     names = SHAPE_NAMES | (ROPE_SCALING_NAMES if scaled else {})
     if not scaled and "max_position_embeddings" in theirs:  # it only waits there for an export
         names["rope_original_seq_len"] = "max_position_embeddings"
-    keys = {key.name: key for key in keys_of(Model, "model.")}
     for ours, name in names.items():
         if name in theirs:
-            shape[ours] = typed_value(keys[f"model.{ours}"], Setting(theirs[name], str(path)))
+            shape[ours] = typed_value(KEYS[f"model.{ours}"], Setting(theirs[name], str(path)))
         elif ours == "n_kv_heads":
             shape[ours] = shape["n_heads"]
         elif ours == "head_dim":

@@ -16,7 +16,7 @@ def key(
     at_most: float | None = None,
     below: float | None = None,
 ) -> Any:
-    """A field of a section. Its annotation is its type; a `Literal` lists its choices."""
+    """Declare a field of a section. Its annotation is its type; a `Literal` lists its choices."""
     bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     bounds = {word: bound for word, bound in bounds.items() if bound is not None}
     return dataclasses.field(default=default, metadata={"help": help, "bounds": bounds})
@@ -35,7 +35,7 @@ class Key:
 
 
 def keys_of(section: Any, prefix: str = "") -> Iterator[Key]:
-    """Every key of a section class, with those of its subsections."""
+    """List the keys of a section class, with those of its subsections."""
     types = typing.get_type_hints(section)
     for field in dataclasses.fields(section):
         if dataclasses.is_dataclass(types[field.name]):
@@ -45,7 +45,7 @@ def keys_of(section: Any, prefix: str = "") -> Iterator[Key]:
 
 
 def fill(section: Any, values: dict[str, Any], prefix: str = "") -> Any:
-    """An instance of a section class, from values under dotted names."""
+    """Instantiate a section class from values under dotted names."""
     fields = {}
     for name, kind in typing.get_type_hints(section).items():
         if dataclasses.is_dataclass(kind):

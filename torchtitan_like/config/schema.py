@@ -5,9 +5,9 @@ A setting that torchtitan v0.2.2 has keeps its name and meaning here; the defaul
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from torchtitan_like.config.keys import FROM_FLAVOR, key
+from torchtitan_like.config.keys import FROM_FLAVOR, key, keys_of
 from torchtitan_like.errors import UserError
 
 
@@ -303,7 +303,7 @@ class ActivationCheckpoint:
         return self.mode == "selective" and self.selective_ac_option.lower() == "op"
 
     def covers(self, layer: int) -> bool:
-        """Whether this block is recomputed. `estimate.fit_recompute` resolves auto first."""
+        """Tell whether this block is recomputed. `estimate.fit_recompute` resolves auto first."""
         if self.mode != "selective" or self.by_op:
             return self.mode != "none"
         some, _, every = self.selective_ac_option.rpartition("/")
@@ -552,3 +552,16 @@ class Config:
         if self.validation.local_batch_size is None:
             return self.validation.steps * self.training.global_batch_size
         return self.validation.steps * self.validation.local_batch_size * self.data_parallel_degree
+
+
+KEYS = {key.name: key for key in keys_of(Config)}
+DEFAULTS = {name: key.default for name, key in KEYS.items() if key.default is not FROM_FLAVOR}
+SHAPE_KEYS = tuple(key.name for key in keys_of(Model) if key.default is FROM_FLAVOR)
+
+
+def with_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """Add the defaults to the values that the user gave, all under dotted names."""
+    # This is the last place that knows which keys the user set.
+    wanted = given.get("fp8.where_possible", ())
+    unset = tuple(name for name in wanted if f"fp8.{name}" not in given)
+    return DEFAULTS | given | {"fp8.where_possible": unset}

@@ -1,14 +1,17 @@
 """Where settings come from: TOML files and the command line. Neither knows the schema."""
 
+import json
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchtitan_like.config.toml_file import read_toml, shorten
+import tomli
+
 from torchtitan_like.errors import UserError, did_you_mean
 
+MAX_FILE_BYTES = 2**20
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when installed, and beside it in a checkout.
 _INSTALLED = _PACKAGE / "train_configs"
@@ -32,8 +35,6 @@ def read_flags(argv: list[str]) -> dict[str, Setting]:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
             flags.append((_normal(name), [value] if equals else []))
-        elif re.match(r"[-\u2010-\u2015\u2212]+[A-Za-z_-]+\.[A-Za-z][\w.-]*(=|$)", word):
-            raise UserError(f"{word!r} is not a flag. Start it with two plain hyphens, --.")
         elif flags:
             flags[-1][1].append(word)
         else:
@@ -50,7 +51,7 @@ def read_flags(argv: list[str]) -> dict[str, Setting]:
 
 
 def find_config(name: str, beside: Path, key: str) -> Path:
-    """The file that `key` names: relative to `beside`, or for a bare name a shipped config."""
+    """Find the file that `key` names: relative to `beside`, or among the shipped configs."""
     if os.path.exists(path := beside / os.path.expanduser(name)):
         return path
     if os.sep not in name and os.path.exists(SHIPPED_CONFIGS / name):
@@ -67,8 +68,36 @@ def read_file(path: Path) -> dict[str, Setting]:
     return {name: Setting(value, origin) for name, value in dotted(read_toml(path), origin).items()}
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    """Parse a TOML file in UTF-8, UTF-16 or UTF-32, with any line ends."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}. Give a TOML file.") from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise UserError(f"{path} is over 1 MiB, the limit for a config. Is it the right file?")
+    try:
+        text = raw.decode(json.detect_encoding(raw)).lstrip("\ufeff")
+        return tomli.loads(text := re.sub(r"\r\n?", "\n", text))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        cause = f"line {line} is not {error.encoding.upper()}. Save the file as UTF-8."
+    except tomli.TOMLDecodeError as error:
+        # Escaped, so that curly quotes and invisible characters stand out.
+        shown = shorten(ascii(text.split("\n")[error.lineno - 1]))
+        cause = f"{shorten(error.msg)} at line {error.lineno}, column {error.colno}: {shown}"
+    except (ValueError, RecursionError) as error:
+        cause = shorten(str(error))
+    raise UserError(f"{path} is not valid TOML: {cause}")
+
+
+def shorten(text: str) -> str:
+    return text if len(text) <= 120 else text[:117] + "..."
+
+
 def dotted(table: dict[str, Any], origin: str, prefix: str = "") -> dict[str, Any]:
-    """Under dotted names. An empty table is kept, as {}: it may stand where a value should."""
+    """Flatten a table to dotted names. An empty table is kept, so that it can be reported."""
     flat: dict[str, Any] = {}
     for last, value in table.items():
         name = _normal(prefix + last)

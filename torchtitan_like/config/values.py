@@ -1,10 +1,11 @@
-"""Giving a setting its key's type, strictly."""
+"""Converts a setting to its key's type, or refuses it."""
 
 import json
 import operator
-import os
 import re
+import reprlib
 import typing
+from contextlib import suppress
 from decimal import Decimal
 from types import NoneType, UnionType
 from typing import Any, Literal
@@ -12,8 +13,7 @@ from typing import Any, Literal
 import tomli
 
 from torchtitan_like.config.keys import Key
-from torchtitan_like.config.sources import Setting, Words
-from torchtitan_like.config.toml_file import BACKSLASH_ADVICE, CURLY_QUOTES, shorten
+from torchtitan_like.config.sources import Setting, Words, shorten
 from torchtitan_like.errors import UserError, did_you_mean
 
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
@@ -23,7 +23,6 @@ _BOUNDS = {
     "at most": operator.le,
     "below": operator.lt,
 }
-_PATH_KEYS = ("_path", "folder", "config_file", "extends", "dataset", "mixture")
 
 
 def typed_value(key: Key, setting: Setting) -> Any:
@@ -36,23 +35,24 @@ def typed_value(key: Key, setting: Setting) -> Any:
     try:
         value = _convert(_from_words(given, kind) if isinstance(given, Words) else given, kind)
     except (ValueError, RecursionError):
-        raise UserError(
-            f"{key.name} in {setting.origin} is {_show(given)}, but must be {describe(kind)}."
-            + _advice(given, kind)
-        ) from None
+        raise UserError(f"{key.name} in {setting.origin} {_mismatch(given, kind)}") from None
     for word, bound in key.bounds.items():
         if not _BOUNDS[word](value, bound):
             raise UserError(
                 f"{key.name} in {setting.origin} is {value}, but must be {word} {bound}."
             )
+    unfit = "[\0\ud800-\udfff]" if key.name == "job.description" else "[\0-\x1f\ud800-\udfff]"
     for text in value if isinstance(value, tuple) else [value]:
-        if isinstance(text, str) and (flaw := _flaw(key, text)):
-            raise UserError(f"{key.name} in {setting.origin} is {_show(text)}, {flaw}")
+        if isinstance(text, str) and re.search(unfit, text):
+            raise UserError(
+                f"{key.name} in {setting.origin} is {shorten(ascii(text))}, which has a control "
+                "character or is not UTF-8. Write a Windows path with forward slashes."
+            )
     return value
 
 
 def as_toml(value: Any) -> str:
-    """As a file would have it, for messages and help."""
+    """Write a value as a TOML file would, for messages and help."""
     return json.dumps("" if value is None else value, ensure_ascii=False)
 
 
@@ -71,28 +71,18 @@ def _without_none(kind: Any) -> tuple[Any, bool]:
     return kind, False
 
 
-def _flaw(key: Key, text: str) -> str:
-    """What would make this text mean something other than its writer meant."""
-    if re.search("[\0\ud800-\udfff]", text):
-        return "which is not valid UTF-8 text. Type it again, or rename the file."
-    if key.name == "job.description":
-        return ""
-    if re.search("[\x01-\x1f]", text):
-        return (
-            "with a control character: inside double quotes, \\n and \\t are a newline and a "
-            f"tab. {BACKSLASH_ADVICE}"
-        )
-    if os.path.exists(text):
-        return ""
-    if text.startswith(tuple(CURLY_QUOTES)):
-        return "with curly quotes, as a word processor makes them. Use straight ones."
-    if "\\" in text and os.sep != "\\" and key.name.endswith(_PATH_KEYS):
-        return f"but a backslash does not separate folders here. {BACKSLASH_ADVICE}"
-    return ""
+def _mismatch(given: Any, kind: Any) -> str:
+    hint = " Write it without quotes." if type(given) is str and kind in (bool, int, float) else ""
+    given = " ".join(given) if isinstance(given, Words) else given
+    if typing.get_origin(kind) is Literal and isinstance(given, str):
+        hint = did_you_mean(given, typing.get_args(kind))
+    with suppress(ValueError):  # Python refuses to print an integer of thousands of digits
+        return f"is {reprlib.repr(given)}, but must be {describe(kind)}.{hint}"
+    return f"must be {describe(kind)}, of ordinary size."
 
 
 def _from_words(words: tuple[str, ...], kind: Any) -> Any:
-    """What a TOML file would hold for these words."""
+    """Parse a flag's words into the value that a TOML file would hold."""
     if typing.get_origin(kind) is tuple:
         text = " ".join(words)
         if text.startswith("[") and text.endswith("]"):
@@ -143,35 +133,5 @@ def _convert(value: Any, kind: Any) -> Any:
 
 
 def _plain(choice: str) -> str:
-    """Interleaved1F1B is also interleaved_1f1b."""
+    """Normalise a choice, so that interleaved_1f1b matches Interleaved1F1B."""
     return re.sub(r"[\s_-]", "", choice.lower())
-
-
-def _show(given: Any) -> str:
-    if isinstance(given, Words):
-        return shorten(repr(" ".join(given))) if given else "given no value"
-    try:
-        return shorten(str(given).lower() if isinstance(given, bool) else repr(given))
-    except ValueError:  # Python refuses to print an integer of thousands of digits
-        return "a huge number"
-
-
-def _advice(given: Any, kind: Any) -> str:
-    text = " ".join(given) if isinstance(given, Words) else given
-    if isinstance(text, str) and text.startswith(tuple(CURLY_QUOTES)):
-        return " Use straight quotes, not curly ones."
-    if typing.get_origin(kind) is Literal:
-        return did_you_mean(text, typing.get_args(kind)) if isinstance(text, str) else ""
-    if typing.get_origin(kind) is tuple:
-        return "" if isinstance(given, list | Words) else " Put it in square brackets."
-    if kind in (int, float) and type(given) in (int, float) and not abs(given) <= 2**53:
-        return " Give a finite one, of ordinary size."
-    if kind in (int, float) and isinstance(text, str) and re.fullmatch(r"\d+(,\d+)+", text):
-        return " Write it with a decimal point and no separators."
-    if isinstance(given, Words):
-        if len(given) > 1:
-            return " Put a value with spaces in quotes." if kind is str else " Give one value."
-        return ""
-    if isinstance(given, str) and kind in (bool, int, float):
-        return " Write it without quotes."
-    return " Put it in quotes." if kind is str else ""

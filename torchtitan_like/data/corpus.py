@@ -1,4 +1,4 @@
-"""From the config to an open `Corpus`: its datasets, their tokenizer and what is held out."""
+"""Opens the `Corpus` that a config names: its datasets, their tokenizer and what is held out."""
 
 import os
 from collections.abc import Sequence
@@ -8,9 +8,6 @@ from pathlib import Path
 from torchtitan_like.config.schema import Data, Model, Training
 from torchtitan_like.data.loader import Corpus, HeldOut, Split
 from torchtitan_like.data.order import ORDER_VERSION, whole_shares
-from torchtitan_like.data.prepare.advice import KNOWN, not_on_disk
-from torchtitan_like.data.prepare.cache import cached_store
-from torchtitan_like.data.readers import hub
 from torchtitan_like.data.readers.find import builtin_files, find_files
 from torchtitan_like.data.readers.token_files import is_token_file, open_token_files
 from torchtitan_like.data.readers.tokenizers import load_tokenizer, tokenizer_file_in
@@ -33,7 +30,7 @@ class _Dataset:
 
 
 def open_corpus(model: Model, training: Training, data: Data, *, seed: int) -> Corpus:
-    """The training data. Every rank calls this."""
+    """Open the training data. Every rank calls this."""
     key, names = _named(model, training, data)
     datasets, tokenizer = _open_all(key, names, _configured_tokenizer(model), model, data)
     one_batch = training.global_batch_size * training.seq_len + 1
@@ -64,7 +61,7 @@ def open_validation(
     seq_len: int,
     max_samples: int | None,
 ) -> HeldOut:
-    """All of `path`, or else the corpus's held-out part."""
+    """Open the validation data: all of `path`, or else the corpus's held-out part."""
     splits, shares = corpus.held_out, corpus.shares
     fix = (
         "Give more data, raise data.holdout_fraction (for a prepared store, prepare_data's "
@@ -98,7 +95,7 @@ def open_validation(
 
 
 def _named(model: Model, training: Training, data: Data) -> tuple[str, Sequence[str | None]]:
-    """The key that names the data, and its paths. None is the builtin dataset."""
+    """Return the key that names the data, and its paths. None is the builtin dataset."""
     if data.mixture:
         return "data.mixture", data.mixture
     if training.dataset_path is not None:
@@ -111,6 +108,8 @@ def _named(model: Model, training: Training, data: Data) -> tuple[str, Sequence[
         return "training.dataset", [None]
     if os.path.exists(os.path.expanduser(training.dataset)):
         return "training.dataset", [training.dataset]
+    from torchtitan_like.data.prepare.advice import not_on_disk
+
     raise not_on_disk("training", training.dataset, model, data.text_field)
 
 
@@ -133,7 +132,7 @@ def _configured_tokenizer(model: Model) -> Tokenizer | None:
 def _open_all(
     key: str, names: Sequence[str | None], tokenizer: Tokenizer | None, model: Model, data: Data
 ) -> tuple[list[_Dataset], Tokenizer | None]:
-    """The datasets and the one tokenizer that they share."""
+    """Open the datasets, and the one tokenizer that they share."""
     # Stores come first: where the config names no tokenizer, text is read with theirs.
     folders = {name: Path(os.path.expanduser(name)) for name in names if name is not None}
     stores = {name: open_store(folder) for name, folder in folders.items() if is_store(folder)}
@@ -176,10 +175,13 @@ def _from_files(
         name, files = BUILTIN, builtin_files()
         if not files:
             raise UserError("This Python has no library source. Set training.dataset_path.")
-    elif (name.startswith(hub.PREFIX) or name.lower() in KNOWN) and not Path(name).exists():
-        section = "validation" if key.startswith("validation") else "training"
-        raise not_on_disk(section, name, model, data.text_field)
     else:
+        if not os.path.exists(name):
+            from torchtitan_like.data.prepare.advice import KNOWN, PREFIX, not_on_disk
+
+            if name.startswith(PREFIX) or name.lower() in KNOWN:
+                section = "validation" if key.startswith("validation") else "training"
+                raise not_on_disk(section, name, model, data.text_field)
         found = find_files([name], key)
         files = found.files
         for note in found.notes:
@@ -201,6 +203,8 @@ def _from_files(
             )
         tokenizer = load_tokenizer(None)
         _check_fits(tokenizer, model)
+    from torchtitan_like.data.prepare.cache import cached_store
+
     return _from_store(name, cached_store(name, files, tokenizer, data), model, prepared=False)
 
 

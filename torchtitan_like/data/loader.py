@@ -52,7 +52,7 @@ class Corpus:
     fingerprint: str
 
     def batches(self, samples_consumed: int, rank: int, ranks: int) -> Generator[Batch, None, None]:
-        """This rank's slice of each global batch, without end. close() stops the prefetching."""
+        """Yield this rank's slice of each global batch, without end. close() stops the prefetch."""
         size, spare = divmod(self.global_batch_size, ranks)
         if spare or not 0 <= rank < ranks:
             raise ValueError(f"{self.global_batch_size} samples have no slice {rank} of {ranks}")
@@ -85,7 +85,7 @@ class HeldOut:
     samples: int
 
     def batches(self, batch_size: int, rank: int, ranks: int) -> Iterator[Batch]:
-        """Each sample once over the ranks. Padding gives all ranks the same number of batches."""
+        """Deal each sample to one rank. Padding gives all ranks the same number of batches."""
         picks = itertools.islice(
             heapq.merge(*map(self._due, range(len(self.splits)))), self.samples
         )
@@ -94,7 +94,7 @@ class HeldOut:
             yield _batch(self.splits, mine, batch_size, self.seq_len)
 
     def _due(self, dataset: int) -> Iterator[tuple[float, int, int]]:
-        """Sorted by the first item, datasets interleave so that any prefix has their weights."""
+        """Key a dataset's samples so that, merged with the others', any prefix has the weights."""
         for index in range(self.splits[dataset].samples(self.seq_len)):
             yield (index + 0.5) / self.shares[dataset], dataset, index
 

@@ -17,7 +17,7 @@ _BLOCK = 1024  # places permuted at once, which costs numpy little more than one
 
 
 def shuffled(start: int, stop: int, size: int, seed: int, stream: int = 0) -> list[int]:
-    """Items `start` to `stop` of an endless run of epochs, each a permutation of range(size)."""
+    """Take items `start` to `stop` of endless epochs, each a permutation of range(size)."""
     samples: list[int] = []
     while start < stop:
         epoch, place = divmod(start, size)
@@ -31,7 +31,7 @@ def shuffled(start: int, stop: int, size: int, seed: int, stream: int = 0) -> li
 
 @functools.lru_cache(256)
 def _permuted(first: int, size: int, key: str) -> tuple[int, ...]:
-    """A Feistel network permutes a power of four; it is repeated on what lands beyond `size`."""
+    """Permute a block of places with a Feistel network, cycle-walking those beyond `size`."""
     places = np.arange(first, min(first + _BLOCK, size), dtype=np.uint64)
     round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest(), "<u8")  # eight rounds
     half = max(2, ((size - 1).bit_length() + 1) // 2)
@@ -47,14 +47,14 @@ def _permuted(first: int, size: int, key: str) -> tuple[int, ...]:
 
 
 def _scramble(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser. numpy's own generators may change between its releases."""
+    """Apply SplitMix64's finaliser. numpy's own generators may change between its releases."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
 
 
 def whole_shares(weights: Sequence[float]) -> tuple[int, ...]:
-    """The smallest whole numbers in the ratio of `weights`: 0.7, 0.3 mix just as 70, 30 do."""
+    """Reduce `weights` to the smallest whole numbers, so 0.7, 0.3 mix just as 70, 30 do."""
     exact = [Fraction(str(weight)) for weight in weights]
     parts = [weight / sum(exact) for weight in exact]
     common = math.lcm(*(part.denominator for part in parts))
@@ -62,7 +62,7 @@ def whole_shares(weights: Sequence[float]) -> tuple[int, ...]:
 
 
 def drawn(position: int, shares: Sequence[int]) -> list[int]:
-    """How many of the first `position` samples each dataset gives.
+    """Count how many of the first `position` samples each dataset gives.
 
     The first takes its share, rounded down, and the others divide the rest in the same way. So
     one more position raises exactly one count.
@@ -77,7 +77,7 @@ def drawn(position: int, shares: Sequence[int]) -> list[int]:
 def samples_at(
     start: int, stop: int, sizes: Sequence[int], shares: Sequence[int], seed: int
 ) -> list[tuple[int, int]]:
-    """The dataset, and the sample within it, for each position from `start` to `stop`."""
+    """Pick the dataset, and the sample within it, for each position from `start` to `stop`."""
     before = drawn(start, shares)
     queues = [
         iter(shuffled(first, last, sizes[dataset], seed, dataset))

@@ -31,18 +31,18 @@ class Tokenizer:
         self._files = companions | {self.file_name: content}
 
     def encode_batch(self, texts: list[str]) -> list[Any]:
-        """A list or array of ids for each text. It lets other threads run meanwhile."""
+        """Return a list or array of ids for each text, without holding the GIL."""
         raise NotImplementedError
 
     def _decode(self, ids: list[int]) -> str:
         raise NotImplementedError
 
     def encode(self, text: str) -> list[int]:
-        """The text's ids, with no special tokens."""
+        """Return the text's ids, with no special tokens."""
         return np.asarray(self.encode_batch([text])[0]).tolist()
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens give no text. Ids that only the model has give U+FFFD."""
+        """Decode ids. Special tokens give no text, and ids that only the model has give U+FFFD."""
         parts, known = [], []
         for id in ids:
             if 0 <= id < self.vocab_size:

@@ -38,7 +38,7 @@ class Tokens:
         return self.starts[-1]
 
     def read(self, start: int, stop: int, vocab_size: int) -> np.ndarray:
-        """Ids `start` to `stop` as int64, each checked against the vocabulary."""
+        """Read ids `start` to `stop` as int64, each checked against the vocabulary."""
         parts = []
         while start < stop:
             index = bisect.bisect_right(self.starts, start) - 1

@@ -1,7 +1,4 @@
-"""Every number in the estimates that does not follow from the code: the ones to tune.
-
-"Measured" is on one H100 80GB HBM3 at 700 W, with torch 2.11 and Transformer Engine 2.21.
-"""
+"""The numbers in the memory estimate that do not follow from the code, and GPU datasheets."""
 
 from dataclasses import dataclass
 
@@ -13,36 +10,6 @@ WORKSPACES = 0.25 * GIB  # cuBLAS's and cuDNN's, which come from torch's allocat
 CUDA_CONTEXT = 1.0 * GIB  # outside the allocator, and so outside peak_memory_gib
 NCCL_BUFFERS = 2.0 * GIB  # the same, with more than one rank
 AUTO_MARGIN = 0.05  # of the GPU, which automatic offload and recompute leave free for error
-
-# Sustained rates, as shares of the datasheet's dense BF16 rate. Measured.
-BF16_MATMUL = 692 / 989
-FP8_MATMUL = 1260 / 989
-ATTENTION = 434 / 989  # cuDNN's, counting the causal half, and a backward as two forwards
-FLASH_ATTENTION = 260 / 989  # what the native block calls under context parallelism
-
-# What a block does besides matmuls and attention, in passes over its activations. Fitted to the
-# measured time of a Llama 8B block, but for the two eager ones, which are assumed.
-PASSES = {
-    "eager": 10.0,
-    "compiled": 3.8,
-    "torchao-eager": 45.0,
-    "torchao": 8.7,
-    "te": 4.2,
-    "delayed": 5.9,
-    "current": 7.6,
-    "block": 12.0,
-}
-HOST_LINK = 38e9  # bytes/s each way at once. Measured, on machines that gave from 26 to 46.
-HOST_ADAM = 4.6e9  # parameters/s of a node's CPUs. Measured on 16 cores.
-BLOCK_LAUNCH_SECONDS = 4e-3  # the host's, for a compiled block both ways. Measured under TP.
-
-# All assumed.
-FP32_MATMUL = 0.05  # of the BF16 rate: fp32 does not use the tensor cores
-MEMORY_EFFICIENCY = 0.9  # of the datasheet's bandwidth
-LINK_EFFICIENCY = 0.75  # of a link's nominal speed
-HOP_SECONDS = {"node": 1e-6, "network": 5e-6}  # for each rank of a ring
-COLLECTIVE_SECONDS = 10e-6  # to start one
-ASYNC_TP_HIDES = 0.5  # of tensor parallelism's time on the wire
 
 
 @dataclass(frozen=True)

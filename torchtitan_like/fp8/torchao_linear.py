@@ -20,6 +20,8 @@ from torchtitan_like.cluster.shards import local
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.model import Llama
+
+_INDUCTOR = {"triton.mix_order_reduction": False}
 from torchtitan_like.parallel.tensor import TpRegion, local_bias
 
 
@@ -47,7 +49,7 @@ def use_float8_linears(model: Llama, config: Config, world: World) -> None:
         if not fp8.covers(int(index), config.model.n_layers):
             continue
         # Or RMSNorm's backward is fused with a transposed cast, ten times slower (torch 2.11).
-        block.inductor_options = {"triton.mix_order_reduction": False}  # type: ignore[assignment]
+        block.inductor_options = _INDUCTOR  # type: ignore[assignment]
         for path, layer in list(block.named_modules(prefix=f"layers.{index}")):
             linears = {n: m for n, m in layer.named_children() if type(m) is nn.Linear}
             chosen = [n for n in linears if not any(s in f"{path}.{n}" for s in fp8.skip_modules)]

@@ -20,6 +20,8 @@ from torchtitan_like.config import Config
 from torchtitan_like.data.batch import IGNORE
 
 _PIECE = 256  # logits that a kernel holds at once, so it finds their maximum and sum in one pass
+# The GPU's own exp, good to about 1e-6. With the library's, arithmetic limits the softmax.
+_INDUCTOR = {"use_fast_math": True}
 
 
 def cross_entropy(log_z: Tensor, label_logit: Tensor) -> Tensor:
@@ -126,8 +128,7 @@ def make_loss(config: Config, world: World, matmuls: type[Matmuls]) -> Callable[
         if not config.compile.covers("loss"):
             return function
         backend = config.compile.backend
-        # The GPU's own exp, good to about 1e-6. With the library's, arithmetic limits the softmax.
-        options: Any = {"use_fast_math": True} if backend == "inductor" else None
+        options: Any = _INDUCTOR if backend == "inductor" else None
         return torch.compile(
             function, backend=backend, options=options, fullgraph=True, dynamic=False
         )

@@ -76,7 +76,7 @@ def _async_tensor_parallel(world: World) -> dict[str, Any]:
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
         # Marked deprecated, but without it the pass fuses nothing (torch 2.11 to 2.14).
         _symmetric_memory.enable_symm_mem_for_group(world.tp.get_group().group_name)
-    return {"_micro_pipeline_tp": True, "post_grad_custom_post_pass": _REPORT_FUSION}
+    return _INDUCTOR
 
 
 class _ReportFusion(CustomGraphPass):
@@ -93,4 +93,4 @@ class _ReportFusion(CustomGraphPass):
         return None  # keeps these graphs out of Inductor's cache, whose hits would not be counted
 
 
-_REPORT_FUSION = _ReportFusion()
+_INDUCTOR = {"_micro_pipeline_tp": True, "post_grad_custom_post_pass": _ReportFusion()}

@@ -44,7 +44,7 @@ def main(argv: list[str]) -> None:
 
 
 def _prompt_ids(prompt: str, tokenizer: Tokenizer) -> list[int]:
-    """As a document began in training: with its own token, or after the end of another."""
+    """Encode the prompt as a document began in training: after a start or an end token."""
     ids = tokenizer.encode(prompt.encode(errors="replace").decode())
     if tokenizer.bos_id not in (None, tokenizer.eos_id):
         return [tokenizer.bos_id or 0, *ids]
@@ -87,7 +87,7 @@ class CachedAttention:
 def sample(
     model: Llama, prompt: list[int], tokenizer: Tokenizer, temperature: float, top_k: int, seed: int
 ) -> Iterator[int]:
-    """The ids that follow, until the model ends the document."""
+    """Yield the ids that follow, until the model ends the document."""
     for module in model.modules():
         if isinstance(module, Attention):
             module.attend = CachedAttention().attend  # type: ignore[assignment]

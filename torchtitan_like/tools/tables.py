@@ -2,7 +2,7 @@
 
 
 def as_columns(rows: list[list[str]], left: int = 0) -> str:
-    """The first `left` columns are aligned to the left, and the others to the right."""
+    """Align the first `left` columns to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join(

@@ -64,14 +64,6 @@ def test_a_circle_of_extends_is_refused(tmp_path, length):
     assert "back to itself" in refusal(file=tmp_path / "0.toml")
 
 
-def test_a_chain_may_have_32_files(tmp_path):
-    write(tmp_path / "1.toml", "training.steps = 5")
-    for index in range(2, 34):
-        write(tmp_path / f"{index}.toml", f'job.extends = "{index - 1}.toml"')
-    assert load(file=tmp_path / "32.toml").training.steps == 5
-    assert "more than 32 files" in refusal(file=tmp_path / "33.toml")
-
-
 @pytest.mark.parametrize(
     ("flags", "value"),
     [
@@ -140,13 +132,13 @@ def test_a_flag_unsets_an_optional_key(tmp_path, word):
         ("--compile", ["It is a section"]),
         ("--zzzzzz", ["--help"]),
         ("a.toml", ["--job.config_file a.toml"]),
-        ("--training.steps", ["training.steps", "no value"]),
+        ("--training.steps", ["training.steps", "is ''"]),
         ("--training.steps ten", ["training.steps", "'ten'", "a whole number"]),
         ("--training.steps 2.5", ["training.steps", "a whole number"]),
         ("--debug.seed 1e-999999999", ["debug.seed", "a whole number"]),
         ("--training.steps 1e999999999", ["training.steps", "a whole number"]),
-        ("--training.steps 10,000", ["training.steps", "no separators"]),
-        ("--training.steps 1 2", ["training.steps", "one value"]),
+        ("--training.steps 10,000", ["training.steps", "a whole number"]),
+        ("--training.steps 1 2", ["training.steps", "'1 2'"]),
         ("--training.steps 0", ["training.steps", "at least 1"]),
         ("--optimizer.beta1 1", ["optimizer.beta1", "below 1"]),
         ("--optimizer.eps 0", ["optimizer.eps", "above 0"]),
@@ -154,13 +146,9 @@ def test_a_flag_unsets_an_optional_key(tmp_path, word):
         ("--optimizer.lr nan", ["optimizer.lr", "a number"]),
         ("--compile.enable maybe", ["compile.enable", "true or false"]),
         ("--lr_scheduler.decay_type cosin", ["decay_type", "mean cosine?"]),
-        ("--job.description two words", ["job.description", "in quotes"]),
-        ("--job.dump_folder \u201cmy run\u201d", ["job.dump_folder", "curly"]),
-        ("--job.dump_folder \u201crun\u201d", ["job.dump_folder", "curly"]),
-        ("--job.dump_folder 'runs\\a'", ["job.dump_folder", "forward slashes"]),
+        ("--job.description two words", ["job.description", "must be text"]),
         ("--job.dump_folder a\udcff", ["job.dump_folder", "UTF-8"]),
-        ("--compile.enable \u2014training.steps 3", ["two plain hyphens"]),
-        ("--data.mixture a -training.steps 3", ["two plain hyphens"]),
+        ("--compile.enable \u2014training.steps 3", ["\u2014training.steps 3", "true or false"]),
         pytest.param("--data.mixture " + "[" * 2000 + "]" * 2000, ["data.mixture"], id="deep"),
     ],
 )
@@ -190,6 +178,7 @@ SAVED = {
     "CR": CLEAN.replace("\n", "\r"),
     "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "UTF-16, big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
     "UTF-32": CLEAN.encode("utf-32"),
     "no final newline": CLEAN.rstrip(),
     "blank lines and indents": CLEAN.replace("\n", " \n\n\t"),
@@ -213,51 +202,35 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
 
 
 MISTAKES = [
-    ('training.steps = "10"', ["training.steps", "without quotes"]),
+    ('training.steps = "10"', ["'10'", "a whole number"]),
     ("training.steps = true", ["training.steps", "a whole number"]),
-    ("training.steps = 1e30", ["training.steps", "ordinary size"]),
-    ("training.steps = 0x" + "f" * 9000, ["training.steps", "a huge number"]),
-    ("training.max_norm = inf", ["training.max_norm", "finite"]),
+    ("training.steps = 1e30", ["training.steps", "1e+30"]),
+    ("training.steps = 0x" + "f" * 9000, ["training.steps", "a whole number"]),
+    ("training.max_norm = inf", ["training.max_norm", "is inf"]),
     ("[training.steps]", ["training.steps", "a whole number"]),
     ("compile.enable = 1", ["compile.enable", "true or false"]),
-    ('compile.components = "model"', ["compile.components", "square brackets"]),
-    ("model.flavor = 8", ["model.flavor", "in quotes"]),
+    ('compile.components = "model"', ["compile.components", "a list"]),
+    ("model.flavor = 8", ["model.flavor", "must be text"]),
     ("steps = 3", ["mean training.steps or validation.steps?"]),
     ("[trainng]", ["mean training?"]),
     ("[[training]]\nsteps = 3", ["It is a section"]),
     ('job.config_file = "b.toml"', ["use job.extends"]),
     ("[training]\nsteps = 1\nSteps = 2", ["training.steps twice"]),
-    ("[training]\nsteps = 1\nsteps = 2\n", ["line 3", "twice"]),
+    ("[training]\nsteps = 1\nsteps = 2\n", ["line 3", "Cannot overwrite"]),
     ("[job]\n[model]\n[job]\n", ["line 3", "twice"]),
-    ('\njob.dump_folder = "C:\\Users\\me"\n', ["line 2", "forward slashes"]),
+    ('\njob.dump_folder = "C:\\Users\\me"\n', ["line 2", "Users"]),
     ('job.dump_folder = "runs\\new\\two"', ["job.dump_folder", "forward slashes"]),
-    ("training.dataset_path = 'D:\\data'", ["training.dataset_path", "forward slashes"]),
-    ("data.mixture = ['a', 'b\\c']", ["data.mixture", "forward slashes"]),
-    ("model.flavor = \u201c8B\u201d\n", ["line 1", "curly quotes"]),
-    ('model.flavor = "8B\u201d\n', ["line 1", "curly quotes"]),
-    ('model.flavor = "8B\u201d', ["curly quotes"]),
-    ("training.steps\u00a0= 3", ["steps\\xa0=", "non-breaking space"]),
-    ("validation.steps = \u22121", ["minus sign"]),
-    ("optimizer.lr = 0,001", ["decimal point"]),
-    ("optimizer.lr = .001", ["0 before"]),
-    ("compile.enable = True", ["true or false"]),
-    ("lr_scheduler.total_steps = None", ["unset"]),
-    ("model.flavor = 8B", ["in quotes"]),
-    ("; a comment", ["with #"]),
-    ("training:\n  steps: 3", ["YAML"]),
-    ("```toml\n[job]\n```", ["Markdown"]),
-    ("<<<<<<< HEAD\n", ["merge conflict"]),
+    ("model.flavor = \u201c8B\u201d\n", ["line 1, column 16", "\\u201c8B"]),
+    ('model.flavor = "8B', ["Unterminated string"]),
+    ("training.steps\u00a0= 3", ["steps\\xa0="]),
+    ("compile.enable = True\r", ["Invalid value", "= True'"]),
     ("[job]\n# Größe".encode("latin-1"), ["line 2", "UTF-8"]),
-    ("[job]".encode("utf-16-le"), ["UTF-16 with no byte-order mark"]),
     ("[job]\n#".encode("utf-16")[:-1], ["line 2", "UTF-16"]),
     (b"#" * (2**20 + 1), ["1 MiB"]),
     ("a" * 500_000 + " = 1", ["not a known key"]),
-    ("data.mixture = " + "[" * 20 + "]" * 20, ["deeper than 16"]),
-    ("data.mixture = " + "[" * 500_000, ["deeper than 16"]),
-    ("a = " + "{a = " * 20 + "1" + "}" * 20, ["deeper than 16"]),
-    ("[" + "a." * 400_000 + "a]", ["deeper than 16"]),
-    # Unparsable at its end, so this message shows that the parser never saw the long keys.
-    ("".join(f"k{n}" + ".a" * 900 + " = 1\n" for n in range(500)) + "?", ["deeper than 16"]),
+    ("data.mixture = " + "[" * 20 + "]" * 20, ["data.mixture", "each item text"]),
+    ("data.mixture = " + "[" * 500_000, ["nested"]),
+    ("[" + "a." * 400_000 + "a]", ["not valid TOML"]),
 ]
 
 
@@ -269,11 +242,6 @@ def test_a_mistake_in_a_file_is_named_with_the_file(tmp_path, content, parts):
     message = message.replace(str(file), "")
     assert [part for part in parts if part not in message] == [], message
     assert len(message) < 400
-
-
-def test_a_path_that_really_has_a_backslash_is_taken(tmp_path):
-    path = str(write(tmp_path / "a\\b.txt", "text"))
-    assert load(["--training.dataset_path", path]).training.dataset_path == path
 
 
 def test_an_empty_file_is_said_aloud(tmp_path):

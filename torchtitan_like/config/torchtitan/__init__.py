@@ -5,7 +5,6 @@
 """
 
 from torchtitan_like.config.torchtitan.keys import MICROBATCHES, THEIR_KEYS, present_name
-from torchtitan_like.config.torchtitan.tables import key_tables
 from torchtitan_like.config.torchtitan.translate import translate
 
-__all__ = ["MICROBATCHES", "THEIR_KEYS", "key_tables", "present_name", "translate"]
+__all__ = ["MICROBATCHES", "THEIR_KEYS", "present_name", "translate"]

@@ -6,7 +6,7 @@ from torchtitan_like.config.values import as_toml
 
 
 def differences(layers: Layers, version: int) -> list[str]:
-    """One line for each default that differs and that matters to this run."""
+    """List the defaults that differ and that matter to this run."""
     july, latest = version == JULY, version == V022
     saves, validates = layers["checkpoint.enable"], layers["validation.enable"]
     pipeline = layers["parallelism.pipeline_parallel_degree"] > 1

@@ -36,7 +36,7 @@ def translate_float8(layers: Layers) -> None:
 
 
 def _choose_linears(layers: Layers) -> None:
-    """torchtitan converts every linear layer that its filter lets through, the output too."""
+    """Put into FP8 each linear layer that torchtitan's filter lets through, the output too."""
     filters, rowwise = layers[_FILTER] or (), layers["fp8.recipe"] == "rowwise"
     sizes = _linear_sizes(layers)
     small = [
@@ -67,7 +67,7 @@ def _linear_sizes(layers: Layers) -> dict[str, tuple[int, int]]:
 
 
 def _too_small(inputs: int, outputs: int, rowwise: bool) -> bool:
-    """torchao's thresholds, restated because a dry run must work without it. A test compares."""
+    """Apply torchao's thresholds, which are restated because a dry run must work without it."""
     if rowwise:
         return inputs <= 1024 or outputs <= (4096 if inputs <= 2048 else 2048)
     return inputs <= 4096 and outputs <= 1024

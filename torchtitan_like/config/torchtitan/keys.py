@@ -1,14 +1,15 @@
 """Each key of torchtitan's that the schema does not have, and what becomes of it."""
 
+import difflib
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from torchtitan_like.config.keys import Key, keys_of
-from torchtitan_like.config.schema import Config
-
-OUR_KEYS = {key.name: key for key in keys_of(Config)}
+from torchtitan_like.config.keys import Key
+from torchtitan_like.config.schema import KEYS
+from torchtitan_like.config.sources import Setting, shorten
+from torchtitan_like.errors import UserError
 
 VERSIONS = ("July 2024", "v0.1.0", "v0.2.2")
 JULY, V010, V022 = range(3)
@@ -262,7 +263,7 @@ FOREIGN = TRANSLATED | {
 
 
 def present_name(name: str) -> str:
-    """The key that takes the same value today."""
+    """Return the key that takes the same value today."""
     renamed = RENAMED.get(name)
     return renamed.new if renamed and renamed.convert is _same else name
 
@@ -271,9 +272,26 @@ def _as_keys() -> dict[str, Key]:
     keys = {name: Key(name, foreign.type, None, "", {}) for name, foreign in FOREIGN.items()}
     keys[MICROBATCHES] = replace(keys[MICROBATCHES], bounds={"at least": 1})
     for name, renamed in RENAMED.items():
-        new = OUR_KEYS.get(renamed.new) or keys[renamed.new]
+        new = KEYS.get(renamed.new) or keys[renamed.new]
         keys[name] = replace(new, name=name, type=renamed.type or new.type)
     return keys
 
 
 THEIR_KEYS = _as_keys()
+ACCEPTED = THEIR_KEYS | KEYS
+SECTIONS = {name.rsplit(".", n)[0] for name in ACCEPTED for n in range(1, name.count(".") + 1)}
+
+
+def other_key(name: str, setting: Setting) -> Key | None:
+    """Look up a name that the schema lacks: a key of torchtitan's, an empty section or a typo."""
+    if name in THEIR_KEYS or (name in SECTIONS and setting.value == {}):
+        return THEIR_KEYS.get(name)
+    meant = [key for key in KEYS if key.rpartition(".")[2] == name.rpartition(".")[2]]
+    meant = meant or difflib.get_close_matches(shorten(name), [*ACCEPTED, *SECTIONS], n=1)
+    hint = f"Did you mean {' or '.join(map(present_name, meant))}?"
+    if name in SECTIONS:
+        hint = f"It is a section: write [{name}] above its keys, or --{name}.KEY as a flag."
+    elif not meant:
+        hint = "--help lists the keys."
+    shown = shorten(name if name.isprintable() and name else ascii(name))
+    raise UserError(f"{shown} in {setting.origin} is not a known key. {hint}")

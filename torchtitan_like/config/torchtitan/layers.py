@@ -3,13 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchtitan_like.config.keys import FROM_FLAVOR
+from torchtitan_like.config.schema import DEFAULTS, KEYS, with_defaults
 from torchtitan_like.config.sources import Setting
-from torchtitan_like.config.torchtitan.keys import OUR_KEYS
 from torchtitan_like.config.values import as_toml
 from torchtitan_like.errors import UserError
-
-DEFAULTS = {name: key.default for name, key in OUR_KEYS.items() if key.default is not FROM_FLAVOR}
 
 Source = dict[str, Setting]
 
@@ -23,14 +20,14 @@ class Layers:
         return any(name in source for source in self.sources)
 
     def __getitem__(self, name: str) -> Any:
-        """The value in force. A key of torchtitan's that is not set is None."""
+        """Return the value in force. A key of torchtitan's that is not set is None."""
         return self.source_of(name)[name].value if name in self else DEFAULTS.get(name)
 
     def source_of(self, name: str) -> Source:
         return next(source for source in reversed(self.sources) if name in source)
 
     def stated(self, name: str) -> str:
-        """How the user wrote the setting, and where, for a message."""
+        """Say how and where the user wrote the setting, for a message."""
         source = self.source_of(name)
         return f"{written(source, name)} in {source[name].origin}"
 
@@ -44,12 +41,12 @@ class Layers:
                 f"{written(source, new)} is there too. Remove one of them."
             )
         source[new] = Setting(value, origin, cause)
-        if new in OUR_KEYS:
+        if new in KEYS:
             self.read_as.setdefault(cause, []).append(f"{new} = {as_toml(value)}")
 
     def values(self) -> dict[str, Any]:
-        """Those under our own keys, with the defaults."""
-        return DEFAULTS | {name: self[name] for name in OUR_KEYS if name in self}
+        """Return the value in force for each of our own keys."""
+        return with_defaults({name: self[name] for name in KEYS if name in self})
 
 
 def written(source: Source, name: str) -> str:

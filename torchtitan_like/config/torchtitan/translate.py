@@ -2,11 +2,12 @@
 
 from typing import Any
 
+from torchtitan_like.config.schema import DEFAULTS
 from torchtitan_like.config.sources import Setting
 from torchtitan_like.config.torchtitan.defaults import differences
 from torchtitan_like.config.torchtitan.float8 import translate_float8
 from torchtitan_like.config.torchtitan.keys import FOREIGN, MICROBATCHES, RENAMED, V022, VERSIONS
-from torchtitan_like.config.torchtitan.layers import DEFAULTS, Layers, Source, written
+from torchtitan_like.config.torchtitan.layers import Layers, Source, written
 from torchtitan_like.config.values import as_toml
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
@@ -15,7 +16,7 @@ _THEIR_DATASETS = ("c4", "c4_mini", "c4_test")
 
 
 def translate(files: list[Source], flags: Source) -> dict[str, Any]:
-    """Every key's value, but for the flavor's. Of `files`, each wins over those before it."""
+    """Return the value of each of our keys but the shape's. A later file wins over an earlier."""
     version = _version(files or [flags])  # one old flag does not make a file of ours torchtitan's
     layers = Layers([dict(source) for source in (*files, flags)])
     _rename(layers)
@@ -38,13 +39,11 @@ def translate(files: list[Source], flags: Source) -> dict[str, Any]:
         _report(
             f"Defaults differ from torchtitan {VERSIONS[version]}", differences(layers, version)
         )
-    # Only here is it known which keys are set, by name or through one of torchtitan's.
-    unset = tuple(name for name in layers["fp8.where_possible"] if f"fp8.{name}" not in layers)
-    return layers.values() | {"fp8.where_possible": unset}
+    return layers.values()
 
 
 def _version(sources: list[Source]) -> int | None:
-    """The latest torchtitan that has all these keys, or None if nothing points to torchtitan."""
+    """Find the latest torchtitan that has all these keys, or None if no key is torchtitan's."""
     theirs: dict[str, Any] = RENAMED | FOREIGN
     versions = [theirs[name].until for source in sources for name in source if name in theirs]
     if Layers(sources)["training.dataset"].lower() in _THEIR_DATASETS:
@@ -94,7 +93,7 @@ def _validation_dataset(layers: Layers) -> None:
 
 
 def _drop_what_is_idle_there(layers: Layers) -> list[str]:
-    """torchtitan's files carry these without effect, where our rules would call it a mistake."""
+    """Drop the settings that have no effect in torchtitan, and that our rules would refuse."""
     model_only = "checkpoint.last_save_model_only"
     whole_saves = model_only in layers and not layers[model_only]
     loads = layers["checkpoint.initial_load_path"] or layers["checkpoint.initial_load_in_hf"]
@@ -116,7 +115,7 @@ def _drop_what_is_idle_there(layers: Layers) -> list[str]:
 
 
 def _leave_the_update_uncompiled(layers: Layers) -> None:
-    """Our default components include the update, which would overrule the stated kernels."""
+    """Keep the optimizer out of compile.components where the file chooses its kernels."""
     stated = "optimizer.implementation"
     if (
         layers["compile.enable"]

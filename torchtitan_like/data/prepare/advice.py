@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 from torchtitan_like.config.schema import Model
-from torchtitan_like.data.readers.hub import PREFIX
 from torchtitan_like.errors import UserError, did_you_mean
 
+PREFIX = "hf:"  # of a Hugging Face dataset, which prepare_data streams
 # torchtitan's names, each with its source and a number of tokens in the spirit of the original.
 KNOWN = {
     "c4": ("hf:allenai/c4:en:train", "1e10"),
@@ -19,7 +19,7 @@ KNOWN = {
 
 
 def not_on_disk(section: str, name: str, model: Model, field: str | None) -> UserError:
-    """`section` is training or validation."""
+    """Make the error for a missing dataset. `section` is training or validation."""
     source, tokens = KNOWN.get(name.lower(), (PREFIX + name.removeprefix(PREFIX), "1e9"))
     output = "data/" + re.sub(r"[^\w-]+", "_", name.removeprefix(PREFIX)).strip("_")
     script = Path(__file__).parents[3] / "scripts" / "prepare_data.py"

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from torchtitan_like.config.schema import Data
 from torchtitan_like.data.prepare.writer import Job, locked, prepare
-from torchtitan_like.data.readers.documents import file_inputs, format_of
+from torchtitan_like.data.readers.documents import file_inputs
+from torchtitan_like.data.readers.find import format_of
 from torchtitan_like.data.store import MANIFEST, Store, digest, open_store
 from torchtitan_like.data.tokenizer import Tokenizer
 from torchtitan_like.errors import UserError
@@ -19,7 +20,7 @@ _SETTLED_SECONDS = 2  # a file's times are coarse, so a fresh one can change and
 
 
 def cached_store(name: str, files: Sequence[Path], tokenizer: Tokenizer, data: Data) -> Store:
-    """Every rank calls this. One tokenizes, and the others wait on a file, not in a collective."""
+    """Open the store of these files. If there is none, one of the callers tokenizes them."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torchtitan_like")
     cache = Path(os.path.expanduser(data.cache_folder or usual))
     try:
@@ -40,13 +41,13 @@ def cached_store(name: str, files: Sequence[Path], tokenizer: Tokenizer, data: D
 
 
 def file_states(files: Sequence[Path]) -> str:
-    """Changes when a file does, without reading any."""
+    """Hash the files' names, sizes and times, without reading them."""
     stats = [(str(path.resolve()), path.stat()) for path in files]
     return digest([(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats])
 
 
 def _content(files: Sequence[Path], cache: Path) -> str:
-    """A hash of the files' bytes. For a large corpus, it is remembered until a file changes."""
+    """Hash the files' bytes. A large corpus's hash is remembered until a file changes."""
     stats = [path.stat() for path in files]
     fresh = any(abs(time.time() - stat.st_ctime) < _SETTLED_SECONDS for stat in stats)
     if fresh or sum(stat.st_size for stat in stats) <= _ALWAYS_HASH_BYTES:

@@ -41,7 +41,7 @@ class Encoded:
 
 
 def pieces(parts: Iterable[Part], tokenizer: Tokenizer, input_number: int) -> Iterator[Piece]:
-    """Documents, with the long ones cut where that does not change their ids."""
+    """Cut long documents into pieces, at places where that does not change their ids."""
     context, held, count = "", "", 0
     for text, last, bytes_read in parts:
         held, start = held + text, 0
@@ -57,7 +57,7 @@ def pieces(parts: Iterable[Part], tokenizer: Tokenizer, input_number: int) -> It
 
 
 def _cut(text: str, limit: int, tokenizer: Tokenizer) -> int:
-    """A place shortly before `limit` that no token spans: a word's end, if the text has words."""
+    """Find a place shortly before `limit` that no token spans: a word's end, if there is one."""
     word_end = _WORD_END.search(text, limit - tokenizer.piece_chars // 8, limit)
     first = [word_end.start()] if word_end else []
     for cut in [*first, *range(limit, limit - _CONTEXT_CHARS, -1)]:
@@ -86,7 +86,7 @@ def encode_all(
 
 
 def _tasks(stream: Iterable[Piece]) -> Iterator[list[Piece] | UserError]:
-    """A reader's error waits its turn: a token limit may end the work before it is reached."""
+    """Group pieces into tasks. A reader's error comes last: a token limit may precede it."""
     task, size, fault = [], 0, None
     try:
         for piece in stream:

@@ -18,8 +18,7 @@ from tqdm import tqdm
 
 from torchtitan_like.data import store
 from torchtitan_like.data.prepare.encode import Encoded, Piece, encode_all, pieces
-from torchtitan_like.data.readers.documents import Input
-from torchtitan_like.data.readers.hub import StreamBroke
+from torchtitan_like.data.readers.documents import Input, StreamBroke
 from torchtitan_like.data.tokenizer import Tokenizer
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
@@ -62,7 +61,7 @@ class _Progress:
 
 @contextmanager
 def locked(path: Path, activity: str) -> Iterator[None]:
-    """One process at a time. The system frees the lock of one that dies."""
+    """Let one process in at a time. The system frees the lock of one that dies."""
     lock = filelock.FileLock(path)
     try:
         lock.acquire(timeout=1)
@@ -227,7 +226,7 @@ def _notes(job: Job, done: _Progress) -> Iterator[str]:
 
 
 def _write_json(path: Path, record: _Progress | store.Manifest) -> None:
-    """Whole or not at all, even if the machine stops."""
+    """Write the record atomically and durably."""
     scratch = path.with_name(f".{path.name}.new")
     with scratch.open("w") as file:
         file.write(json.dumps(asdict(record), indent=2) + "\n")

@@ -9,16 +9,15 @@ from typing import NamedTuple
 
 from torchtitan_like.data.readers import text
 from torchtitan_like.data.readers.fields import DEFAULT_FIELD
+from torchtitan_like.data.readers.find import FORMATS, format_of
 from torchtitan_like.data.readers.json_records import json_documents
 from torchtitan_like.data.readers.tables import csv_documents, parquet_documents
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
-_FORMATS = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-}
+
+class StreamBroke(UserError):
+    """The connection failed. The input may be sound, so what was read from it is kept."""
 
 
 class Part(NamedTuple):
@@ -36,18 +35,11 @@ class Input:
     read: Callable[[], Iterator[Part]]
 
 
-def format_of(path: Path) -> str:
-    """By the suffix, since any content could be meant as plain text."""
-    if path.suffix.lower() in text.COMPRESSED_SUFFIXES:
-        path = path.with_suffix("")
-    return _FORMATS.get(path.suffix.lower(), "text")
-
-
 def file_inputs(paths: Sequence[Path], field: str | None) -> list[Input]:
     if field is not None and all(format_of(path) == "text" for path in paths):
         log.warning(
             f"The text field {field!r} does not apply to {paths[0]}, which is read as plain text. "
-            f"Files with fields end in {', '.join(_FORMATS)}."
+            f"Files with fields end in {', '.join(FORMATS)}."
         )
     field = field or DEFAULT_FIELD
     return [Input(str(path), path.stat().st_size, partial(_read, path, field)) for path in paths]
@@ -82,7 +74,7 @@ def _read(path: Path, field: str) -> Iterator[Part]:
 
 
 def _plain(path: Path, pieces: Iterator[str]) -> Iterator[tuple[str, bool]]:
-    """The file is one document, which ends in a newline whether or not the editor added one."""
+    """Read the file as one document, and end it in a newline if the editor did not."""
     piece = next(pieces, "")
     if re.match(r'\{\s*"[^"\n]*"\s*:.*\}\n\{\s*"', piece):
         log.warning(f"{path} looks like JSON Lines but is read as plain text. Name it *.jsonl.")

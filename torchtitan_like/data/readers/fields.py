@@ -13,7 +13,7 @@ class BadRecord(Exception):
 
 
 def matching(names: Sequence[str], field: str) -> list[int]:
-    """The exact name wins. Failing that, letter case and surrounding spaces do not count."""
+    """Find the names equal to `field`, or else those that differ only in case and spaces."""
     exact = [i for i, name in enumerate(names) if name == field]
     return exact or [i for i, name in enumerate(names) if _loose(name) == _loose(field)]
 
@@ -32,7 +32,7 @@ def field_index(names: Sequence[str], field: str) -> int:
 
 
 def as_text(value: Any, field: str) -> str:
-    """A null is an empty document, and is counted as skipped with the others."""
+    """Check that a field's value is text. A null is an empty document."""
     if value is None:
         return ""
     if not isinstance(value, str):

@@ -1,4 +1,4 @@
-"""From what the user typed to a list of files."""
+"""Finds the data files that a path, folder or glob names."""
 
 import glob
 import os
@@ -8,12 +8,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchtitan_like.data.readers.documents import format_of
-from torchtitan_like.data.readers.text import is_binary
 from torchtitan_like.data.readers.token_files import is_token_file
 from torchtitan_like.data.store import is_store
 from torchtitan_like.errors import UserError, did_you_mean
 
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+FORMATS = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+}
 # What a downloaded dataset has beside its data.
 _PAPERWORK = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|(dataset_(infos?|dict)|state|meta(data)?)\.json|_success"
@@ -33,8 +37,15 @@ class Found:
     notes: list[str]  # what was passed over, and why
 
 
+def format_of(path: Path) -> str:
+    """Name a file's format by its suffix, since any content could be meant as plain text."""
+    if path.suffix.lower() in COMPRESSED_SUFFIXES:
+        path = path.with_suffix("")
+    return FORMATS.get(path.suffix.lower(), "text")
+
+
 def find_files(patterns: Sequence[str], origin: str) -> Found:
-    """The files that these files, folders and globs name. `origin` says who asked, for errors."""
+    """Expand files, folders and globs. `origin` names the key that gave them, for errors."""
     files: dict[Path, Path] = {}
     skipped: dict[str, list[Path]] = {}
     try:
@@ -55,7 +66,7 @@ def find_files(patterns: Sequence[str], origin: str) -> Found:
 
 
 def builtin_files() -> list[Path]:
-    """The source of Python's standard library."""
+    """List the source files of Python's standard library."""
     files = []
     for folder, subfolders, names in os.walk(sysconfig.get_path("stdlib")):
         subfolders[:] = [name for name in subfolders if not _NOT_BUILTIN.fullmatch(name)]
@@ -89,11 +100,17 @@ def _matches(pattern: str, origin: str, skipped: dict[str, list[Path]]) -> list[
     for file in files:
         if structured and _PAPERWORK.fullmatch(file.name):
             skipped.setdefault("not data", []).append(file)
-        elif not is_token_file(file) and format_of(file) == "text" and is_binary(file):
+        elif not is_token_file(file) and format_of(file) == "text" and _is_binary(file):
             skipped.setdefault("not text", []).append(file)
         else:
             kept.append(file)
     return kept
+
+
+def _is_binary(path: Path) -> bool:
+    from torchtitan_like.data.readers.text import is_binary  # token files need no text reader
+
+    return is_binary(path)
 
 
 def _walk(path: Path, skipped: dict[str, list[Path]], above: tuple[Path, ...]) -> Iterator[Path]:

@@ -47,7 +47,7 @@ class _Window:
         return f"{self.path}, line {self._line(self.start)}"
 
     def peek(self) -> str:
-        """The next character that is not white space; nothing at the end of the file."""
+        """Return the next character that is not white space, or nothing at the file's end."""
         while True:
             self.start = self.end = _SPACE.match(self.text, self.end).end()  # type: ignore[union-attr]
             if self.start < len(self.text) or not self._extend():
@@ -59,7 +59,7 @@ class _Window:
         return found
 
     def value(self) -> Any:
-        """The value that `peek` found the start of."""
+        """Parse the value that `peek` found the start of."""
         while True:
             try:
                 value, self.end = _DECODER.raw_decode(self.text, self.start)

@@ -65,7 +65,7 @@ def csv_documents(path: Path, pieces: Iterator[str], field: str) -> Iterator[str
 
 
 def _note_swallowed_rows(path: Path, line: int, cell: str, delimiter: str, width: int) -> None:
-    """Many TSV files quote nothing, and there a text that starts with a quote runs on."""
+    """Warn of a TSV cell whose opening quote has taken in the rows after it."""
     if delimiter == "\t" and "\t" in cell and width > 1:
         _, *later = cell.split("\n")
         if later and all(each.count("\t") == width - 1 for each in later[:-1] or later):
@@ -76,7 +76,7 @@ def _note_swallowed_rows(path: Path, line: int, cell: str, delimiter: str, width
 
 
 def _find_header(head: list[str], field: str) -> tuple[int, str]:
-    """The header's index and delimiter. Without the field, the likeliest line, for the error."""
+    """Find the header's index and delimiter. If no line has the field, give the likeliest."""
     widest, likeliest = 0, (0, _NO_DELIMITER)
     for index, line in enumerate(head):
         splits = {
@@ -98,7 +98,7 @@ def _find_header(head: list[str], field: str) -> tuple[int, str]:
 
 
 def parquet_documents(path: Path, field: str) -> Iterator[tuple[str, float]]:
-    """Each document, and the share of the file that is read by then."""
+    """Yield each document, and the share of the file that is read by then."""
     try:
         import pyarrow
         import pyarrow.parquet

@@ -1,10 +1,12 @@
-"""From a file's bytes to text: compression, encoding and line ends, in constant memory."""
+"""Decompresses and decodes a file in constant memory."""
 
 import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
+import re
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
@@ -18,29 +20,25 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 MAX_RECORD_CHARS = 2**26
 _BLOCK_BYTES = 2**18
-_BOMS = {  # UTF-32's comes first, because UTF-16's is a prefix of it
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def chunks(path: Path, raw: BinaryIO) -> Iterator[str]:
-    """The text in `raw`, a bounded piece at a time, with every line end as \\n."""
-    line, decoder, encoding = 1, None, "utf-8"
+    """Decode the text in `raw`, a bounded piece at a time, with every line end as \\n."""
+    line, decoder = 1, None
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     try:
         stream = _decompressed(raw)
         while True:
             block = stream.read(_BLOCK_BYTES)
-            if decoder is None:
-                encoding = _encoding(path, block)
-                decoder = codecs.getincrementaldecoder(encoding.replace("-8", "-8-sig"))()
+            if is_first := decoder is None:
+                # Only with a byte-order mark: 16-bit token ids would pass for unmarked UTF-16.
+                encoding = re.sub(r".*-[lb]e", "utf-8", json.detect_encoding(block))
+                decoder = codecs.getincrementaldecoder(encoding)()
             if text := newlines.decode(decoder.decode(block, not block), not block):
+                if is_first:
+                    _check_is_text(path, text)
                 line += text.count("\n")
                 yield text
             if not block:
@@ -50,7 +48,7 @@ def chunks(path: Path, raw: BinaryIO) -> Iterator[str]:
         line += newlines.decode(good, True).count("\n")
         raise UserError(
             f"{path}, line {line}: byte 0x{error.object[error.start]:02X} is not valid "
-            f"{encoding.upper()}. Save the file as UTF-8, or convert it with iconv."
+            f"{error.encoding.upper()}. Save text as UTF-8, and unpack a zip or tar archive."
         ) from None
     except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         cause = "is cut off" if isinstance(error, EOFError) else f"is damaged ({error})"
@@ -60,7 +58,7 @@ def chunks(path: Path, raw: BinaryIO) -> Iterator[str]:
 
 
 def lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
-    """Lines with their \\n. Unlike str.splitlines, it does not split at U+2028 and its kin."""
+    """Yield lines with their \\n. Unlike str.splitlines, it does not split at U+2028."""
     held: list[str] = []
     number, size = 1, 0
     for piece in pieces:
@@ -86,12 +84,12 @@ def too_long(where: str) -> UserError:
 
 
 def is_binary(path: Path) -> bool:
-    """Whether this is plainly no text in any encoding: a picture, say."""
+    """Tell whether a file is plainly no text in any encoding: a picture, say."""
     with path.open("rb") as raw:
         if _decompressed(raw) is not raw:
             return False
         head = raw.read(8192)
-    return b"\0" in head and not head.startswith(tuple(_BOMS)) and not _unmarked_utf16(head)
+    return "\0" in head.decode(json.detect_encoding(head), "replace")
 
 
 def _decompressed(raw: BinaryIO) -> Any:
@@ -110,28 +108,13 @@ def _decompressed(raw: BinaryIO) -> Any:
     return raw
 
 
-def _encoding(path: Path, head: bytes) -> str:
-    for mark, encoding in _BOMS.items():
-        if head.startswith(mark):
-            return encoding
-    if head.startswith(b"version https://git-lfs.github.com/spec/"):
+def _check_is_text(path: Path, head: str) -> None:
+    if head.startswith("version https://git-lfs.github.com/spec/"):
         raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if head.startswith(b"PK\3\4") or head[257:263] in (b"ustar\0", b"ustar "):
-        raise UserError(
-            f"{path} is a zip or tar archive, or an Office file. Unpack it, or export it as text."
-        )
-    if _unmarked_utf16(head[:8192]):
-        raise UserError(f"{path} looks like UTF-16 with no byte-order mark. Save it as UTF-8.")
-    if b"\0" in head[:8192]:
-        line = head.count(b"\n", 0, head.index(b"\0")) + 1
+    if "\0" in head[:8192]:
+        line = head.count("\n", 0, head.index("\0")) + 1
         raise UserError(
             f"{path}, line {line}: there is a NUL byte, so this is not UTF-8 text. Save text as "
-            "UTF-8. Give tokens as .npy, or as Megatron's .bin with its .idx."
+            "UTF-8, and unpack a zip or tar archive. "
+            "Give tokens as .npy, or as Megatron's .bin with its .idx."
         )
-    return "utf-8"
-
-
-def _unmarked_utf16(head: bytes) -> bool:
-    """Mostly ASCII in UTF-16 has a NUL at every other byte, and next to none between."""
-    few, many = sorted((head[0::2].count(0), head[1::2].count(0)))
-    return many > len(head) / 4 and few <= many / 50

@@ -91,7 +91,7 @@ class HuggingFace(Tokenizer):
 def _special_id(
     role: str, ids: dict[str, int], companions: dict[str, bytes], *usual: str
 ) -> int | None:
-    """tokenizer.json does not say which token has this role. The files beside it do."""
+    """Find the token with this role in the files beside tokenizer.json, which does not say."""
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
         try:
             token = json.loads(companions.get(name, b"{}")).get(role)
@@ -151,7 +151,7 @@ def tokenizer_file_in(folder: Path) -> Path | None:
 
 
 def load_tokenizer(path: str | Path | None) -> Tokenizer:
-    """The tokenizer in this file or folder, of the kind that its content shows. None is bytes."""
+    """Load the tokenizer in this file or folder, whatever its kind. None gives bytes."""
     if path is None:
         return Bytes()
     path = Path(os.path.expanduser(path))

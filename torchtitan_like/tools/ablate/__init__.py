@@ -96,7 +96,7 @@ def _write(study: Study, results: list[Result], output: Path) -> None:
 
 @contextmanager
 def _holding(output: Path) -> Iterator[None]:
-    """Two studies at once would spoil each other's timings, and their files."""
+    """Lock the output folder, since two studies would spoil each other's timings and files."""
     path = output / "runs" / "study.lock"
     with writing(output):
         theirs = [n for n in ("results.csv", "report.md", *_PLOTS) if (output / n).exists()]

@@ -49,7 +49,7 @@ Counts = dict[str, dict[str, list[int]]]  # axis -> op -> [calls, bytes]
 
 @contextmanager
 def counting(world: World) -> Iterator[Counts]:
-    """This rank's collectives inside the block. Scalars, and other groups, are "other"."""
+    """Count this rank's collectives inside the block. Scalars and other groups are "other"."""
     meshes = {
         "fsdp": world.fsdp["fsdp"],
         "replicate": world.fsdp["dp_replicate"],

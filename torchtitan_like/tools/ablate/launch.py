@@ -8,14 +8,19 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import psutil
+import tomli
+import tomli_w
 
 from torchtitan_like.config import to_toml
-from torchtitan_like.errors import writing
+from torchtitan_like.config.schema import DEFAULTS
+from torchtitan_like.config.sources import dotted, read_toml
+from torchtitan_like.config.values import as_toml
+from torchtitan_like.errors import UserError, writing
 from torchtitan_like.tools.ablate.study import Options, Variant
 from torchtitan_like.tools.processes import trainer_environment
 
@@ -32,16 +37,33 @@ class Outcome:
 
 
 def folder_of(variant: Variant, options: Options, output: Path) -> Path:
-    """Named by the whole job, so that a changed one runs again and the old run is kept."""
+    """Name the folder after the whole job, so a changed job runs again and the old run is kept.
+
+    A run from before some key existed is the same job, as long as that key has its default.
+    """
     assert variant.config is not None
-    job = to_toml(replace(variant.config, job=replace(variant.config.job, dump_folder="")))
-    digest = hashlib.sha256(f"{variant.name}\n{options.cpu}\n{job}".encode()).hexdigest()
-    words = re.findall("[a-z0-9]+", variant.name.lower())
-    return output / "runs" / "-".join(filter(None, ["-".join(words)[:60], digest[:10]]))
+
+    def named_after(table: dict[str, Any]) -> Path:
+        job = tomli_w.dumps(table | {"job": table["job"] | {"dump_folder": ""}})
+        digest = hashlib.sha256(f"{variant.name}\n{options.cpu}\n{job}".encode()).hexdigest()
+        words = re.findall("[a-z0-9]+", variant.name.lower())
+        return output / "runs" / "-".join(filter(None, ["-".join(words)[:60], digest[:10]]))
+
+    def settings(table: dict[str, Any]) -> dict[str, str]:
+        values = DEFAULTS | dotted(table, "a config") | {"job.dump_folder": ""}
+        return {name: as_toml(value) for name, value in values.items()}
+
+    ours = tomli.loads(to_toml(variant.config))
+    for path in sorted(output.glob("runs/*/config.toml")):
+        with suppress(UserError, KeyError):
+            theirs = read_toml(path)
+            if named_after(theirs) == path.parent and settings(theirs) == settings(ours):
+                return path.parent
+    return named_after(ours)
 
 
 def read_finished(variant: Variant, folder: Path) -> Outcome | None:
-    """collectives.json is the last thing that a run writes."""
+    """Read a run that has finished, as its last file, collectives.json, shows."""
     assert variant.config is not None
     try:
         facts = json.loads((folder / "collectives.json").read_bytes())
@@ -80,7 +102,7 @@ def run_variant(variant: Variant, options: Options, folder: Path) -> Outcome:
 
 
 def run_within(command: list[str], env: dict[str, str], output: Any, seconds: float) -> int | None:
-    """The exit status, or None after `seconds`. However this ends, none of its processes is left.
+    """Run a command and return its status, or None after `seconds`. It leaves no process behind.
 
     torchrun gives each rank a session of its own, so no process group holds them all.
     """
@@ -118,7 +140,7 @@ def _end(family: set[psutil.Process]) -> None:
 
 
 def failure_reason(log_text: str, status: int | None) -> str:
-    """The trainer's own message, or else a rank's exception, or else the signal that ended it."""
+    """Find the trainer's own message, or else a rank's exception, or else the fatal signal."""
     patterns = (
         r"^error: (.+)",
         r"^(?:\[rank\d+\]: )?((?!\S*ChildFailedError)[\w.]+(?:Error|Exception)\b.*)",

@@ -131,14 +131,14 @@ def _overrides(result: Result) -> str:
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"
     return value
 
 
 def _plain(text: str) -> str:
-    """As one line that Markdown shows as it is. An underscore within a word needs no escape."""
+    """Escape text into one line that Markdown shows as it is."""
     special = r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])|^[#+-](?=.)|(?<=^\d)[.)](?= )"
     return re.sub(special, r"\\\g<0>", " ".join(text.split()))
 

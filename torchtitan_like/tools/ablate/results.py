@@ -86,7 +86,7 @@ def _real_steps(variant: Variant, outcome: Outcome) -> list[dict]:
 
 
 def _gap(ours: float | None, theirs: float | None, unit: float | None) -> float:
-    """metrics.jsonl has null for a value that was not finite."""
+    """Measure the gap between two values. None stands for one that was not finite."""
     if ours is None or theirs is None:
         return math.inf
     return abs(ours - theirs) / (unit or 1)

@@ -11,10 +11,19 @@ from typing import Any
 
 from torchtitan_like.config import Config, load_config
 from torchtitan_like.config.keys import Key, key, keys_of
-from torchtitan_like.config.load import ACCEPTED, KEYS, SECTIONS, as_flags
-from torchtitan_like.config.sources import SHIPPED_CONFIGS, Setting, dotted, find_config, read_flags
-from torchtitan_like.config.toml_file import read_toml, shorten
+from torchtitan_like.config.load import as_flags
+from torchtitan_like.config.schema import KEYS
+from torchtitan_like.config.sources import (
+    SHIPPED_CONFIGS,
+    Setting,
+    dotted,
+    find_config,
+    read_flags,
+    read_toml,
+    shorten,
+)
 from torchtitan_like.config.torchtitan import present_name
+from torchtitan_like.config.torchtitan.keys import ACCEPTED, SECTIONS
 from torchtitan_like.config.values import typed_value
 from torchtitan_like.errors import UserError, did_you_mean
 from torchtitan_like.estimate.advice import Changes
@@ -70,7 +79,7 @@ class Study:
 
 
 def read_study(name: str, words: list[str]) -> Study:
-    """`words` are flags of the trainer's, which win over the study's [settings]."""
+    """Read a study. `words` are flags of the trainer's, which win over its [settings]."""
     path = _find(name)
     table = read_toml(path)
     shared = _changes(_flat(table.pop("settings", {}), f"[settings] of {path}"), str(path))
@@ -214,7 +223,7 @@ def _cross(
 def _with_jobs(
     variants: list[Variant], common: list[str], baseline: str, options: Options
 ) -> list[Variant]:
-    """Each at the baseline's global batch, or at the first legal variant's."""
+    """Resolve each variant's config, at the global batch of the baseline or the first legal one."""
     ordered = sorted(variants, key=lambda variant: variant.name != baseline)
     jobs = (_with_job(variant, common).config for variant in ordered)
     first, level = next(filter(None, jobs), None), log.level

@@ -137,7 +137,7 @@ def _peer(config: Config) -> str | None:
 def _run(
     workload: str, trainer: str, module: str, flags: list[str], warm_up: int, folder: Path
 ) -> Result:
-    """Each run has a process of its own, so that none inherits another's memory or caches."""
+    """Run one variant in its own process, so that it inherits no memory or caches."""
     command = [sys.executable, "-m", module, *flags, f"--job.dump_folder={folder}"]
     log.info(f"running {trainer} on {workload}")
     with writing(folder):

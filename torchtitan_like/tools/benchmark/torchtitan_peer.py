@@ -90,7 +90,7 @@ def _flags(config: Config, folder: Path) -> list[str]:
 
 
 def _write_assets(folder: Path) -> None:
-    """A tokenizer of single bytes, and the standard library's source as JSON lines."""
+    """Write a tokenizer of single bytes, and the standard library's source as JSON lines."""
     (folder / "tokenizer").mkdir(exist_ok=True)
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<s>", "</s>"]
     tokenizer = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, []))

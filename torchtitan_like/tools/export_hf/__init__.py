@@ -106,7 +106,7 @@ def _write_weights(trained: Trained, folder: Path, dtype: str, file_bytes: int) 
 def _write_safetensors(
     trained: Trained, path: Path, sizes: dict[str, int], dtype: str, progress: tqdm
 ) -> None:
-    """A block of rows at a time. The library's writer wants a whole file's tensors in memory."""
+    """Write a block of rows at a time. The library's writer needs the whole file in memory."""
     names, shapes, end = their_names(trained.model.n_layers), trained.shapes, 0
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     for name, size in sizes.items():

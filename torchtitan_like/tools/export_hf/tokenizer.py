@@ -22,7 +22,7 @@ _LETTERS = {byte: chr(256 + n) for n, byte in enumerate([*range(0x21), *range(0x
 
 
 def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """The tokenizer's own files, and beside them those that AutoTokenizer reads."""
+    """Write the tokenizer's own files, and beside them those that AutoTokenizer reads."""
     tokenizer.save(folder)
     content = (folder / tokenizer.file_name).read_bytes()
     if tokenizer.kind == "huggingface":
@@ -75,7 +75,7 @@ def _starting_with(name: str, id: int | None) -> Spec:
 
 
 def _bpe(names: Sequence[str], best_first: Sequence[str], **options: Any) -> Spec:
-    """Both libraries join the neighbours that make the best token, so every split is a merge."""
+    """Build a BPE model from ranked tokens, with a merge for every split of a token in two."""
     known = set(best_first)
     splits = ([name[:at], name[at:]] for name in best_first for at in range(1, len(name)))
     merges = [pair for pair in splits if pair[0] in known and pair[1] in known]
@@ -120,7 +120,7 @@ def _tiktoken(content: bytes) -> Spec:
 
 
 def _sentencepiece(content: bytes) -> Spec:
-    """The numbers are those of the fields in sentencepiece_model.proto."""
+    """Convert a SentencePiece model. The field numbers are sentencepiece_model.proto's."""
     model = _fields(content)
     trainer, normalizer = (_last(b"".join(model[number])) for number in (2, 3))
     pieces = [_last(piece) for piece in model[1]]
@@ -169,7 +169,7 @@ def _last(message: bytes) -> dict[int, Any]:
 
 
 def _fields(message: bytes) -> dict[int, list[Any]]:
-    """A protocol buffer's values by field number. This spares users the protobuf package."""
+    """Parse a protocol buffer by field number, which spares users the protobuf package."""
     fields: dict[int, list[Any]] = defaultdict(list)
     at = 0
 

@@ -17,9 +17,10 @@ from torchtitan_like.config.torchtitan import MICROBATCHES, present_name
 from torchtitan_like.errors import UserError, did_you_mean
 from torchtitan_like.estimate import GIB, parameter_count, usable_memory
 from torchtitan_like.estimate.advice import Changes, changed
-from torchtitan_like.estimate.constants import GPUS, HOST_LINK, find_gpu
+from torchtitan_like.estimate.constants import GPUS, find_gpu
 from torchtitan_like.tools.plan import search as keys
 from torchtitan_like.tools.plan import show
+from torchtitan_like.tools.plan.constants import HOST_LINK
 from torchtitan_like.tools.plan.search import Layout, Search, find_layouts
 from torchtitan_like.tools.plan.speed import Cluster
 
@@ -128,7 +129,7 @@ def _cluster(options: argparse.Namespace, job: Config) -> Cluster:
 
 
 def _job(written: Config, gpus: int) -> Config:
-    """The job, even if the layout that it comes with is for another number of GPUs."""
+    """Load the job, even if its layout is for another number of GPUs."""
     with suppress(UserError):
         return changed(written, {}, gpus)
     plain: Changes = {name: 1 for name in (keys.REPLICATE, keys.TP, keys.CP, keys.PP)}
@@ -139,7 +140,7 @@ def _job(written: Config, gpus: int) -> Config:
 
 
 def _held(written: Config, words: list[str]) -> Changes:
-    """The parts of the layout that flags set, also under one of torchtitan's older names."""
+    """Find the layout's keys that flags set, also under torchtitan's older names."""
     names = [present_name(flag) for flag in read_flags(words)]
     if MICROBATCHES in names:  # the flags to paste would contradict it
         raise UserError(

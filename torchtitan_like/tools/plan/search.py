@@ -67,7 +67,7 @@ class Search:
 
 
 def find_layouts(search: Search) -> list[Layout]:
-    """Those that fit, fastest first, and then the others by how much they are over."""
+    """List the layouts that fit, fastest first, and then the others by their excess."""
     layouts: list[Layout] = []
     refusals: Counter[str] = Counter()
     for degrees in _degrees(search):
@@ -136,7 +136,7 @@ def _batches(search: Search, degrees: Changes) -> Iterator[Changes]:
 
 
 def _ways_to_save_memory(search: Search, changes: Changes) -> list[Layout]:
-    """With each kind of recompute, and with offload where it does not fit without."""
+    """Try a layout with each kind of recompute, and with offload if it does not fit without."""
     job = search.job
     fuses = changes[TP] > 1 and search.cluster.node_size % changes[TP] == 0
     changes = changes | {"training.global_batch_size": job.training.global_batch_size}

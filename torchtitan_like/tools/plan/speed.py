@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from torchtitan_like.config import Config
-from torchtitan_like.estimate import constants
 from torchtitan_like.estimate.constants import Gpu
 from torchtitan_like.estimate.memory import STATE_BYTES, chunk_bytes, fit_recompute, offload_share
 from torchtitan_like.estimate.rank_plan import (
@@ -13,6 +12,7 @@ from torchtitan_like.estimate.rank_plan import (
     gpu_itemsize,
     plan_rank,
 )
+from torchtitan_like.tools.plan import constants
 from torchtitan_like.tools.plan.traffic import AXES, Transfer, bytes_by_axis, traffic
 
 
@@ -143,7 +143,7 @@ def _attention(share: RankPlan, gpu: Gpu) -> float:
 
 
 def _seconds_on_wire(transfer: Transfer, config: Config, cluster: Cluster) -> float:
-    """As a ring, which crosses between nodes on the network links of all its ranks there."""
+    """Time a collective as a ring, which leaves a node on the links of all its ranks there."""
     layout = config.parallelism
     tp, cp = layout.tensor_parallel_degree, layout.context_parallel_degree
     shards = layout.data_parallel_shard_degree * cp

@@ -20,7 +20,7 @@ class Transfer(NamedTuple):
 
 
 def traffic(share: RankPlan) -> list[Transfer]:
-    """All but the few scalars that a step sums over the whole world."""
+    """List a step's transfers, but for the few scalars that it sums over all ranks."""
     transfers = (*_data(share), *_tensor(share), *_context(share), *_pipeline(share))
     return [transfer for transfer in transfers if transfer.calls]
 
@@ -102,7 +102,7 @@ def _tensor(share: RankPlan) -> Iterator[Transfer]:
 
 
 def _block_collectives(share: RankPlan, kind: BlockKind) -> list[tuple[str, int, int]]:
-    """(op, calls, bytes of a value) for one microbatch."""
+    """List a block's collectives for one microbatch, as (op, calls, bytes of a value)."""
     config, size = share.config, share.itemsize
     # torch's recomputation stops at the last tensor that the backward needs, before the last sum.
     sums_again = kind.recomputed * (2 if share.te else 1)

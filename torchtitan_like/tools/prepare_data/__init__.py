@@ -10,7 +10,6 @@ from pathlib import Path
 from torchtitan_like.config.schema import Data
 from torchtitan_like.data.prepare.cache import file_states
 from torchtitan_like.data.prepare.writer import Job, check_folder, prepare
-from torchtitan_like.data.readers import hub
 from torchtitan_like.data.readers.documents import Input, file_inputs
 from torchtitan_like.data.readers.find import find_files
 from torchtitan_like.data.readers.token_files import is_token_file
@@ -19,6 +18,7 @@ from torchtitan_like.data.store import digest
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 from torchtitan_like.tools.arguments import Parser
+from torchtitan_like.tools.prepare_data import hub
 from torchtitan_like.tools.prepare_data.train_tokenizer import train_tokenizer
 
 
@@ -55,7 +55,7 @@ def main(argv: list[str]) -> None:
 
 
 def _inputs(names: list[str], field: str | None) -> tuple[list[Input], str, list[str]]:
-    """The files and then the streams, a hash that tells them from others, and what was skipped."""
+    """Return the inputs (files first, then streams), a hash of them, and what was skipped."""
     streams = [name for name in names if name.startswith(hub.PREFIX)]
     inputs = [hub.hub_input(name, field) for name in streams]
     patterns = [name for name in names if name not in streams]

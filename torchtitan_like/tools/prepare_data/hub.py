@@ -3,15 +3,10 @@
 from collections.abc import Iterator
 from functools import partial
 
-from torchtitan_like.data.readers.documents import Input, Part
+from torchtitan_like.data.prepare.advice import PREFIX
+from torchtitan_like.data.readers.documents import Input, Part, StreamBroke
 from torchtitan_like.data.readers.fields import DEFAULT_FIELD, BadRecord, as_text, field_index
 from torchtitan_like.errors import UserError
-
-PREFIX = "hf:"
-
-
-class StreamBroke(UserError):
-    """The input may well be sound, so what was read from it is worth keeping."""
 
 
 def hub_input(spec: str, field: str | None) -> Input:

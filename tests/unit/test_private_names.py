@@ -1,0 +1,84 @@
+"""Each private name of torch's and torchao's that the trainer relies on still exists.
+
+Most are used only on a GPU, or would stop having an effect without any error.
+"""
+
+import ast
+import importlib
+import inspect
+import pkgutil
+import re
+
+import pytest
+import torch
+from torch.distributed.pipelining import PipelineStage
+
+from tests.support import ROOT
+from torchtitan_like.parallel.pipeline import _Runner
+
+PACKAGE = ROOT / "torchtitan_like"
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): path.read_text()
+    for path in PACKAGE.rglob("*.py")
+    if not re.search(r"/te_|_peer", path.as_posix())  # these import packages that need a GPU
+}
+LIBRARIES = ("torch", "torchao", "torchdata")
+
+
+def used_names(source):
+    """Yield what a source imports from the libraries, and each dotted name that starts with torch."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] in LIBRARIES:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute) and re.fullmatch(r"torch[\w.]+", ast.unparse(node)):
+            yield ast.unparse(node)
+
+
+def exists(name):
+    try:
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def test_every_name_resolves():
+    pytest.importorskip("torchao")
+    names = {name for source in SOURCES.values() for name in used_names(source)}
+    assert {"torch._scaled_mm", "torch.cuda.memory._dump_snapshot"} <= names
+    assert not exists("torch._no_such_name")
+    assert [name for name in names if not exists(name)] == []
+
+
+def test_every_inductor_option_is_known():
+    pytest.importorskip("torchao")
+    modules = [name for name, source in SOURCES.items() if "\n_INDUCTOR" in source]
+    assert (
+        len(modules) == sum("options=" in s and "torch.compile(" in s for s in SOURCES.values()) + 1
+    )
+    for name in modules:
+        torch.compile(torch.sin, options=importlib.import_module(name)._INDUCTOR)
+    with pytest.raises(RuntimeError, match="Unexpected optimization option"):
+        torch.compile(torch.sin, options={"no_such_option": True})
+
+
+def test_every_overridden_method_of_a_pipeline_stage_is_still_called():
+    import torch.distributed.pipelining.schedules as schedules
+
+    theirs = inspect.getsource(schedules) + inspect.getsource(inspect.getmodule(PipelineStage))
+    ours = {name for name, value in vars(_Runner).items() if callable(value)} - {"__init__"}
+    if torch.__version__ < "2.13":
+        ours.remove("_warmup_backward_result")
+    assert [name for name in ours if f".{name}(" not in theirs] == []
+    assert "self.fwd_cache[" in theirs
+
+
+def test_the_attributes_that_are_read_from_objects():
+    from torch.distributed.tensor import DTensor
+    from torchdata.nodes import IterableWrapper, Prefetcher
+
+    assert "_local_tensor" in DTensor.__slots__
+    assert torch.zeros(1).add_(1)._version == 1
+    node = Prefetcher(IterableWrapper([1]), 1)
+    node.reset()
+    node._it._shutdown()

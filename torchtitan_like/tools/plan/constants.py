@@ -1,0 +1,34 @@
+"""The rates behind the planner's estimates of time: the numbers to tune.
+
+"Measured" is on one H100 80GB HBM3 at 700 W, with torch 2.11 and Transformer Engine 2.21.
+"""
+
+# Sustained rates, as shares of the datasheet's dense BF16 rate. Measured.
+BF16_MATMUL = 692 / 989
+FP8_MATMUL = 1260 / 989
+ATTENTION = 434 / 989  # cuDNN's, counting the causal half, and a backward as two forwards
+FLASH_ATTENTION = 260 / 989  # what the native block calls under context parallelism
+
+# What a block does besides matmuls and attention, in passes over its activations. Fitted to the
+# measured time of a Llama 8B block, but for the two eager ones, which are assumed.
+PASSES = {
+    "eager": 10.0,
+    "compiled": 3.8,
+    "torchao-eager": 45.0,
+    "torchao": 8.7,
+    "te": 4.2,
+    "delayed": 5.9,
+    "current": 7.6,
+    "block": 12.0,
+}
+HOST_LINK = 38e9  # bytes/s each way at once. Measured, on machines that gave from 26 to 46.
+HOST_ADAM = 4.6e9  # parameters/s of a node's CPUs. Measured on 16 cores.
+BLOCK_LAUNCH_SECONDS = 4e-3  # the host's, for a compiled block both ways. Measured under TP.
+
+# All assumed.
+FP32_MATMUL = 0.05  # of the BF16 rate: fp32 does not use the tensor cores
+MEMORY_EFFICIENCY = 0.9  # of the datasheet's bandwidth
+LINK_EFFICIENCY = 0.75  # of a link's nominal speed
+HOP_SECONDS = {"node": 1e-6, "network": 5e-6}  # for each rank of a ring
+COLLECTIVE_SECONDS = 10e-6  # to start one
+ASYNC_TP_HIDES = 0.5  # of tensor parallelism's time on the wire
