@@ -26,7 +26,7 @@ LIBRARIES = ("torch", "torchao", "torchdata")
 
 
 def used_names(source):
-    """Yield what a source imports from the libraries, and each dotted name that starts with torch."""
+    """Yield what a source imports from the libraries, and each name that starts `torch.`."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] in LIBRARIES:
             yield from (f"{node.module}.{alias.name}" for alias in node.names)

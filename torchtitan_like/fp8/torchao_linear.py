@@ -20,9 +20,9 @@ from torchtitan_like.cluster.shards import local
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.model import Llama
+from torchtitan_like.parallel.tensor import TpRegion, local_bias
 
 _INDUCTOR = {"triton.mix_order_reduction": False}
-from torchtitan_like.parallel.tensor import TpRegion, local_bias
 
 
 class _Linear(Float8Linear):
