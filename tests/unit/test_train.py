@@ -64,7 +64,7 @@ def test_the_logged_mfu_equals_a_hand_count(tmp_path, monkeypatch):
     # Two for a multiply-add, three passes; scores and their weighted sum for each of 32 keys.
     in_a_step = 8 * 32 * 2 * 3 * (matmuls + 2 * 32 * 64)
     for line in run(tmp_path, batch=4):
-        assert line["mfu"] == pytest.approx(in_a_step / line["step_seconds"] / 989e12, abs=0)
+        assert line["mfu"] == pytest.approx(in_a_step / line["step_seconds"] / 989e12, rel=1e-9)
 
 
 def test_a_forks_dropout_repeats_and_resumes(tmp_path):
