@@ -23,8 +23,9 @@ from torchtitan_like.cluster.machine import compute_dtype
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.config.stages import plan_stages
-from torchtitan_like.errors import UserError, exit_on_user_error
-from torchtitan_like.log import log
+from torchtitan_like.data import Batch
+from torchtitan_like.errors import exit_on_user_error
+from torchtitan_like.log import heartbeat, log
 from torchtitan_like.model import Llama
 from torchtitan_like.model.loss import make_loss
 from torchtitan_like.optim import Optimizer, Weight, learning_rate, make_weights
@@ -34,11 +35,13 @@ from torchtitan_like.parallel.fsdp import apply_fsdp
 from torchtitan_like.parallel.pipeline import cut_to_stage
 from torchtitan_like.parallel.recompute import apply_recompute
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
+from torchtitan_like.runtime.divergence import diverged
 from torchtitan_like.runtime.memory import fit_recompute, offload_share
-from torchtitan_like.runtime.metrics import open_metrics
+from torchtitan_like.runtime.metrics import Metrics, open_metrics
 from torchtitan_like.runtime.profiling import open_profiler
 from torchtitan_like.runtime.run import join_to_build, make_reproducible, open_run
 from torchtitan_like.runtime.step import Step, make_step
+from torchtitan_like.runtime.validation import Validator, warm_up
 
 
 @dataclass(frozen=True)
@@ -94,61 +97,83 @@ def build(config: Config, world: World | None = None) -> Trainer:
 
 def train(config: Config) -> Trainer:
     """Run the job to its last step, and return the trained model."""
-    training, validation = config.training, config.validation
+    training = config.training
     with open_run(config) as run:
-        world = run.world
+        world, saver, history = run.world, run.saver, run.start.history
         trainer = build(config, world)
         start, samples_consumed, skipped = run.start.load(trainer)
         with (
             closing(run.corpus.batches(samples_consumed, world.dp_rank, world.dp_size)) as batches,
-            open_metrics(config, world, start) as metrics,
+            open_metrics(config, world, start, history) as metrics,
             open_profiler(config.profiling, run.folder, world, start) as profile_step,
         ):
+            trainer.step.flags = lambda: [saver.has_news(), *metrics.memory_flags()]
+            validator = Validator(trainer.step, run, config, metrics)
+            warm_up(trainer.step, trainer.extras, run, config, start)
+            validator.start()
             for step in range(start + 1, training.steps + 1):
-                make_reproducible(config, world, step)
-                step_loss = trainer.step.forward_backward(next(batches))
+                heartbeat.step, batch = step, next(batches)
                 samples_consumed += training.global_batch_size
-                # The step's one wait for the device. Both values are the same on every rank.
-                loss, norm = torch.stack([step_loss, trainer.optimizer.grad_norm()]).tolist()
+                report: dict[str, float] = {}
+                any_news = True  # with no all-reduce to carry the flag, the saver has to ask
+                if step not in training.skip_steps:
+                    make_reproducible(config, world, step)
+                    report, any_news = _train_on(batch, step, trainer, config, metrics)
+                    skipped = 0 if _is_finite(report) or world.fake else skipped + 1
 
-                lr = learning_rate(step, config.optimizer.lr, config.lr_scheduler, training.steps)
-                if math.isfinite(loss + norm) or world.fake:
-                    trainer.optimizer.step(lr, norm, training.max_norm)
-                    skipped = 0
-                else:
-                    log.warning(f"skipped step {step}: loss {loss:g}, gradient norm {norm:g}")
-                    skipped += 1
-                trainer.optimizer.zero_grad()
-
-                report = {"loss": loss, "grad_norm": norm, "lr": lr}
-                if run.held_out and (step % validation.freq == 0 or step == training.steps):
+                validates = config.validates(step)
+                if validates:
                     trainer.optimizer.wait()  # the update is on the clock
-                    with metrics.paused():
-                        size = config.validation_local_batch_size
-                        held_out = run.held_out.batches(size, world.dp_rank, world.dp_size)
-                        report["val_loss"] = trainer.step.evaluate(held_out)
-                if metrics.is_due(step) or "val_loss" in report or skipped:
-                    metrics.log(step, **report, **run.saver.timings())
+                if metrics.is_due(step) or validates or skipped:
+                    metrics.measure(step, **report, **saver.timings())
+                if not validates or skipped >= training.max_skipped_steps:
+                    metrics.write()
                 if skipped >= training.max_skipped_steps:
-                    raise UserError(
-                        f"The loss or gradient was not finite in {skipped} step(s) in a row, up to "
-                        f"step {step} (training.max_skipped_steps). None was applied. Lower "
-                        "optimizer.lr, warm up for longer, or check the data and the hardware."
-                    )
-                if run.saver.is_due(step):
+                    raise diverged(saver, step, skipped)
+                if saver.is_due(step, any_news):  # first, so a failed validation loses no steps
                     trainer.optimizer.wait()
                     with metrics.paused():
-                        run.saver.save(trainer, Progress(step, samples_consumed, skipped))
-                    if run.saver.stopping:
-                        break
+                        saver.save(trainer, Progress(step, samples_consumed, skipped))
+                if saver.stopping and step < training.steps:
+                    break
+                if validates:
+                    validator.run()
 
                 profile_step()
-                if step == start + 1:
+                if report:
                     world.set_timeout(config.comm.train_timeout_seconds)
                 if step == start + 1 or step % training.gc_freq == 0:
                     gc.collect(1)
+            else:
+                if skipped:
+                    raise diverged(saver, training.steps, skipped)
         trainer.optimizer.wait()
     return trainer
+
+
+def _train_on(
+    batch: Batch, step: int, trainer: Trainer, config: Config, metrics: Metrics
+) -> tuple[dict[str, float], bool]:
+    """Take a step. Return its report, and whether any rank has news for the saver."""
+    training, optimizer = config.training, trainer.optimizer
+    values = torch.stack([trainer.step.forward_backward(batch), optimizer.grad_norm()])
+    # The step's one wait for the device. All of these are the same on every rank.
+    loss, norm, news, *memory = torch.cat([values, trainer.step.summed_flags]).tolist()
+    lr = learning_rate(step, config.optimizer.lr, config.lr_scheduler, training.steps)
+    report = {"loss": loss, "grad_norm": norm, "lr": lr}
+    metrics.add(step, loss, norm, max(memory))
+    if config.metrics.layer_norms and (metrics.is_due(step) or not _is_finite(report)):
+        report |= optimizer.layer_norms()
+    if _is_finite(report) or trainer.step.world.fake:
+        optimizer.step(lr, norm, training.max_norm)
+    else:
+        log.warning(f"skipped step {step}: loss {loss:g}, gradient norm {norm:g}")
+    optimizer.zero_grad()
+    return report, news > 0
+
+
+def _is_finite(report: dict[str, float]) -> bool:
+    return math.isfinite(report["loss"] + report["grad_norm"])
 
 
 if __name__ == "__main__":

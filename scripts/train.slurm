@@ -3,13 +3,16 @@
 #
 #   CONFIG_FILE=llama_70b.toml sbatch --nodes 8 scripts/train.slurm [--section.key value ...]
 #
-# Five minutes before the time limit the ranks save and stop. Submit the same command to go on.
+# Half an hour before the time limit the ranks finish their step, save and stop. Submit the same
+# command to go on. A small or short job needs less: sbatch --signal B:USR1@300 ...
 #SBATCH --job-name=torchtitan_like
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
-#SBATCH --signal=TERM@300
+#SBATCH --mem=0
+#SBATCH --signal=B:USR1@1800
 #SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
 ROOT="$SLURM_SUBMIT_DIR" # Slurm runs a copy of this file, so its own path says nothing
 source "$ROOT/scripts/environment.sh"
@@ -17,12 +20,26 @@ use_environment
 
 nodes=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))
 export PYTORCH_ALLOC_CONF="${PYTORCH_ALLOC_CONF:-expandable_segments:True}"
-# torchrun gives the ranks this long to save after a signal. Before torch 2.13 it is always 30 s.
+# After scancel or a preemption, torchrun gives the ranks this long to save, if Slurm does. Before
+# torch 2.13 it is always 30 s.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-280}"
+
+# The warning of the time limit goes past torchrun, which would not wait for a long save, straight
+# to the ranks on this node. They tell the others.
+pid_file="${TMPDIR:-/tmp}/torchrun-$SLURM_JOB_ID.pid"
+trap 'pkill -USR1 -P "$(cat "$pid_file")" || true' USR1
+trap 'rm -f "$pid_file"' EXIT
+
 # A restart after a failed rank resumes from the last checkpoint.
-exec srun "$PYTHON" -m torch.distributed.run \
+srun --kill-on-bad-exit=1 bash -c 'echo $$ > "$0"; exec "$@"' "$pid_file" \
+    "$PYTHON" -m torch.distributed.run \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc_per_node "${NGPU:-gpu}" \
     --rdzv_backend c10d --rdzv_id "$SLURM_JOB_ID" \
     --rdzv_endpoint "${nodes[0]}:${MASTER_PORT:-29500}" --max_restarts "${MAX_RESTARTS:-3}" \
     --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
-    "$ROOT/train.py" --job.config_file "${CONFIG_FILE:?name a config in CONFIG_FILE}" "$@"
+    "$ROOT/train.py" --job.config_file "${CONFIG_FILE:?name a config in CONFIG_FILE}" "$@" &
+step=$!
+trap : TERM # srun gets its own, and this script must outlive it
+# A signal ends a wait early.
+while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
+wait "$step"

@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint
 import torch.distributed.fsdp
 import torch.distributed.pipelining
-import torch.distributed.run
+import torch.distributed.launcher.api
 import torchdata.nodes  # noqa: F401
 
 # The first compilation in a process spends seconds on imports and on tables of torch's functions.

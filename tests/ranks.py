@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import pkgutil
+import socket
 import sys
 import time
 import traceback
@@ -80,7 +81,8 @@ def run_case(case):
     return saved | {"notes": notes}
 
 
-def run_rank(rank, ranks, folder):
+def run_rank(rank, ranks, folder, server):
+    port, listening = server.getsockname()[1], None if rank else server.fileno()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     torch.set_num_threads(1)
     if not torch.cuda.is_available():
@@ -92,7 +94,7 @@ def run_rank(rank, ranks, folder):
     share_worlds()
     dist.init_process_group(
         "nccl" if torch.cuda.is_available() else "gloo",
-        init_method=f"file://{folder}/store",
+        store=dist.TCPStore("127.0.0.1", port, ranks, rank == 0, master_listen_fd=listening),
         rank=rank,
         world_size=ranks,
         timeout=timedelta(seconds=180),
@@ -109,11 +111,13 @@ def run_rank(rank, ranks, folder):
 
 
 def main(ranks, folder, timeout):
-    (folder / "store").unlink(missing_ok=True)
+    server = socket.create_server(("127.0.0.1", 0))
     gc.freeze()  # or each rank's collections would go through all of torch, and copy its pages
     gc.enable()
     fork = multiprocessing.get_context("fork")
-    processes = [fork.Process(target=run_rank, args=(rank, ranks, folder)) for rank in range(ranks)]
+    processes = [
+        fork.Process(target=run_rank, args=(rank, ranks, folder, server)) for rank in range(ranks)
+    ]
     for process in processes:
         process.start()
     deadline = time.monotonic() + timeout

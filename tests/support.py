@@ -105,9 +105,15 @@ def run_python(*arguments, env=None, cwd=ROOT, timeout=240, cold=False):
         return subprocess.CompletedProcess(command, process.exitcode, *texts)
 
 
-def torchrun(ranks, *arguments, **options):
+def torchrun_arguments(ranks, *arguments, cold=False):
+    """Unless they are `cold`, torchrun forks the ranks, which then need not import torch."""
+    forks = [] if cold else ["--run-path", "--start-method=fork"]
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
-    return run_python(*launcher, *arguments, **options)
+    return [*launcher, *forks, *arguments]
+
+
+def torchrun(ranks, *arguments, cold=False, **options):
+    return run_python(*torchrun_arguments(ranks, *arguments, cold=cold), **options)
 
 
 @dataclass

@@ -33,6 +33,18 @@ def start_logging() -> None:
     log.setLevel(logging.INFO if rank in ranks else logging.ERROR)
 
 
+class _Heartbeat:
+    """Lets the watchdog tell slow work from a stall. Long loops call `tick` as they go."""
+
+    step = ticks = 0
+
+    def tick(self) -> None:
+        self.ticks += 1
+
+
+heartbeat = _Heartbeat()
+
+
 class SlowWork:
     """Says how far some work has come, every ten seconds. Quick work says nothing."""
 
@@ -40,6 +52,7 @@ class SlowWork:
         self.what, self.total, self.last_time = what, total, time.monotonic()
 
     def show(self, done: int) -> None:
+        heartbeat.tick()
         if time.monotonic() - self.last_time > 10:
             self.last_time = time.monotonic()
             log.info(f"{self.what}: {done / self.total:.0%}")

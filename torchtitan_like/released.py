@@ -1,4 +1,4 @@
-"""Keeps the import paths and names of earlier releases working. The package itself uses none.
+"""Keeps the import paths and names of earlier releases working.
 
 An old path gives the present module itself, so patching one patches the other. Nothing is imported
 until it is asked for, because reading a config must not import torch.
@@ -77,6 +77,21 @@ BACKSLASH_ADVICE = "Write a Windows path with forward slashes."
 
 def reshards(layout: Any) -> bool:
     return layout.reshards
+
+
+class MadeOnFirstUse:
+    """A dataclass field that holds a function until it is read, and from then on its result."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __set__(self, owner: Any, value: Any) -> None:
+        vars(owner)[self.name] = value
+
+    def __get__(self, owner: Any, _: type) -> Any:
+        if owner is not None and callable(vars(owner)[self.name]):
+            vars(owner)[self.name] = vars(owner)[self.name]()
+        return self if owner is None else vars(owner)[self.name]
 
 
 def install() -> None:

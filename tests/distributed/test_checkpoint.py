@@ -1,7 +1,6 @@
 """A run that is cut up, or moved between layouts, is the run that never stopped."""
 
 import shutil
-import sys
 from functools import cache
 from itertools import pairwise
 
@@ -29,7 +28,7 @@ JOB |= keys(model__n_layers=2, data__holdout_fraction=0)
 TIED = keys(model__tie_embeddings=True, model__n_layers=4)
 ASYNC = keys(checkpoint__async_mode="async")
 FSDP = keys(batch=4)
-COMPILE = keys(compile__enable=True, compile__backend="eager")
+COMPILE = keys(compile__enable=True, compile__backend="eager", model__n_layers=1)
 
 # name -> (settings, the layout of steps 1 to 4 on two ranks, of 5 to 8 on four, and then one rank)
 MOVES = {
@@ -147,8 +146,11 @@ def test_a_folder_that_the_ranks_do_not_share_is_refused(on, root, tmp_path, res
         shutil.copytree(root / "sync/run", tmp_path / "0/run")
     before = sorted(tmp_path.glob("0/run/checkpoint/*"))
     job = job_in(tmp_path, FSDP | keys(job__dump_folder="run", training__steps=16))
-    on_its_node = ["--no-python", "sh", "-c", 'cd "$RANK" && exec "$@"', "sh", sys.executable]
-    done = torchrun(2, *on_its_node, ROOT / "train.py", *flags(job), cwd=tmp_path)
+    (tmp_path / "on_its_node.py").write_text(
+        "import os, runpy\nos.chdir(os.environ['RANK'])\n"
+        f"runpy.run_path({str(ROOT / 'train.py')!r}, run_name='__main__')"
+    )
+    done = torchrun(2, "on_its_node.py", *flags(job), cwd=tmp_path)
     assert done.returncode != 0
     assert "run/checkpoint is not the same folder on rank 1 as on rank 0" in done.stderr
     assert "damaged" not in done.stderr

@@ -57,6 +57,6 @@ def test_predicted_calls_and_bytes_are_the_counted_ones(runs, name):
             entry = predicted.setdefault(axis, {}).setdefault(op, [0, 0])
             entry[:] = entry[0] + calls, entry[1] + round(calls * size)
         counted = dict(outcome.notes[0][stage * RANKS // stages])
-        # The step's count of tokens, and its loss.
-        assert counted.pop("other") == {"all_reduce": [2, 12]}
+        # The step's count of tokens, and its loss with the saver's flag and each rank's memory.
+        assert counted.pop("other") == {"all_reduce": [2, 8 + 4 * (2 + RANKS)]}
         assert predicted == counted

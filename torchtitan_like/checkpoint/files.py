@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from torchtitan_like.errors import UserError
+from torchtitan_like.log import heartbeat
 
 THREADS = 4  # writing, reading and zlib all release the GIL
 _BLOCK_BYTES = 2**24
+_SYNC_BYTES = 2**28  # one sync of a whole file could take so long that it looked like a stall
 
 Sums = dict[str, dict[str, int]]  # a file's name -> its "bytes" and its "crc32"
 
@@ -32,9 +34,12 @@ class SummingFile:
         if self.error is None:
             try:
                 self.file.write(data)
+                if (self.size + len(data)) // _SYNC_BYTES > self.size // _SYNC_BYTES:
+                    os.fsync(self.file.fileno())
             except OSError as error:  # kept for later: torch.save would hide it behind its own
                 self.error = error
         self.size, self.crc32 = self.size + len(data), zlib.crc32(data, self.crc32)
+        heartbeat.tick()
         return len(data)
 
     def flush(self) -> None:
@@ -66,6 +71,7 @@ def sum_of(path: Path) -> dict[str, int]:
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):
             size, crc32 = size + len(block), zlib.crc32(block, crc32)
+            heartbeat.tick()
     return {"bytes": size, "crc32": crc32}
 
 

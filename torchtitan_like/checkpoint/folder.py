@@ -13,10 +13,10 @@ from pathlib import Path
 from torchtitan_like.checkpoint.files import reading, sync
 from torchtitan_like.checkpoint.stored import MANIFEST, Stored
 from torchtitan_like.cluster.world import World
+from torchtitan_like.config.schema import RUN_LOCK
 from torchtitan_like.errors import UserError, writing
-from torchtitan_like.log import log
+from torchtitan_like.log import heartbeat, log
 
-_LOCK = ".run-id"
 _STEP = re.compile(r"step-([1-9][0-9]*)")
 _SCRATCH = re.compile(r"\.unfinished-[0-9a-f]{32}")
 
@@ -27,7 +27,7 @@ def lock_folder(folder: Path, key: str) -> Iterator[str]:
     with ExitStack() as stack:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context((folder / _LOCK).open("a+b", buffering=0))
+            file = stack.enter_context((folder / RUN_LOCK).open("a+b", buffering=0))
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child would keep it
@@ -107,14 +107,31 @@ def set_aside(path: Path, why: str) -> None:
     log.warning(f"{path} is now {aside.name}. It stays until you delete it.")
 
 
-def prune(folder: Path, run_id: str, latest: int, keep: int) -> None:
-    """Remove this run's checkpoints from before the `keep` that end with `latest`."""
+def prune(
+    folder: Path, run_id: str, latest: int, keep: int, healthy_step: int | None = None
+) -> None:
+    """Remove this run's checkpoints from before the `keep` that end with `latest`.
+
+    The last one from before `healthy_step` stays, since the later ones may have diverged.
+    """
     earlier = [step_folder(folder, step) for step in saved_steps(folder) if step < latest]
+    good = healthy_step and last_good_step(folder, healthy_step)
     for path in [path for path in earlier if _is_ours(path, run_id)][keep - 1 :]:
+        if good and path == step_folder(folder, good):
+            continue
         try:
-            shutil.rmtree(path.rename(scratch_path(folder)))
+            doomed = path.rename(scratch_path(folder))
+            for file in doomed.glob("*.distcp"):  # one by one, as there may be terabytes
+                file.unlink()
+                heartbeat.tick()
+            shutil.rmtree(doomed)
         except OSError as error:
             log.warning(f"{path} could not be removed: {error.strerror}.")
+
+
+def last_good_step(folder: Path, healthy_step: int) -> int | None:
+    """Find the latest checkpoint whose weights went on to give a healthy loss."""
+    return next((step for step in saved_steps(folder) if step < healthy_step), None)
 
 
 def _is_ours(path: Path, run_id: str) -> bool:

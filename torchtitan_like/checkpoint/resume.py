@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import tomli
@@ -11,6 +11,7 @@ import tomli
 from torchtitan_like.checkpoint import folder as folders
 from torchtitan_like.checkpoint.compatible import Source, check_model, check_tokenizer, data_changed
 from torchtitan_like.checkpoint.files import Damaged
+from torchtitan_like.checkpoint.history import History
 from torchtitan_like.checkpoint.state import (
     Progress,
     State,
@@ -25,7 +26,7 @@ from torchtitan_like.config import Config, to_toml
 from torchtitan_like.config.sources import dotted
 from torchtitan_like.data import Corpus
 from torchtitan_like.errors import UserError, writing
-from torchtitan_like.log import log
+from torchtitan_like.log import heartbeat, log
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Start:
     progress: Progress = field(default_factory=Progress)
     # Checkpoints beyond the start, each with why it is passed over. A restart must not find them.
     passed_over: dict[Path, str] = field(default_factory=dict)
+    history: History = field(default_factory=History)
 
     def load(self, state: State) -> Progress:
         source, world, began = self.source, self.world, time.perf_counter()
@@ -54,6 +56,7 @@ class Start:
                         "its weights, with checkpoint.initial_load_path and a new job.dump_folder."
                     )
                 source.tensors.read(shard.name, shard.region, shard.values)
+                heartbeat.tick()
         state.optimizer.refresh_copies()
         with world.sync_errors():
             for path, why in self.passed_over.items() if world.rank == 0 else ():
@@ -98,7 +101,7 @@ def find_start(config: Config, world: World, corpus: Corpus) -> Start:
         with world.sync_errors():
             _check_same_origin(stored, config)
             progress = _continue(stored, config, corpus)
-        return Start(world, stored, progress, passed_over)
+        return Start(world, stored, progress, passed_over, stored.history)
     if config.initial_load_path is None:
         if config.model.flavor == "hf":
             log.warning("The weights are random: checkpoint.initial_load_path is not set.")
@@ -107,7 +110,8 @@ def find_start(config: Config, world: World, corpus: Corpus) -> Start:
         source = _initial_source(config, world)
     with world.sync_errors():
         if isinstance(source, Stored) and not settings.initial_load_model_only:
-            return Start(world, source, _continue(source, config, corpus))
+            history = replace(source.history, held_line=None, wandb_id=History().wandb_id)
+            return Start(world, source, _continue(source, config, corpus), history=history)
         check_model(source, config.model)
         check_tokenizer(source, config, corpus)
     log.info(f"Starting from the weights of {source.folder}.")

@@ -8,12 +8,10 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from datetime import timedelta
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from torchtitan_like.checkpoint.folder import (
     check_shared,
@@ -23,6 +21,7 @@ from torchtitan_like.checkpoint.folder import (
     scratch_path,
     step_folder,
 )
+from torchtitan_like.checkpoint.history import History
 from torchtitan_like.checkpoint.staging import Staging
 from torchtitan_like.checkpoint.state import (
     Progress,
@@ -34,8 +33,8 @@ from torchtitan_like.checkpoint.state import (
     rule_names,
     weight_shards,
 )
-from torchtitan_like.checkpoint.stored import Manifest, seal, write_rules
-from torchtitan_like.checkpoint.tensors import write_tensors
+from torchtitan_like.checkpoint.stored import HISTORY, RULES, Manifest, seal, write_json
+from torchtitan_like.checkpoint.tensors import TensorWriter
 from torchtitan_like.cluster import machine
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config, to_toml
@@ -55,25 +54,43 @@ class Saver:
         self.enabled = self.settings.enable and not world.fake
         self.stopping = False  # a signal has come, so the checkpoint that is due is the last
         self.signal: str | None = None  # the one that this rank has received
-        self.writers = world  # the same ranks, on a group that the writing thread has to itself
+        self.history = History()  # `open_run` puts the resumed run's here
+        self.writers = world.for_a_thread()
+        self._tensors = TensorWriter(self.writers)
+        self._last_save = time.monotonic()
+        self._unvouched: int | None = None  # the last save, until a healthy step has followed it
         self._staging = Staging(world.device, self.settings.async_mode == "async_with_pinned_mem")
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         self._timings: dict[str, float] = {}
 
-    def is_due(self, step: int) -> bool:
-        """The ranks also tell each other of a signal or a failed write, away from the device."""
+    def has_news(self) -> bool:
+        """Tell whether this rank has had a signal, a failed write, or reached the time to save."""
+        return self.enabled and any(self._news())
+
+    def _news(self) -> tuple[str | None, bool, bool]:
+        failed = bool(self._pending and self._pending.done() and self._pending.exception())
+        interval = self.settings.interval_seconds or math.inf
+        return self.signal, failed, time.monotonic() - self._last_save >= interval
+
+    def is_due(self, step: int, any_news: bool = True) -> bool:
+        """Tell whether to save this step. The ranks gather their news only if there is any."""
         if not self.enabled:
             return False
-        failed = bool(self._pending and self._pending.done() and self._pending.exception())
-        for rank, (received, broken) in enumerate(self.world.gather((self.signal, failed))):
-            if broken:
+        if self._unvouched and self.history.healthy_step > self._unvouched:
+            if self.settings.keep_latest_k == 1:  # the save kept the one before it as well
+                self._thread.submit(self._prune, self._unvouched, None)
+            self._unvouched = None
+        due = step == self.config.training.steps or step % self.settings.interval == 0
+        everyone = self.world.gather(self._news()) if any_news else []
+        for rank, (received, failed, is_time) in enumerate(everyone):
+            if failed:
                 self.wait()
             if received and not self.stopping:
                 log.warning(f"Rank {rank} got {received}: saving step {step} and stopping.")
                 self.stopping = True
-        last = self.stopping or step == self.config.training.steps
-        return last or step % self.settings.interval == 0
+            due |= is_time
+        return due or self.stopping
 
     def save(self, state: State, progress: Progress) -> None:
         began, finished = time.perf_counter(), progress.step == self.config.training.steps
@@ -93,6 +110,10 @@ class Saver:
             data=self.corpus.fingerprint,
             extras_tag=state.extras_tag if has_extras and not weights_only else None,
         )
+        history = replace(self.history, unlogged=list(self.history.unlogged))
+        # No step will vouch for the run's last checkpoint, so its own step has to.
+        is_vouched = (finished or self.stopping) and history.healthy_step == progress.step
+        job = (manifest, history, None if is_vouched else history.healthy_step)
         in_place = self.settings.async_mode == "disabled" or finished or self.stopping
         if not in_place:
             reasons = self.world.gather(self._why_no_copy(pieces, state))
@@ -100,13 +121,15 @@ class Saver:
                 log.warning(f"This save is synchronous despite checkpoint.async_mode: {reason}.")
                 in_place = True
         if in_place:
-            self._write(pieces, manifest)
+            self._thread.submit(int).result()  # any pruning has ended
+            self._write(pieces, *job)
         else:
-            self._pending = self._thread.submit(self._write, self._staging.copy(pieces), manifest)
+            self._pending = self._thread.submit(self._write, self._staging.copy(pieces), *job)
             log.info(
                 f"Saving step {progress.step} in the background. Training stalled for "
                 f"{time.perf_counter() - began:.2f} s, {waited:.2f} s of it for the save before."
             )
+        self._last_save, self._unvouched = time.monotonic(), progress.step
         self._timings["checkpoint_stall_seconds"] = time.perf_counter() - began
 
     def wait(self) -> None:
@@ -124,20 +147,24 @@ class Saver:
         if self._pending and (error := self._pending.exception()):  # another error ends the run
             log.warning(str(error))
 
-    def _write(self, pieces: list[Shard], manifest: Manifest) -> None:
+    def _write(
+        self, pieces: list[Shard], manifest: Manifest, history: History, healthy_step: int | None
+    ) -> None:
         began, world = time.perf_counter(), self.writers
         target = step_folder(self.folder, manifest.step)
         scratch = world.gather(scratch_path(self.folder))[0]
         dtype = getattr(torch, self.settings.export_dtype) if manifest.weights_only else None
         try:
+            self._tensors.plan(pieces, dtype)
             with world.sync_errors(), _saving(target):
-                sums = write_tensors(scratch, pieces, world, dtype)
-            files = {name: each for of_rank in world.gather(sums) for name, each in of_rank.items()}
+                files = self._tensors.write(scratch, pieces, dtype)
             with world.sync_errors(), _saving(target):
+                files = self._tensors.finish(scratch, files)
                 if world.rank == 0:
                     manifest = replace(manifest, files=files)
                     if not manifest.weights_only:
-                        write_rules(scratch, rule_names(self.config), files)
+                        write_json(scratch, RULES, rule_names(self.config), files)
+                    write_json(scratch, HISTORY, asdict(history), files)
                     seal(scratch, manifest, to_toml(self.config), self.corpus.tokenizer)
                     publish(scratch, target)
         except UserError:
@@ -147,8 +174,13 @@ class Saver:
         size = sum(each["bytes"] for each in files.values())
         log.info(f"Saved {target}: {size / GIB:.2f} GiB in {seconds:.1f} s.")
         with world.sync_errors():
-            if world.rank == 0 and self.settings.keep_latest_k and not manifest.weights_only:
-                prune(self.folder, self.run_id, manifest.step, self.settings.keep_latest_k)
+            if not manifest.weights_only:
+                self._prune(manifest.step, healthy_step)
+
+    def _prune(self, step: int, healthy_step: int | None) -> None:
+        keep = self.settings.keep_latest_k
+        if self.world.rank == 0 and keep and step_folder(self.folder, step).exists():
+            prune(self.folder, self.run_id, step, keep, healthy_step)
 
     def _why_no_copy(self, pieces: list[Shard], state: State) -> str | None:
         if any(weight.master.device.type != self.world.device.type for weight in state.weights):
@@ -181,10 +213,6 @@ def open_saver(
         if saver.enabled and step < config.training.steps:
             _check_folder(config, world)
             stack.enter_context(_noting_signals(saver))
-            if world.host is not None and config.checkpoint.async_mode != "disabled":
-                group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
-                saver.writers = replace(world, host=group)
-                stack.callback(dist.destroy_process_group, group)
         stack.callback(saver.close)
         yield saver
         saver.wait()

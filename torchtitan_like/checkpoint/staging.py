@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.checkpoint.state import Shard
+from torchtitan_like.log import heartbeat
 
 SLAB_BYTES = 2**30  # torch rounds each pinned allocation up to a power of two
 _ALIGNMENT = 512
@@ -43,6 +44,7 @@ class Staging:
                 length = max(room, min(left, self.slab_bytes))
                 free = torch.empty(length, dtype=torch.uint8, pin_memory=self.pinned)
                 self.slabs.append(free)
+                heartbeat.tick()
             self._buffers.append(free[:size])
             left, free = left - room, free[room:]
         self._sizes = sizes

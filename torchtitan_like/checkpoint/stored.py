@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_like.checkpoint.files import THREADS, Damaged, Sums, new_file, reading, sum_of, sync
+from torchtitan_like.checkpoint.history import History
 from torchtitan_like.checkpoint.tensors import Reader
 from torchtitan_like.config.keys import FROM_FLAVOR, keys_of
 from torchtitan_like.config.schema import Model
@@ -21,7 +22,7 @@ from torchtitan_like.errors import UserError
 
 VERSION = 1
 MANIFEST, CONFIG, TOKENIZER = "checkpoint.json", "config.toml", "tokenizer"
-RULES = "optimizer-rules.json"
+RULES, HISTORY = "optimizer-rules.json", "history.json"
 _NOT_MATHS = ("name", "flavor", "hf_assets_path", "tokenizer_path", "block")  # of [model]'s keys
 
 
@@ -56,9 +57,9 @@ def seal(folder: Path, manifest: Manifest, config: str, tokenizer: Tokenizer | N
     sync(folder)
 
 
-def write_rules(folder: Path, rules: dict[str, str], sums: Sums) -> None:
-    with new_file(folder, RULES, sums) as file:
-        file.write(json.dumps(rules, indent=1).encode())
+def write_json(folder: Path, name: str, value: Any, sums: Sums) -> None:
+    with new_file(folder, name, sums) as file:
+        file.write(json.dumps(value, indent=1).encode())
 
 
 def _checksum(fields: dict[str, Any]) -> int:
@@ -86,7 +87,7 @@ class Stored:
 
         unused = ("optimizer-", "extras-") if weights_only else ()
         names = [name for name in self.manifest.files if not name.startswith(unused)]
-        with ThreadPoolExecutor(THREADS) as pool:
+        with ThreadPoolExecutor(THREADS, "checkpoint") as pool:
             list(pool.map(check, names[rank::ranks]))
 
     @cached_property
@@ -124,6 +125,15 @@ class Stored:
             return dict.fromkeys(self.weight_shapes, self.settings["optimizer.name"])
         with reading(self.folder / RULES):
             return json.loads((self.folder / RULES).read_bytes())
+
+    @property
+    def history(self) -> History:
+        manifest = self.manifest
+        if HISTORY not in manifest.files:
+            tokens = manifest.samples_consumed * self.settings["training.seq_len"]
+            return History(tokens, healthy_step=manifest.step - manifest.skipped)
+        with reading(self.folder / HISTORY):
+            return History(**json.loads((self.folder / HISTORY).read_bytes()))
 
     def tokenizers(self) -> Iterator[Tokenizer]:
         """Yield the run's tokenizer, unless it trained on bare token files."""

@@ -3,48 +3,151 @@
 import io
 import math
 import pickle
-import warnings
+from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.checkpoint.storage import WriteResult
-from torch.futures import Future
 
 from torchtitan_like.checkpoint.files import THREADS, Damaged, Sums, new_file, reading
 from torchtitan_like.checkpoint.state import Shard
 from torchtitan_like.cluster.world import World
+from torchtitan_like.log import heartbeat
 
 METADATA = ".metadata"
 _FILE_BYTES = 2**30  # so that threads and ranks can share the work of writing and checking
+
+Place = tuple[str, int, int]  # a file's name, and a piece's offset and length in it
+
+
+class Piece(NamedTuple):
+    """What rank 0 learns of a piece."""
+
+    name: str
+    shape: tuple[int, ...]
+    region: tuple[range, ...]
+    dtype: torch.dtype
+
+
+class TensorWriter:
+    """Writes DCP's format, from a plan that it keeps for as long as the pieces stay the same.
+
+    `dcp.save` plans anew each time, in time quadratic in a tensor's shards, and sends every rank
+    the whole index. Its writer has no checksums, copies views, and loses its threads' errors.
+    """
+
+    def __init__(self, world: World) -> None:
+        self.rank, self.exchange = world.rank, getattr(world, "exchange", None)
+        self._held: list[Piece] | None = None
+        self._ours: list[int] = []  # which of those this rank writes
+        self._written: list[Place] = []
+        self._places: list[Place] | None = None  # as rank 0 has them
+        # On rank 0: the pieces that each rank writes, where it put them, and the index of it all.
+        self._plan: list[list[Piece]] = []
+        self._all_places: dict[int, list[Place]] = {}
+        self._metadata = b""
+
+    def plan(self, pieces: list[Shard], dtype: torch.dtype | None) -> None:
+        """Choose one writer for each piece that several ranks hold. All ranks call this."""
+        held = [Piece(p.name, p.shape, p.region, dtype or p.values.dtype) for p in pieces]
+        changed = held != self._held
+        if not any(self.exchange.all_gather(changed) if self.exchange else [changed]):
+            return
+        everyone = self.exchange.gather(held) if self.exchange else [held]
+        chosen = _choose_writers(everyone)
+        self._plan = [[of[i] for i in own] for of, own in zip(everyone, chosen, strict=True)]
+        self._ours = self.exchange.scatter(chosen) if self.exchange else chosen[0]
+        self._held, self._places = held, None
+
+    def write(self, folder: Path, pieces: list[Shard], dtype: torch.dtype | None) -> Sums:
+        """Write this rank's files, and return their sums."""
+        files: dict[str, list[int]] = {}
+        written: Counter[str] = Counter()
+        for index in self._ours:
+            kind = pieces[index].kind
+            name = f"{kind}-{self.rank}-{written[kind] // _FILE_BYTES}.distcp"
+            files.setdefault(name, []).append(index)
+            written[kind] += pieces[index].values.nbytes
+        sums: Sums = {}
+        places: dict[int, Place] = {}
+
+        def write_file(name: str) -> None:
+            with new_file(folder, name, sums) as file:
+                for index in files[name]:
+                    start = file.size
+                    torch.save(_alone_on_host(pieces[index].values, dtype), file)  # type: ignore[arg-type]
+                    places[index] = (name, start, file.size - start)
+
+        folder.mkdir(parents=True, exist_ok=True)
+        with ThreadPoolExecutor(THREADS, "checkpoint") as pool:
+            list(pool.map(write_file, files))
+        self._written = [places[index] for index in self._ours]
+        return sums
+
+    def finish(self, folder: Path, sums: Sums) -> Sums:
+        """Have rank 0 write the index, and give it the sums of all files. All ranks call this."""
+        news = (sums, None if self._written == self._places else self._written)
+        self._places = self._written
+        everyone = self.exchange.gather(news) if self.exchange else [news]
+        if self.rank:
+            return sums
+        if moved := {rank: new for rank, (_, new) in enumerate(everyone) if new is not None}:
+            self._all_places |= moved
+            self._metadata = _index(self._plan, self._all_places)
+        sums = {name: each for of_rank, _ in everyone for name, each in of_rank.items()}
+        with new_file(folder, METADATA, sums) as file:
+            file.write(self._metadata)
+        return sums
 
 
 def write_tensors(
     folder: Path, pieces: list[Shard], world: World, dtype: torch.dtype | None
 ) -> Sums:
-    """All ranks call this, and each gets the sums of the files that it wrote.
+    """Write the pieces of all ranks once, and return the sums of the files."""
+    writer = TensorWriter(world)
+    writer.plan(pieces, dtype)
+    return writer.finish(folder, writer.write(folder, pieces, dtype))
 
-    DCP picks one writer for a piece that several ranks hold, and checks that none is missing.
-    """
-    warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # one rank
-    planner = _Planner(pieces, dtype)
-    writer = _Writer(folder, planner, world.rank)
-    alone = world.host is None
-    try:
-        dcp.save(
-            {}, storage_writer=writer, planner=planner, process_group=world.host, no_dist=alone
-        )
-    except dcp.CheckpointException as failed:  # every rank gets it, and it is not an Exception
-        raise next(iter(failed.failures.values()))[0] from None
-    return writer.sums
+
+def _choose_writers(everyone: list[list[Piece]]) -> list[list[int]]:
+    """Give each piece to the least loaded of its holders, and check that no piece is missing."""
+    holders: dict[Piece, list[tuple[int, int]]] = {}
+    for rank, pieces in enumerate(everyone):
+        heartbeat.tick()
+        for index, piece in enumerate(pieces):
+            holders.setdefault(piece, []).append((rank, index))
+    chosen: list[list[int]] = [[] for _ in everyone]
+    load, missing = [0] * len(everyone), {piece.name: math.prod(piece.shape) for piece in holders}
+    for piece, candidates in holders.items():
+        rank, index = min(candidates, key=lambda candidate: load[candidate[0]])
+        chosen[rank].append(index)
+        load[rank] += (size := math.prod(map(len, piece.region)))
+        missing[piece.name] -= size
+    if wrong := [name for name, count in missing.items() if count]:
+        raise RuntimeError(f"The ranks' shards do not add up to the whole of {wrong[0]}.")
+    return chosen
+
+
+def _index(plan: list[list[Piece]], places: dict[int, list[Place]]) -> bytes:
+    tensors: dict[str, Any] = {}
+    storage = {}
+    for rank, pieces in enumerate(plan):
+        heartbeat.tick()
+        for (name, shape, region, dtype), place in zip(pieces, places[rank], strict=True):
+            if name not in tensors:
+                properties = TensorProperties(dtype)
+                tensors[name] = dcp.TensorStorageMetadata(properties, torch.Size(shape), [])
+            chunk, chunks = _chunk(region), tensors[name].chunks
+            storage[MetadataIndex(name, chunk.offsets, len(chunks))] = _StorageInfo(*place)
+            chunks.append(chunk)
+    return pickle.dumps(dcp.Metadata(tensors, storage_data=storage, version=CURRENT_DCP_VERSION), 4)
 
 
 def _chunk(region: tuple[range, ...]) -> dcp.ChunkStorageMetadata:
@@ -52,67 +155,11 @@ def _chunk(region: tuple[range, ...]) -> dcp.ChunkStorageMetadata:
     return dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
 
 
-class _Planner(dcp.DefaultSavePlanner):
-    """Tells DCP where each plain tensor lies within its whole."""
-
-    def __init__(self, pieces: list[Shard], dtype: torch.dtype | None) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self.pieces = {MetadataIndex(p.name, _chunk(p.region).offsets): p for p in pieces}
-        self.dtype = dtype
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        items = []
-        for index, piece in self.pieces.items():
-            properties = TensorProperties(self.dtype or piece.values.dtype)
-            data = TensorWriteData(_chunk(piece.region), properties, torch.Size(piece.shape))
-            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-        return dcp.SavePlan(items)
-
-    def values(self, index: MetadataIndex) -> Tensor:
-        """Give a piece its own storage on the host: torch.save writes a view's whole base."""
-        values = self.pieces[index].values.to("cpu", self.dtype).contiguous()
-        same_memory = torch.from_numpy(values.view(-1).view(torch.uint8).numpy())
-        return same_memory.view(values.dtype).view(values.shape)
-
-
-class _Writer(dcp.FileSystemWriter):
-    """DCP's own writer has no checksums, copies views, and loses the errors of its threads."""
-
-    def __init__(self, folder: Path, planner: _Planner, rank: int) -> None:
-        super().__init__(folder)
-        self.folder, self.planner, self.own_rank = folder, planner, rank
-        self.sums: Sums = {}
-
-    def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future[list[WriteResult]]:
-        files: dict[str, list[MetadataIndex]] = {}
-        written: dict[str, int] = {}
-        for item in plan.items:
-            piece = self.planner.pieces[item.index]
-            before = written.get(piece.kind, 0)
-            name = f"{piece.kind}-{self.own_rank}-{before // _FILE_BYTES}.distcp"
-            files.setdefault(name, []).append(item.index)
-            written[piece.kind] = before + piece.values.nbytes
-        done: Future[list[WriteResult]] = Future()
-        with ThreadPoolExecutor(THREADS) as pool:
-            results = pool.map(self._write_file, files, files.values())
-            done.set_result([result for of_file in results for result in of_file])
-        return done
-
-    def _write_file(self, name: str, indices: list[MetadataIndex]) -> list[WriteResult]:
-        results = []
-        with new_file(self.folder, name, self.sums) as file:
-            for index in indices:
-                start = file.size
-                torch.save(self.planner.values(index), file)  # type: ignore[arg-type]
-                length = file.size - start
-                results.append(WriteResult(index, length, _StorageInfo(name, start, length)))
-        return results
-
-    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
-        metadata.version = CURRENT_DCP_VERSION
-        metadata.storage_data = {r.index: r.storage_data for of_rank in results for r in of_rank}
-        with new_file(self.folder, METADATA, self.sums) as file:
-            file.write(pickle.dumps(metadata, protocol=4))
+def _alone_on_host(values: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Give a piece its own storage on the host: torch.save writes a view's whole base."""
+    values = values.to("cpu", dtype).contiguous()
+    same_memory = torch.from_numpy(values.view(-1).view(torch.uint8).numpy())
+    return same_memory.view(values.dtype).view(values.shape)
 
 
 _HARMLESS = {
@@ -171,6 +218,7 @@ class Reader:
                 piece = torch.load(content, map_location="cpu", weights_only=True)
             except (pickle.UnpicklingError, RuntimeError, EOFError):
                 raise Damaged(path, f"holds something other than a tensor for {name}") from None
+            heartbeat.tick()
             wanted = piece[_box(item.storage_offsets, item.lengths)]
             out[_box(item.dest_offsets, item.lengths)].copy_(wanted)
 

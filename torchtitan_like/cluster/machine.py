@@ -2,6 +2,7 @@
 
 import resource
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import torch
 from torchtitan_like.config.launcher import ranks_here
 from torchtitan_like.config.schema import Training
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def compute_dtype(training: Training, device: torch.device) -> torch.dtype:
@@ -28,12 +29,33 @@ def device_name(device: torch.device) -> str:
 
 
 def host_memory() -> int:
-    """Return the machine's bytes of memory, or the container's limit if that is lower."""
-    limits = [psutil.virtual_memory().total]
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # no such file, or "max"
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+    """Return the machine's bytes of memory, or the job's or container's limit if that is lower."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroup_limits())])
+
+
+def free_host_memory() -> int:
+    left = (limit - used for limit, used in _cgroup_limits())
+    return min([psutil.virtual_memory().available, *left])
+
+
+def _cgroup_limits() -> Iterator[tuple[int, int]]:
+    """Yield the limit and use of this process's cgroup and its parents. Slurm nests a job's."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, own = line.split(":", 2)
+        if "memory" in controllers.split(","):  # version 1
+            root, names = "memory", ("limit_in_bytes", "usage_in_bytes", "total_")
+        elif not controllers:
+            root, names = "", ("max", "current", "")
+        else:
+            continue
+        for group in (Path(own), *Path(own).parents):
+            folder = _CGROUP_ROOT / root / group.relative_to("/")
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                limit, used = (int((folder / f"memory.{name}").read_text()) for name in names[:2])
+                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                # The kernel gives the page cache back when it is needed.
+                cached = (stat.get(f"{names[2]}{x}_file", 0) for x in ("active", "inactive"))
+                yield limit, used - sum(map(int, cached))
 
 
 def peak_memory(device: torch.device) -> int:

@@ -1,12 +1,13 @@
 """The device, the process group, and this rank's place among the others."""
 
-import os
-import time
+import math
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,12 +15,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from torchtitan_like.cluster.exchange import Exchange
+from torchtitan_like.cluster.start import connecting, start_process_group
+from torchtitan_like.cluster.watchdog import Watchdog, kill_stopped_siblings
 from torchtitan_like.config.schema import Comm, Parallelism
 from torchtitan_like.errors import UserError
+from torchtitan_like.log import heartbeat
+from torchtitan_like.released import MadeOnFirstUse
 
-# Waits on the host group are for slow work, such as tokenizing or writing a checkpoint. A rank
-# that dies closes its sockets, which ends the wait at once.
-_HOST_TIMEOUT = timedelta(days=7)
+# torch's own timeouts would end a rank that waits for another's honest work, so under the
+# watchdog they are out of the way.
+_WATCHED_SECONDS = 24 * 3600
 # It has a public name from torch 2.14 on.
 _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 
@@ -38,22 +44,31 @@ class World:
     stage: DeviceMesh  # all ranks that hold the same layers
     dp_rank: int  # which of the dp_size slices of the global batch this rank takes
     dp_size: int
-    host: dist.ProcessGroup | None  # all ranks, on gloo; None when there is nobody to talk to
+    # All ranks on gloo, for programs that want it. The trainer never makes this group.
+    host: Any = field(repr=False, compare=False)
     fake: bool  # one rank of many, with no communication
+    exchange: Exchange | None = None  # None when there is nobody to talk to
+    watchdog: Watchdog | None = None
+
+    def __post_init__(self) -> None:
+        if self.exchange is None and self.size > 1 and not self.fake:
+            object.__setattr__(self, "exchange", _new_exchange(Comm.init_timeout_seconds))
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Add a device tensor up over all ranks, in place."""
-        if self.host is not None:
+        if self.exchange:
             dist.all_reduce(tensor)
         return tensor
 
     def gather(self, value: Any) -> list[Any]:
         """Collect every rank's value, in rank order, without touching the device."""
-        if self.host is None:
-            return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.host)
-        return values
+        return self.exchange.all_gather(value) if self.exchange else [value]
+
+    def for_a_thread(self) -> "World":
+        """Give the same ranks with an exchange of their own, for a background thread to use."""
+        return replace(
+            self, host=vars(self)["host"], exchange=self.exchange and self.exchange.branch()
+        )
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
@@ -71,44 +86,64 @@ class World:
     together = sync_errors  # its released name
 
     def set_timeout(self, seconds: int) -> None:
-        if self.host is not None:
-            axes = (self.pp, self.fsdp, self.cp, self.tp, self.stage)
-            for group in (None, *(group for axis in axes for group in axis.get_all_groups())):
-                _set_timeout(timedelta(seconds=seconds), group)
+        """Set how long the job may go without progress, or with no watchdog, a wait may last."""
+        if self.watchdog:
+            self.watchdog.set_timeout(seconds, "comm.train_timeout_seconds")
+        elif self.exchange:
+            self.exchange.timeout = seconds
+            self._set_group_timeouts(seconds)
+
+    def _groups(self) -> list[dist.ProcessGroup]:
+        axes = (self.pp, self.fsdp, self.cp, self.tp, self.stage)
+        groups = (dist.group.WORLD, *(group for axis in axes for group in axis.get_all_groups()))
+        return [group for group in dict.fromkeys(groups) if group and group.size() > 1]
+
+    def _set_group_timeouts(self, seconds: int) -> None:
+        for group in self._groups():
+            _set_timeout(timedelta(seconds=seconds), group)
+
+
+World.host = MadeOnFirstUse("host")
 
 
 @contextmanager
-def open_world(layout: Parallelism, comm: Comm) -> Iterator[World]:
-    """Join the other ranks. A process group that the caller has started is used, and left open."""
+def open_world(layout: Parallelism, comm: Comm, traces: Path | None = None) -> Iterator[World]:
+    """Join the other ranks, under a watchdog that writes NCCL's flight record into `traces`.
+
+    A process group that the caller has started is used, and left open.
+    """
     ours = not dist.is_initialized()
-    world = join_world(layout, comm)
-    yield world
-    # Only on success: after an error the other ranks may never reach these calls.
-    world.gather(None)
+    with ExitStack() as stack:
+        exchange = watchdog = None
+        try:
+            if _connect(layout, comm) > 1 and comm.mode != "fake_backend":
+                exchange = _new_exchange(comm.init_timeout_seconds)
+                watchdog = stack.enter_context(
+                    Watchdog(exchange, comm.init_timeout_seconds, traces)
+                )
+        except UserError:
+            kill_stopped_siblings()
+            raise
+        world = join_world(layout, comm)
+        if exchange:
+            exchange.timeout = None
+            world = replace(world, host=vars(world)["host"], exchange=exchange, watchdog=watchdog)
+            world._set_group_timeouts(_WATCHED_SECONDS)
+        yield world
+        # Only on success: after an error the other ranks may never reach these calls.
+        world.gather(None)
     if ours:
         dist.destroy_process_group()
+    elif exchange:
+        exchange.timeout = comm.train_timeout_seconds
+        world._set_group_timeouts(comm.train_timeout_seconds)
 
 
 def join_world(layout: Parallelism, comm: Comm) -> World:
-    degrees = {
-        "pp": layout.pipeline_parallel_degree,
-        "dp_replicate": layout.data_parallel_replicate_degree,
-        "dp_shard": layout.data_parallel_shard_degree,
-        "cp": layout.context_parallel_degree,
-        "tp": layout.tensor_parallel_degree,
-    }
-    pp, replicate, shard, cp, tp = degrees.values()
-    size, fake = pp * replicate * shard * cp * tp, comm.mode == "fake_backend"
-    if not dist.is_initialized():
-        _start_process_group(size, fake, timedelta(seconds=comm.init_timeout_seconds))
-    if dist.get_world_size() != size:
-        raise UserError(
-            f"The config is for {size} rank(s), but the process group has "
-            f"{dist.get_world_size()}. Load it with that world size."
-        )
+    size, fake = _connect(layout, comm), comm.mode == "fake_backend"
+    pp, replicate, shard, cp, tp = _degrees(layout)
     on_gpu = torch.cuda.is_available() and dist.get_backend() != "gloo"
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-
     weights = init_device_mesh(
         device.type,
         (pp, replicate, shard * cp, tp),
@@ -117,7 +152,9 @@ def join_world(layout: Parallelism, comm: Comm) -> World:
 
     def axis(rows: Tensor) -> DeviceMesh:
         # Not a second mesh, whose unused axes would each cost a group's threads and sockets.
-        group, _ = dist.new_subgroups_by_enumeration(rows.tolist())
+        group: Any = dist.group.WORLD
+        if len(rows) > 1:
+            group, _ = dist.new_subgroups_by_enumeration(rows.tolist())
         return DeviceMesh.from_group(group, device.type)
 
     ranks = torch.arange(size)
@@ -132,63 +169,46 @@ def join_world(layout: Parallelism, comm: Comm) -> World:
         stage=axis(ranks.view(pp, -1)),
         dp_rank=dist.get_rank() // (cp * tp) % (replicate * shard),
         dp_size=replicate * shard,
-        host=None if size == 1 or fake else dist.new_group(backend="gloo", timeout=_HOST_TIMEOUT),
+        host=None if size == 1 or fake else partial(dist.new_group, backend="gloo"),
         fake=fake,
     )
     world.set_timeout(comm.init_timeout_seconds)
+    # NCCL makes a group's communicator at its first use, and needs all of its ranks for that. A
+    # pipeline's first send has only two of them.
+    for group in world._groups() if world.exchange else ():
+        dist.all_reduce(torch.zeros(1, device=device), group=group)
+        heartbeat.tick()
     return world
 
 
-def _start_process_group(size: int, fake: bool, timeout: timedelta) -> None:
-    backend = "gloo"
-    if torch.cuda.is_available():
-        backend, index = "nccl", int(os.environ.get("LOCAL_RANK", "0"))
-        if index >= torch.cuda.device_count():
-            raise UserError(
-                f"Local rank {index} has no GPU: this machine has {torch.cuda.device_count()}. "
-                "Lower NGPU or torchrun's --nproc_per_node."
-            )
-        torch.cuda.set_device(index)
-    if fake:
-        from torch.testing._internal.distributed.fake_pg import FakeStore
+def _degrees(layout: Parallelism) -> tuple[int, ...]:
+    return (
+        layout.pipeline_parallel_degree,
+        layout.data_parallel_replicate_degree,
+        layout.data_parallel_shard_degree,
+        layout.context_parallel_degree,
+        layout.tensor_parallel_degree,
+    )
 
-        rank = int(os.environ.get("RANK", "0"))
-        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
-    elif size == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    elif "RANK" not in os.environ:
+
+def _connect(layout: Parallelism, comm: Comm) -> int:
+    """Start the process group unless there is one, and return its size."""
+    size = math.prod(_degrees(layout))
+    if not dist.is_initialized():
+        start_process_group(size, comm)
+    if dist.get_world_size() != size:
         raise UserError(
-            f"WORLD_SIZE is {size}, but RANK is not set. Start the ranks with torchrun, or unset "
-            "WORLD_SIZE to run one process."
+            f"The config is for {size} rank(s), but the process group has "
+            f"{dist.get_world_size()}. Load it with that world size."
         )
-    else:
-        store, rank, ranks = next(dist.rendezvous("env://", timeout=timeout))
-        store.set_timeout(timeout)
-        store = _store_of_this_start(store, rank, ranks, timeout)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
+    return size
 
 
-def _store_of_this_start(
-    store: dist.Store, rank: int, ranks: int, timeout: timedelta
-) -> dist.Store:
-    """Give this start of the job a key prefix of its own, which rank 0 hands out.
-
-    torchrun (to 2.13 at least) keeps its store over a restart, with the dead ranks' addresses. The
-    restart count cannot be the prefix, since nodes need not agree on it.
-    """
-    if rank != 0:
-        prefix = store.get(f"start/{store.add('start/asked', 1)}").decode()
-        store.add(f"{prefix}/joined", 1)
-        return dist.PrefixStore(prefix, store)
-    prefix, answered, began = uuid.uuid4().hex, 0, time.monotonic()
-    while (joined := 1 + store.add(f"{prefix}/joined", 0)) < ranks:
-        if time.monotonic() - began > timeout.total_seconds():
-            raise UserError(
-                f"Only {joined} of {ranks} ranks started within comm.init_timeout_seconds. Look at "
-                "the other nodes' logs, or raise it."
-            )
-        for _ in range(store.add("start/asked", 0) - answered):
-            answered += 1
-            store.set(f"start/{answered}", prefix)
-        time.sleep(0.01)
-    return dist.PrefixStore(prefix, store)
+def _new_exchange(timeout: float) -> Exchange:
+    prefix = [
+        uuid.uuid4().hex
+    ]  # the store may hold the keys of an earlier run, or an earlier start
+    with connecting():
+        dist.broadcast_object_list(prefix)
+    store = dist.PrefixStore(prefix[0], dist.distributed_c10d._get_default_store())
+    return Exchange(store, dist.get_rank(), dist.get_world_size(), timeout)

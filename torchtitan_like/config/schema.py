@@ -10,6 +10,8 @@ from typing import Any, Literal
 from torchtitan_like.config.keys import FROM_FLAVOR, key, keys_of
 from torchtitan_like.errors import UserError
 
+RUN_LOCK = ".run-id"  # in a run's folder, where a live job keeps it locked
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
@@ -99,7 +101,9 @@ class Training:
         "data-parallel rank, which changes with the layout.",
         at_least=-1,
     )
-    max_norm: float = key(1.0, "Clip the global gradient norm to this.", above=0)
+    max_norm: float = key(
+        1.0, "Clip the global gradient norm to this. 1e30 turns clipping off.", above=0
+    )
     mixed_precision_param: Literal["auto", "bfloat16", "float32"] = key(
         "auto", "Compute precision; auto is bfloat16 on a GPU. Master weights are always float32."
     )
@@ -119,6 +123,9 @@ class Training:
     )
     max_skipped_steps: int = key(
         3, "Stop after this many steps in a row with a non-finite loss or gradient.", at_least=1
+    )
+    skip_steps: tuple[int, ...] = key(
+        (), "Steps whose batches are passed over, with no update. Other steps keep their batches."
     )
     gc_freq: int = key(
         50, "Steps between garbage collections, which all ranks then run together.", at_least=1
@@ -379,7 +386,15 @@ class Checkpoint:
     enable: bool = key(False, "Save checkpoints, and resume from the latest when started again.")
     folder: str = key("checkpoint", "Their folder, inside job.dump_folder. All ranks must see it.")
     interval: int = key(500, "Steps between saves. The last step is saved too.", at_least=1)
-    keep_latest_k: int = key(10, "How many checkpoints to keep; 0 keeps all.", at_least=0)
+    interval_seconds: float | None = key(
+        None, "Also save when this long has passed since the start or the last save.", above=0
+    )
+    keep_latest_k: int = key(
+        10,
+        "How many checkpoints to keep; 0 keeps all. The last one from before a spike or a "
+        "divergence stays too.",
+        at_least=0,
+    )
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = key(
         "disabled",
         "async copies the state to host memory and writes it while training goes on. Pinned "
@@ -437,6 +452,7 @@ class Metrics:
     """The console line, metrics.jsonl and TensorBoard."""
 
     log_freq: int = key(10, "Steps between logged steps.", at_least=1)
+    layer_norms: bool = key(False, "Also log each layer's gradient norm and weight norm.")
     enable_tensorboard: bool = key(False, "Also write TensorBoard events.")
     save_tb_folder: str = key("tb", "Their folder, inside job.dump_folder.")
     enable_wandb: bool = key(False, "Also log to Weights & Biases. Needs the wandb package.")
@@ -466,9 +482,9 @@ class Comm:
     """The process group."""
 
     init_timeout_seconds: int = key(
-        600, "How long a rank waits for the others, until the first step is done.", at_least=1
+        600, "How long the job may make no progress, until its first step is done.", at_least=1
     )
-    train_timeout_seconds: int = key(300, "How long it waits afterwards.", at_least=1)
+    train_timeout_seconds: int = key(300, "The same, from then on.", at_least=1)
     mode: Literal["default", "fake_backend"] = key(
         "default",
         "fake_backend runs one rank of WORLD_SIZE with no communication, to measure its time and "
@@ -530,6 +546,11 @@ class Config:
     @property
     def checkpoint_folder(self) -> Path:
         return Path(self.job.dump_folder, self.checkpoint.folder)
+
+    def validates(self, step: int) -> bool:
+        return self.validation.enable and (
+            step % self.validation.freq == 0 or step == self.training.steps
+        )
 
     @property
     def initial_load_path(self) -> str | None:

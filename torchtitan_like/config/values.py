@@ -35,11 +35,14 @@ def typed_value(key: Key, setting: Setting) -> Any:
     try:
         value = _convert(_from_words(given, kind) if isinstance(given, Words) else given, kind)
     except (ValueError, RecursionError):
-        raise UserError(f"{key.name} in {setting.origin} {_mismatch(given, kind)}") from None
+        meaning = f" {key.help}" if kind is float else ""  # it may say what to write for inf
+        raise UserError(
+            f"{key.name} in {setting.origin} {_mismatch(given, kind)}{meaning}"
+        ) from None
     for word, bound in key.bounds.items():
         if not _BOUNDS[word](value, bound):
             raise UserError(
-                f"{key.name} in {setting.origin} is {value}, but must be {word} {bound}."
+                f"{key.name} in {setting.origin} is {value}, but must be {word} {bound}. {key.help}"
             )
     unfit = "[\0\ud800-\udfff]" if key.name == "job.description" else "[\0-\x1f\ud800-\udfff]"
     for text in value if isinstance(value, tuple) else [value]:

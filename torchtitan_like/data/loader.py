@@ -60,14 +60,18 @@ class Corpus:
 
         def read() -> Iterator[Batch]:
             for start in itertools.count(samples_consumed + rank * size, self.global_batch_size):
-                picks = samples_at(start, start + size, sizes, self.shares, self.seed)
-                yield _batch(self.training, picks, size, self.seq_len)
+                yield _batch(self.training, self.picks(start, size), size, self.seq_len)
 
         with closing(_prefetched(read())) as batches:
             for start in itertools.count(samples_consumed, self.global_batch_size):
                 batch = next(batches)
                 self._announce_epochs(start, sizes)
                 yield batch
+
+    def picks(self, start: int, count: int) -> list[tuple[int, int]]:
+        """Name the dataset, and the sample within it, for `count` positions of the stream."""
+        sizes = [split.samples(self.seq_len) for split in self.training]
+        return samples_at(start, start + count, sizes, self.shares, self.seed)
 
     def _announce_epochs(self, start: int, sizes: Sequence[int]) -> None:
         before, after = (drawn(at, self.shares) for at in (start, start + self.global_batch_size))

@@ -4,6 +4,8 @@
 """
 
 import hashlib
+import os
+import uuid
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -68,7 +70,7 @@ class Tokenizer:
             if name not in self._files and "/" not in name:
                 Path(folder, name).unlink(missing_ok=True)
         for name, content in self._files.items():
-            Path(folder, name).write_bytes(content)
+            write_atomically(Path(folder, name), content)
 
     def __str__(self) -> str:
         return f"{self.kind}, {self.vocab_size:,} ids, {self.fingerprint[:8]}"
@@ -86,3 +88,13 @@ class Bytes(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return bytes(id for id in ids if id != self.eos_id).decode(errors="replace")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Write a small file whole or not at all, also if another process writes it too."""
+    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    with scratch.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    scratch.replace(path)

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from torchtitan_like.errors import UserError
+from torchtitan_like.log import heartbeat
 
 _MAPPED_AT_ONCE = 128  # each map holds a file descriptor, and a corpus may have thousands of files
 _SURVEY_BLOCKS, _SURVEY_BLOCK_TOKENS = 64, 4096
@@ -56,6 +57,7 @@ class Tokens:
         digest = hashlib.sha256(str(len(self)).encode())
         for start, stop in self._survey_blocks():
             digest.update(self.read(start, stop, vocab_size).astype("<u4").tobytes())
+            heartbeat.tick()
         return digest.hexdigest()
 
     def _survey_blocks(self) -> Iterator[tuple[int, int]]:

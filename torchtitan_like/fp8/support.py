@@ -8,6 +8,7 @@ from types import ModuleType
 
 import psutil
 import torch
+from torch.torch_version import TorchVersion
 
 from torchtitan_like.cluster.machine import device_name
 from torchtitan_like.config import Config
@@ -39,6 +40,16 @@ def check_fp8(config: Config, device: torch.device) -> None:
             raise UserError(
                 f"fp8.enable with fp8.recipe = {fp8.recipe} needs {family} GPUs or later, and this "
                 f"is a {name}. Choose another recipe, or turn fp8.enable off."
+            )
+        if fp8.recipe == "mxfp8" and capability >= (12, 0):
+            raise UserError(
+                f"Transformer Engine cannot train in MXFP8 on compute capability 12 ({name}). "
+                'Set fp8.recipe = "current".'
+            )
+        if fp8.recipe == "block" and TorchVersion(torch.version.cuda or "0") < "12.9":
+            raise UserError(
+                f"fp8.recipe = block needs CUDA 12.9, and this torch has {torch.version.cuda}. "
+                'Install a later build, or set fp8.recipe = "current".'
             )
         if fp8.attention != "off" and capability < (9, 0):
             raise UserError(f'fp8.attention needs Hopper or later, not a {name}. Set it to "off".')

@@ -89,8 +89,8 @@ class _ReportFusion(CustomGraphPass):
         say = log.info if fused else log.warning
         say(f"async-TP fused {fused} of {len(moves)} collectives in one of a block's graphs")
 
-    def uuid(self) -> None:
-        return None  # keeps these graphs out of Inductor's cache, whose hits would not be counted
+    def uuid(self) -> str:
+        return "report-fusion"  # with none, Inductor caches no graph. A hit is not reported again.
 
 
 _INDUCTOR = {"_micro_pipeline_tp": True, "post_grad_custom_post_pass": _ReportFusion()}

@@ -1,6 +1,6 @@
 """Pipeline parallelism: cutting the model into stages, and running torch's schedules over them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -115,10 +115,37 @@ def transfer(
     world: World, peer: int, *, send: Tensor | None = None, receive: Tensor | None = None
 ) -> None:
     """Send to, or receive from, another rank along the pipeline axis."""
-    ops = [
-        dist.P2POp(op, tensor, group=world.pp.get_group(), group_peer=peer)
-        for op, tensor in ((dist.isend, send), (dist.irecv, receive))
-        if tensor is not None
-    ]
-    for work in dist.batch_isend_irecv(ops):
+    both = ((dist.isend, send), (dist.irecv, receive))
+    transfer_all(world, [(op, tensor, peer) for op, tensor in both if tensor is not None])
+
+
+def transfer_all(world: World, transfers: list[tuple[Callable, Tensor, int]]) -> None:
+    """Run (isend or irecv, tensor, peer) as one batch, in which they cannot block each other."""
+    group = world.pp.get_group()
+    ops = [dist.P2POp(op, tensor, group=group, group_peer=peer) for op, tensor, peer in transfers]
+    for work in dist.batch_isend_irecv(ops) if ops else ():
         work.wait()
+
+
+def forward_ticks(
+    plan: list[Stage], admit: Callable[[int], bool]
+) -> Iterator[list[tuple[Stage, int]]]:
+    """Schedule forward passes: yield the (stage, batch) that each rank runs, tick by tick.
+
+    A rank takes its oldest batch. An idle first rank asks `admit` whether there is a new one.
+    """
+    next_stage: dict[int, int] = {}  # of each batch in flight, the oldest first
+    admitted = 0
+    while True:
+        tasks: dict[int, tuple[Stage, int]] = {}
+        for number, index in next_stage.items():
+            tasks.setdefault(plan[index].rank, (plan[index], number))
+        if plan[0].rank not in tasks and admit(admitted):
+            tasks[plan[0].rank], admitted = (plan[0], admitted), admitted + 1
+        if not tasks:
+            return
+        yield list(tasks.values())
+        for stage, number in tasks.values():
+            next_stage[number] = stage.index + 1
+            if stage.last:
+                del next_stage[number]

@@ -1,9 +1,13 @@
 """Whether the job fits on this machine, and the `auto` settings that make it fit."""
 
-import psutil
-
 from torchtitan_like import estimate
-from torchtitan_like.cluster.machine import compute_dtype, device_capacity, device_name, host_memory
+from torchtitan_like.cluster.machine import (
+    compute_dtype,
+    device_capacity,
+    device_name,
+    free_host_memory,
+    host_memory,
+)
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.config.launcher import ranks_here
@@ -55,12 +59,12 @@ def check_memory(config: Config, world: World) -> None:
             f"{estimate.parameter_count(config.model) / 1e9:.2f} billion parameters, and a rank's "
             f"estimated peak is {peak}. {_ways_to_fit(config, world)}"
         )
-    free = min(host_memory(), psutil.virtual_memory().available)
+    free = free_host_memory()
     if bound.host * ranks_here() > free:
         raise UserError(
             f"Offload needs {bound.host * ranks_here() / GIB:.1f} GiB of host memory for this "
             f"node's {ranks_here()} rank(s), but {free / GIB:.1f} GiB is free, within any limit "
-            'on the container. Free some, use more nodes, or set optimizer.offload = "auto".'
+            'on the job. Free some, use more nodes, or set optimizer.offload = "auto".'
         )
     if likely > usable:
         log.warning(

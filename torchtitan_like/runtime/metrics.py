@@ -7,14 +7,16 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from itertools import count
 from pathlib import Path
 
 import torch
 
 from torchtitan_like import estimate
+from torchtitan_like.checkpoint.history import History
 from torchtitan_like.cluster import machine
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
@@ -27,8 +29,18 @@ Record = dict[str, float]
 class Metrics:
     """Times the steps and writes the logged ones. The caller has already synced for the loss."""
 
-    def __init__(self, config: Config, world: World, sinks: list[Callable], step: int) -> None:
+    def __init__(
+        self,
+        config: Config,
+        world: World,
+        sinks: list[Callable],
+        step: int,
+        history: History | None = None,
+    ) -> None:
         self.config, self.world, self.sinks = config, world, sinks
+        self.history = history or History()
+        self.peak_memory_gib = 0.0  # of all ranks, as their flags have told it
+        self._tokens_logged = self.history.tokens
         self.flops_per_token = estimate.flops_per_token(config.model, config.training.seq_len)
         self.peak_flops = estimate.peak_flops(machine.device_name(world.device))
         self.color = sys.stderr.isatty() and not config.metrics.disable_color_printing
@@ -48,32 +60,62 @@ class Metrics:
         yield
         self.last_time += time.perf_counter() - start
 
+    def memory_flags(self) -> list[float]:
+        """Put this rank's peak memory in its own place of a list, which a sum then gathers."""
+        flags = [0.0] * self.world.size
+        flags[self.world.rank] = machine.peak_memory(self.world.device) / estimate.GIB
+        return flags
+
+    def add(self, step: int, loss: float, grad_norm: float, peak_memory_gib: float) -> None:
+        """Note a step that was trained, whether or not it is logged."""
+        training, self.peak_memory_gib = self.config.training, peak_memory_gib
+        self.history.add(step, loss, grad_norm, training.global_batch_size * training.seq_len)
+
     def log(self, step: int, **values: float) -> None:
-        now, training = time.perf_counter(), self.config.training
-        seconds = (now - self.last_time) / (step - self.last_step)
-        self.last_step, self.last_time = step, now
-        speed = training.global_batch_size * training.seq_len / self.world.size / seconds
-        memory = max(self.world.gather(machine.peak_memory(self.world.device))) / estimate.GIB
+        self.measure(step, **values)
+        self.write()
+
+    def measure(self, step: int, **values: float) -> None:
+        """Make a step's line, and hold it in the history, where a checkpoint keeps it too."""
+        now, training, history = time.perf_counter(), self.config.training, self.history
+        steps, tokens = step - self.last_step, history.tokens - self._tokens_logged
+        seconds = (now - self.last_time) / steps
+        self.last_step, self.last_time, self._tokens_logged = step, now, history.tokens
+        tokens = tokens or steps * training.global_batch_size * training.seq_len
+        speed = tokens / steps / self.world.size / seconds
+        own = machine.peak_memory(self.world.device) / estimate.GIB
+        memory = max(own, self.peak_memory_gib or max(self.world.gather(own)))
         record = {"step": step, **values, "tokens_per_second": speed, "step_seconds": seconds}
-        record["peak_memory_gib"] = memory
+        record |= {"peak_memory_gib": memory, "tokens": history.tokens, "time": time.time()}
         if self.peak_flops is not None:
             record["mfu"] = speed * self.flops_per_token / self.peak_flops
-        log.info(self._line(record))
-        for sink in self.sinks:
-            sink(record)
+        history.held_line = record | history.summarise()
+
+    def write(self, **more: float) -> None:
+        """Write the line that is held, if there is one, with `more` added to it."""
+        if self.history.held_line is not None:
+            record, self.history.held_line = self.history.held_line | more, None
+            log.info(self._line(record))
+            for sink in self.sinks:
+                sink(record)
 
     def _line(self, record: Record) -> str:
         steps = self.config.training.steps
         left = timedelta(seconds=round((steps - record["step"]) * record["step_seconds"]))
+        spike = record.get("loss_max", 0) > 1.25 * record.get("loss_mean", 0)
         fields = [  # each with its ANSI colour
             (0, f"step {record['step']:>{len(str(steps))}}/{steps}"),
-            (32, f"loss {record['loss']:7.4f}"),
-            (33, f"grad norm {record['grad_norm']:7.3f}"),
+            (32, f"loss {record['loss']:7.4f}" if "loss" in record else "passed over"),
+            (33, f"grad norm {record['grad_norm']:7.3f}" if "loss" in record else ""),
             (34, f"{record['tokens_per_second']:7,.0f} tokens/s"),
             (35, f"MFU {record['mfu']:5.1%}" if "mfu" in record else ""),
             (36, f"{record['peak_memory_gib']:5.1f} GiB"),
             # The first step's time is mostly warm-up and compilation, and predicts nothing.
             (0, f"{left} left" if record["step"] != self.first_step else ""),
+            (
+                31,
+                "spike of {loss_max:.4f} at step {loss_max_step}".format(**record) if spike else "",
+            ),
             (32, f"validation loss {record['val_loss']:.4f}" if "val_loss" in record else ""),
         ]
         return "  ".join(
@@ -82,52 +124,55 @@ class Metrics:
 
 
 @contextmanager
-def open_metrics(config: Config, world: World, step: int) -> Iterator[Metrics]:
+def open_metrics(
+    config: Config, world: World, step: int, history: History | None = None
+) -> Iterator[Metrics]:
     """Open the outputs, for a run that has `step` steps behind it."""
     folder, settings = Path(config.job.dump_folder), config.metrics
+    history = history or History()
     with ExitStack() as stack:
-        sinks = []
+        sinks: list[Callable] = []
+        is_logged = False
         with world.sync_errors():
             if world.rank == 0:
-                sinks.append(stack.enter_context(_jsonl(folder / "metrics.jsonl", step)))
+                is_logged = _rewind(folder / "metrics.jsonl", step) == step
+                sinks.append(partial(_append, folder / "metrics.jsonl"))
             if settings.enable_tensorboard and (world.rank == 0 or settings.save_for_all_ranks):
                 events = folder / settings.save_tb_folder
                 events = events / f"rank_{world.rank}" if settings.save_for_all_ranks else events
                 sinks.append(stack.enter_context(_tensorboard(events, step)))
             if settings.enable_wandb and world.rank == 0:
-                sinks.append(stack.enter_context(_wandb(config)))
-        yield Metrics(config, world, sinks, step)
+                sinks.append(stack.enter_context(_wandb(config, history.wandb_id)))
+        if world.gather(is_logged)[0]:  # the validation after the checkpoint did end
+            history.held_line = None
+        yield Metrics(config, world, sinks, step, history)
 
 
-@contextmanager
-def _jsonl(path: Path, step: int) -> Iterator[Callable[[Record], None]]:
-    def write(record: Record) -> None:
-        strict = {name: value if math.isfinite(value) else None for name, value in record.items()}
-        with writing(path), path.open("a") as file:
-            file.write(json.dumps(strict) + "\n")
+def _append(path: Path, record: Record) -> None:
+    strict = {name: value if math.isfinite(value) else None for name, value in record.items()}
+    with writing(path), path.open("a") as file:
+        file.write(json.dumps(strict) + "\n")
 
+
+def _rewind(path: Path, step: int) -> int | None:
+    """Keep the lines up to `step`, since later steps will run again, and return the last kept."""
+    last, end = None, 0
     with writing(path):
-        if path.exists():
-            _rewind(path, step)
-    yield write
-
-
-def _rewind(path: Path, step: int) -> None:
-    """Keep the lines up to `step`, since the steps after it will run again."""
-    if step == 0:  # another run's lines: set them aside
-        names = (path.with_suffix(f".{number}.jsonl") for number in count(1))
-        path.rename(next(name for name in names if not name.exists()))
-        return
-    with path.open("r+b") as file:
-        end = 0
-        for line in file:
-            try:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-            except (ValueError, KeyError, TypeError):
-                pass  # not ours, so not ours to drop
-            end += len(line)
-        file.truncate(end)
+        if not path.exists():
+            return None
+        if step == 0:  # another run's lines: set them aside
+            names = (path.with_suffix(f".{number}.jsonl") for number in count(1))
+            path.rename(next(name for name in names if not name.exists()))
+            return None
+        with path.open("r+b") as file:
+            for line in file:
+                with suppress(ValueError, KeyError, TypeError):  # not ours, so not ours to drop
+                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                        break
+                    last = json.loads(line)["step"]
+                end += len(line)
+            file.truncate(end)
+    return last
 
 
 @contextmanager
@@ -145,7 +190,7 @@ def _tensorboard(folder: Path, step: int) -> Iterator[Callable[[Record], None]]:
 
 
 @contextmanager
-def _wandb(config: Config) -> Iterator[Callable[[Record], None]]:
+def _wandb(config: Config, run_id: str) -> Iterator[Callable[[Record], None]]:
     try:
         import wandb
     except ImportError:
@@ -153,6 +198,8 @@ def _wandb(config: Config) -> Iterator[Callable[[Record], None]]:
     try:
         run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "torchtitan_like"),
+            id=os.environ.get("WANDB_RUN_ID", run_id),
+            resume="allow",
             dir=config.job.dump_folder,
             config=dataclasses.asdict(config),
         )
@@ -161,4 +208,6 @@ def _wandb(config: Config) -> Iterator[Callable[[Record], None]]:
             f"metrics.enable_wandb: {error} Run `wandb login`, or set WANDB_MODE=offline."
         ) from None
     with run:
-        yield lambda record: run.log(record, step=int(record["step"]))
+        # W&B drops a line whose own step goes back, as ours does after a restart or a rollback.
+        run.define_metric("*", step_metric="step")
+        yield lambda record: run.log(record, step=max(int(record["step"]), run.step), commit=True)

@@ -22,6 +22,7 @@ from torchtitan_like.log import log
 from torchtitan_like.parallel.compile import check_compile
 from torchtitan_like.runtime import memory
 from torchtitan_like.runtime.profiling import check_profiling
+from torchtitan_like.runtime.starts import note_start
 
 
 @dataclass(frozen=True)
@@ -39,18 +40,23 @@ def open_run(config: Config) -> Iterator[Run]:
     """Set the run up. Everything that can be refused is refused here, before a model is built."""
     if config.job.dry_run:
         raise UserError("job.dry_run is set, so there is nothing to train. Use `to_toml` instead.")
-    with open_world(config.parallelism, config.comm) as world, ExitStack() as stack:
+    folder = Path(config.job.dump_folder)
+    with (
+        open_world(config.parallelism, config.comm, folder / "comm_traces") as world,
+        ExitStack() as stack,
+    ):
         stack.enter_context(_process_settings(config))
         _check_machine(config, world)
         _introduce(config, world)
         corpus, held_out = _open_data(config, world)
-        folder = Path(config.job.dump_folder)
         run_id = _lock(config, world, stack)
         start = find_start(config, world, corpus)
         saver = stack.enter_context(open_saver(config, world, corpus, run_id, start.progress.step))
+        saver.history = start.history
         with world.sync_errors(), writing(folder):
             if world.rank == 0:
                 (folder / "config.toml").write_text(to_toml(config), encoding="utf-8")
+                note_start(folder, config, start.progress, corpus)
         try:
             yield Run(world, folder, corpus, held_out, start, saver)
         except torch.OutOfMemoryError as error:
@@ -108,18 +114,11 @@ def _lock(config: Config, world: World, stack: ExitStack) -> str:
 
 
 def _open_data(config: Config, world: World) -> tuple[Corpus, HeldOut | None]:
-    held_out = None
-    with world.sync_errors():
-        corpus = open_corpus(config.model, config.training, config.data, seed=config.debug.seed)
-        if config.validation.enable:
-            held_out = open_validation(
-                corpus,
-                config.model,
-                config.data,
-                config.validation.dataset_path,
-                seq_len=config.validation_seq_len,
-                max_samples=config.validation_samples,
-            )
+    # Rank 0 goes first, so that the others find its text tokenized even where flock does nothing.
+    for its_turn in (world.rank == 0, world.rank > 0):
+        with world.sync_errors():
+            if its_turn:
+                corpus, held_out = _open_own_data(config)
     fingerprints = world.gather(corpus.fingerprint)
     for rank, fingerprint in enumerate(fingerprints):
         if fingerprint != fingerprints[0]:
@@ -128,6 +127,20 @@ def _open_data(config: Config, world: World) -> tuple[Corpus, HeldOut | None]:
                 "at training.dataset_path and the same tokenizer (or, for builtin, one Python)."
             )
     return corpus, held_out
+
+
+def _open_own_data(config: Config) -> tuple[Corpus, HeldOut | None]:
+    corpus = open_corpus(config.model, config.training, config.data, seed=config.debug.seed)
+    if not config.validation.enable:
+        return corpus, None
+    return corpus, open_validation(
+        corpus,
+        config.model,
+        config.data,
+        config.validation.dataset_path,
+        seq_len=config.validation_seq_len,
+        max_samples=config.validation_samples,
+    )
 
 
 def _introduce(config: Config, world: World) -> None:

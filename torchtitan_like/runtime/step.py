@@ -1,16 +1,18 @@
 """A step's forward and backward passes, by plain accumulation or through a pipeline."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.config.stages import Stage
 from torchtitan_like.data.batch import IGNORE, Batch
+from torchtitan_like.log import heartbeat
 from torchtitan_like.model import Llama
 from torchtitan_like.parallel import pipeline
 from torchtitan_like.parallel.context import own_tokens
@@ -33,6 +35,11 @@ class Step:
         # Runs before a step's passes. Its argument runs the first local batch and discards the
         # gradients, with which FP8 calibrates its first scales.
         self.prepare: Callable[[Callable[[], None]], None] = lambda calibration_pass: None
+        # Values of this rank's that travel with the loss's all-reduce, and their sums afterwards.
+        self.flags: Callable[[], list[float]] = list
+        self.summed_flags = torch.zeros(0, device=world.device)
+        for part in parts.values():
+            part.register_forward_hook(lambda *_: heartbeat.tick())
 
     def forward_backward(self, batch: Batch) -> Tensor:
         """Leave the gradients of the step's mean loss on the parameters, and return that loss.
@@ -43,20 +50,27 @@ class Step:
         # The one normaliser: every token of the step counts the same, on any layout.
         normaliser = self._count_tokens(inputs)
         self.prepare(partial(self._calibration_pass, inputs[0], normaliser))
-        return self.world.sum(self._run(inputs, normaliser)) / self.world.tp.size()
+        loss = self._run(inputs, normaliser)
+        flags = torch.tensor(self.flags(), dtype=loss.dtype).to(loss.device, non_blocking=True)
+        sums = self.world.sum(torch.cat([loss[None], flags]))
+        self.summed_flags = sums[1:]
+        return sums[0] / self.world.tp.size()
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """Return the mean loss over all ranks' batches."""
-        loss = torch.zeros((), dtype=torch.float64, device=self.world.device)
-        count = torch.zeros_like(loss)
-        for batch in batches:
-            inputs = self._split(batch, len(batch.tokens))
-            loss += self._forward(inputs[0])
-            count += self._count_tokens(inputs)
+        total = torch.zeros(2, dtype=torch.float64, device=self.world.device)
+        for loss, labels in self._evaluate(batches):
+            total += torch.stack([loss, (labels != IGNORE).sum()])
         for part in self.parts.values():
             reshard(part)
-        return (self.world.sum(loss) / self.world.tp.size() / count).item()
+        loss, count = self.world.sum(total).tolist()  # tensor-parallel ranks add to both alike
+        return loss / max(count, 1)
+
+    def warm_up(self, training: Batch, validation: Batch | None) -> None:
+        """Compile the graphs for batches like these, now and on all pipeline stages at once."""
+        if validation is not None:  # the first step compiles its own, with all ranks in step
+            self.evaluate([validation])
 
     def _calibration_pass(self, inputs: Inputs, normaliser: Tensor) -> None:
         self._run([inputs], normaliser)
@@ -73,9 +87,12 @@ class Step:
             total += loss.detach()
         return total
 
-    def _forward(self, inputs: Inputs) -> Tensor | float:
+    def _evaluate(self, batches: Iterable[Batch]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each batch's summed loss and its labels, on the ranks that have the loss."""
         (model,) = self.parts.values()
-        return model(*inputs)
+        for batch in batches:
+            (inputs,) = self._split(batch, len(batch.tokens))
+            yield model(*inputs), inputs.labels
 
     def _split(self, batch: Batch, size: int) -> list[Inputs]:
         """Move to the device, keep this rank's share of the context, cut by samples, and fold."""
@@ -117,6 +134,7 @@ class PipelineStep(Step):
     ) -> None:
         super().__init__(parts, config, world)
         self.plan, self.dtype, self.dim = plan, dtype, config.model.dim
+        self.microbatch_size = config.microbatch_size
         self.token_shards = config.parallelism.token_shards
         self.normaliser = torch.ones((), device=world.device)
         shape = (config.microbatch_size, config.training.seq_len // world.cp.size())
@@ -152,19 +170,53 @@ class PipelineStep(Step):
         pipeline.sum_tied_gradients(self.parts, self.plan, self.world)
         return total
 
-    def _forward(self, inputs: Inputs) -> Tensor | float:
+    def warm_up(self, training: Batch, validation: Batch | None) -> None:
+        # Each stage runs by itself, on made-up activations. In the schedule, it would start to
+        # compile only when the stage before it had finished.
+        for batch, trains in ((training, True), (validation, False)):
+            if batch is None:
+                continue
+            inputs = self._split(batch, self.microbatch_size if trains else len(batch.tokens))[0]
+            for stage, part in self.parts.items():
+                hidden = self._hidden_like(inputs.tokens).zero_().requires_grad_(trains)
+                with torch.set_grad_enabled(trains):
+                    out = part(inputs.tokens if stage.first else hidden, *inputs[1:])
+                if trains:
+                    out.backward(torch.zeros_like(out))
+                    part.zero_grad()
+                reshard(part)
+
+    def _evaluate(self, batches: Iterable[Batch]) -> Iterator[tuple[Tensor, Tensor]]:
         """Run the stages by hand, since a schedule is bound to the shapes that it trains on."""
-        x = inputs.tokens
-        for stage, part in self.parts.items():
-            if not stage.first and (source := self.plan[stage.index - 1].rank) != stage.rank:
-                x = self._hidden_like(inputs.tokens)
-                pipeline.transfer(self.world, source, receive=x)
-            x = part(x, inputs.positions, inputs.labels)
-            if stage.last:
-                return x
-            if (target := self.plan[stage.index + 1].rank) != stage.rank:
-                pipeline.transfer(self.world, target, send=x.contiguous())
-        return 0.0
+        rank, upcoming = self.world.pp.get_local_rank(), iter(batches)
+        in_flight: dict[int, tuple[Inputs, int]] = {}
+        arrived: dict[int, Tensor] = {}
+
+        def admit(number: int) -> bool:
+            if batch := next(upcoming, None):
+                (inputs,) = self._split(batch, len(batch.tokens))
+                in_flight[number] = inputs, next(iter(self.parts.values())).max_documents
+            return batch is not None
+
+        for tasks in pipeline.forward_ticks(self.plan, admit):
+            transfers: list[tuple[Callable, Tensor, int]] = []
+            for stage, number in tasks:
+                inputs, documents = in_flight.pop(number) if stage.last else in_flight[number]
+                target = stage.rank if stage.last else self.plan[stage.index + 1].rank
+                if stage.rank == rank:
+                    part, x = self.parts[stage], inputs.tokens
+                    part.max_documents = documents
+                    x = part(x if stage.first else arrived.pop(number), *inputs[1:])
+                    if stage.last:
+                        yield x, inputs.labels
+                    elif target == rank:
+                        arrived[number] = x
+                    else:
+                        transfers.append((dist.isend, x.contiguous(), target))
+                elif target == rank:
+                    arrived[number] = self._hidden_like(inputs.tokens)
+                    transfers.append((dist.irecv, arrived[number], stage.rank))
+            pipeline.transfer_all(self.world, transfers)
 
     def _hidden_like(self, tokens: Tensor) -> Tensor:
         *batch, length = tokens.shape

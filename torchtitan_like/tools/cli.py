@@ -14,6 +14,7 @@ COMMANDS = {
     "generate": "sample text from a checkpoint",
     "plan": "rank a job's layouts on some GPUs, without having them",
     "prepare_data": "tokenize text into a token store",
+    "show_samples": "print the samples that a step trains on",
 }
 
 

@@ -27,6 +27,7 @@ from torchtitan_like.checkpoint import lock_folder, save
 from torchtitan_like.cluster import machine
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
+from torchtitan_like.runtime import memory
 
 pytestmark = pytest.mark.slow
 
@@ -206,7 +207,7 @@ def test_a_background_save_holds_its_own_step(job, finished):
 
 
 def test_without_memory_for_a_copy_a_save_is_synchronous(job, said):
-    with patch.object(machine, "check_memory"), patch.object(machine, "host_memory", lambda: 9999):
+    with patch.object(memory, "check_memory"), patch.object(machine, "host_memory", lambda: 9999):
         run(job, checkpoint__async_mode="async")
     assert "synchronous despite" in said.text and "background" not in said.text
     assert listing(job) == ["step-2", "step-4", "step-6"]

@@ -117,7 +117,7 @@ _CONTEXT = "parallelism.context_parallel_degree"
 _SAVING, _RECOMPUTING = "checkpoint.enable", "activation_checkpoint.mode"
 _PLUG_IN = Foreign(str, ("",), "There are no plug-in modules: edit the trainer instead")
 _EXPERTS = Foreign(int, (1,), "Llama has no experts")
-_RECORDER = "The flight recorder is left to torch's environment variables"
+_RECORDER = "The flight record goes to comm_traces, and TORCH_FR_BUFFER_SIZE sets its length"
 _LOADER = "Tokens are memory-mapped, and their prefetching has no settings"
 
 FOREIGN = TRANSLATED | {
@@ -189,7 +189,11 @@ FOREIGN = TRANSLATED | {
     "parallelism.expert_tensor_parallel_degree": _EXPERTS,
     "parallelism.expert_parallel_comm_backend": Foreign(str),
     "checkpoint.interval_type": Foreign(
-        Literal["steps", "seconds"], ("steps",), "checkpoint.interval counts steps", _SAVING, JULY
+        Literal["steps", "seconds"],
+        ("steps",),
+        "checkpoint.interval counts steps, and checkpoint.interval_seconds time",
+        _SAVING,
+        JULY,
     ),
     "checkpoint.create_seed_checkpoint": _switch(
         "No layout needs a seed checkpoint, since the initial weights depend only on debug.seed"

@@ -1,17 +1,16 @@
 """Text that is given to the trainer is tokenized once, into a store named after its content."""
 
-import hashlib
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from torchtitan_like.config.schema import Data
-from torchtitan_like.data.prepare.writer import Job, locked, prepare
+from torchtitan_like.data.prepare.writer import Job, locked, prepare, sha256_of
 from torchtitan_like.data.readers.documents import file_inputs
 from torchtitan_like.data.readers.find import format_of
 from torchtitan_like.data.store import MANIFEST, Store, digest, open_store
-from torchtitan_like.data.tokenizer import Tokenizer
+from torchtitan_like.data.tokenizer import Tokenizer, write_atomically
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
@@ -58,8 +57,7 @@ def _content(files: Sequence[Path], cache: Path) -> str:
         with locked(memo.with_suffix(".lock"), "hashing the data"):
             if not memo.exists():
                 log.info("Hashing the data, to see whether it is in the cache.")
-                memo.with_suffix(".new").write_text(_hash(files))
-                memo.with_suffix(".new").replace(memo)
+                write_atomically(memo, _hash(files).encode())
     return memo.read_text() or _hash(files)
 
 
@@ -67,8 +65,7 @@ def _hash(files: Sequence[Path]) -> str:
     hashes = []
     for path in files:
         try:
-            with path.open("rb") as file:
-                hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+            hashes.append(sha256_of(path))
         except OSError as error:
             raise UserError(f"{path} cannot be read: {error.strerror}.") from None
     return digest(hashes)

@@ -1,13 +1,16 @@
-"""Writing a token store, so that a kill at any moment loses only the last seconds."""
+"""Writes a token store, so that a kill at any moment loses only the last seconds.
+
+Two processes may write one store at once. They put the same bytes at the same offsets, never cut a
+file short of its final size, and replace the small files atomically.
+"""
 
 import hashlib
 import itertools
 import json
 import os
-import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -19,12 +22,12 @@ from tqdm import tqdm
 from torchtitan_like.data import store
 from torchtitan_like.data.prepare.encode import Encoded, Piece, encode_all, pieces
 from torchtitan_like.data.readers.documents import Input, StreamBroke
-from torchtitan_like.data.tokenizer import Tokenizer
+from torchtitan_like.data.tokenizer import Tokenizer, write_atomically
 from torchtitan_like.errors import UserError
-from torchtitan_like.log import log
+from torchtitan_like.log import heartbeat, log
 
 READER_VERSION = 1  # raise it when the same files would give other tokens, to retire cached stores
-_SAVE_SECONDS, _LOG_SECONDS = 2.0, 30.0
+_SAVE_SECONDS, _LOG_SECONDS, _STALLED_SECONDS = 2.0, 30.0, 60.0
 
 
 @dataclass(frozen=True)
@@ -61,13 +64,21 @@ class _Progress:
 
 @contextmanager
 def locked(path: Path, activity: str) -> Iterator[None]:
-    """Let one process in at a time. The system frees the lock of one that dies."""
-    lock = filelock.FileLock(path)
-    try:
-        lock.acquire(timeout=1)
-    except filelock.Timeout:
-        log.info(f"Waiting for another process, which is {activity}.")
-        lock.acquire()
+    """Wait for another process that is doing the same work, for as long as it makes progress.
+
+    The lock only saves work. Some file systems ignore it, so the work must be safe without it.
+    """
+    lock, seen, changed = filelock.FileLock(path), None, time.monotonic()
+    while time.monotonic() - changed < _STALLED_SECONDS:
+        try:
+            lock.acquire(timeout=1)
+            break
+        except filelock.Timeout:
+            if seen is None:
+                log.info(f"Waiting for another process, which is {activity}.")
+        if seen != (seen := path.parent.stat().st_mtime_ns):  # it saves its progress there
+            changed = time.monotonic()
+            heartbeat.tick()
     try:
         yield
     finally:
@@ -107,11 +118,9 @@ def _write(job: Job, folder: Path) -> None:
     _write_json(folder / store.UNFINISHED, done)
     try:
         with (
-            (folder / store.TOKENS).open("ab") as ids,
-            (folder / store.DOCUMENTS).open("ab") as ends,
+            _open_at(folder / store.TOKENS, done.tokens * job.dtype.itemsize) as ids,
+            _open_at(folder / store.DOCUMENTS, done.documents * 8) as ends,
         ):
-            ids.truncate(done.tokens * job.dtype.itemsize)
-            ends.truncate(done.documents * 8)
             _tokenize(job, folder, done, ids, ends)
         if not done.documents:
             more = f" and {len(job.inputs) - 1:,} more" if len(job.inputs) > 1 else ""
@@ -124,24 +133,40 @@ def _write(job: Job, folder: Path) -> None:
     except UserError:
         # Mending the input changes the recipe, so none of this could be used again.
         for name in (store.TOKENS, store.DOCUMENTS, store.UNFINISHED):
-            (folder / name).unlink()
+            (folder / name).unlink(missing_ok=True)
         raise
-    shutil.rmtree(folder / store.TOKENIZER, ignore_errors=True)
     job.tokenizer.save(folder / store.TOKENIZER)
-    with (folder / store.TOKENS).open("rb") as file:
-        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     manifest = store.Manifest(
         dtype=job.dtype.name,
         tokens=done.tokens,
         documents=done.documents,
         holdout_tokens=store.holdout_size(done.tokens, job.holdout_fraction),
-        sha256=sha256,
+        sha256=sha256_of(folder / store.TOKENS),
         tokenizer=job.tokenizer.fingerprint,
         recipe=job.recipe,
         notes=[*job.notes, *_notes(job, done)],
     )
     _write_json(folder / store.MANIFEST, manifest)
-    (folder / store.UNFINISHED).unlink()
+    (folder / store.UNFINISHED).unlink(missing_ok=True)
+
+
+@contextmanager
+def _open_at(path: Path, offset: int) -> Iterator[BinaryIO]:
+    """Write on from `offset`, and in the end cut off what an earlier attempt left beyond."""
+    path.touch()
+    with path.open("r+b") as file:
+        file.seek(offset)
+        yield file
+        file.truncate()
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            digest.update(block)
+            heartbeat.tick()
+    return digest.hexdigest()
 
 
 def _resume(job: Job, folder: Path) -> _Progress:
@@ -166,7 +191,9 @@ def _remaining(job: Job, first_input: int, pieces_done: int) -> Iterator[Piece]:
     for number in range(first_input, len(job.inputs)):
         stream = pieces(job.inputs[number].read(), job.tokenizer, number)
         # An archive cannot seek, and reading up to the place is far quicker than tokenizing was.
-        yield from itertools.islice(stream, pieces_done if number == first_input else 0, None)
+        for _ in itertools.islice(stream, pieces_done if number == first_input else 0):
+            heartbeat.tick()
+        yield from stream
 
 
 def _tokenize(job: Job, folder: Path, done: _Progress, ids: BinaryIO, ends: BinaryIO) -> None:
@@ -174,6 +201,9 @@ def _tokenize(job: Job, folder: Path, done: _Progress, ids: BinaryIO, ends: Bina
         for file in (ids, ends):
             file.flush()
             os.fsync(file.fileno())
+        with suppress(FileNotFoundError):
+            if json.loads((folder / store.UNFINISHED).read_bytes())["recipe"] != job.recipe:
+                raise UserError(f"Another process is writing other data to {folder}. Use another.")
         _write_json(folder / store.UNFINISHED, done)
 
     starts = [0, *itertools.accumulate(source.size for source in job.inputs)]
@@ -184,6 +214,7 @@ def _tokenize(job: Job, folder: Path, done: _Progress, ids: BinaryIO, ends: Bina
     with bar, closing(results):
         for result in results if done.tokens != job.max_tokens else ():
             _append(job, result, done, ids, ends)
+            heartbeat.tick()
             if done.tokens == job.max_tokens:
                 break
             position = starts[done.input] + result.place[2] if unit == "B" else done.tokens
@@ -226,10 +257,4 @@ def _notes(job: Job, done: _Progress) -> Iterator[str]:
 
 
 def _write_json(path: Path, record: _Progress | store.Manifest) -> None:
-    """Write the record atomically and durably."""
-    scratch = path.with_name(f".{path.name}.new")
-    with scratch.open("w") as file:
-        file.write(json.dumps(asdict(record), indent=2) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-    scratch.replace(path)
+    write_atomically(path, (json.dumps(asdict(record), indent=2) + "\n").encode())

@@ -8,6 +8,7 @@ import numpy as np
 
 from torchtitan_like.data.tokens import TokenFile, Tokens
 from torchtitan_like.errors import UserError
+from torchtitan_like.log import heartbeat
 
 # After this header (magic, version, dtype code, sequences, documents) come each sequence's length
 # as int32, each one's byte offset as int64, and the documents' boundaries as int64.
@@ -29,6 +30,7 @@ def open_token_files(paths: Sequence[Path]) -> Tokens:
 
 
 def _npy(path: Path) -> TokenFile:
+    heartbeat.tick()
     try:
         array = np.lib.format.open_memmap(path, mode="r")
     except Exception as error:  # numpy parses the header as Python, which fails in many ways
@@ -45,6 +47,7 @@ def _npy(path: Path) -> TokenFile:
 
 
 def _megatron(index: Path) -> TokenFile:
+    heartbeat.tick()
     data = index.with_suffix(".bin")
     if not index.is_file():
         raise UserError(

@@ -11,6 +11,7 @@ if __name__ == "__main__":
     CONFIG = read_command_line()
 
 import json
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -49,7 +50,7 @@ Counts = dict[str, dict[str, list[int]]]  # axis -> op -> [calls, bytes]
 
 @contextmanager
 def counting(world: World) -> Iterator[Counts]:
-    """Count this rank's collectives inside the block. Scalars and other groups are "other"."""
+    """Count this rank's collectives inside the block. Its sums over the world are "other"."""
     meshes = {
         "fsdp": world.fsdp["fsdp"],
         "replicate": world.fsdp["dp_replicate"],
@@ -67,7 +68,7 @@ def counting(world: World) -> Iterator[Counts]:
         group = dist.ProcessGroup.unbox(boxed).group_name  # type: ignore[attr-defined]
         axis = axes.get(group, "other")
         # Axes that span the world share one group, with each other and with the step's sums.
-        if op == "all_reduce" and args[whole][0].dim() == 0:
+        if op == "all_reduce" and _is_called_by(World.sum):
             axis = "other"
         elif group == fsdp_group and name.endswith("_base_"):  # context parallelism has other ops
             axis = "fsdp"
@@ -84,6 +85,10 @@ def counting(world: World) -> Iterator[Counts]:
         yield counts
     finally:
         library._destroy()
+
+
+def _is_called_by(function: Any) -> bool:
+    return any(frame.f_code is function.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def _bytes(tensors: Tensor | list) -> int:

@@ -1,5 +1,6 @@
 """One variant's run: its folder, its processes, and how it ended."""
 
+import fcntl
 import hashlib
 import json
 import re
@@ -17,14 +18,15 @@ import tomli
 import tomli_w
 
 from torchtitan_like.config import to_toml
-from torchtitan_like.config.schema import DEFAULTS
+from torchtitan_like.config.schema import DEFAULTS, RUN_LOCK
 from torchtitan_like.config.sources import dotted, read_toml
 from torchtitan_like.config.values import as_toml
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.tools.ablate.study import Options, Variant
-from torchtitan_like.tools.processes import trainer_environment
+from torchtitan_like.tools.processes import tied_to_us, trainer_environment
 
 _ENTRY = "torchtitan_like.tools.ablate.counted"
+_LET_GO_SECONDS = 5
 _OTHER_LAUNCHES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
@@ -82,9 +84,13 @@ def run_variant(variant: Variant, options: Options, folder: Path) -> Outcome:
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={variant.ranks}"]
     if variant.config.comm.mode == "fake_backend":  # one process stands for all of the ranks
         launcher, env["WORLD_SIZE"] = [], str(variant.ranks)
-    command = [sys.executable, *launcher, "-m", _ENTRY, *variant.flags]
+    command = [sys.executable, *launcher, *tied_to_us(_ENTRY), *variant.flags]
     command.append(f"--job.dump_folder={folder}")
 
+    if _is_in_use(folder):
+        return Outcome(
+            "failed", f"A job is still running in {folder}. Stop it, and run this again."
+        )
     with writing(folder):
         shutil.rmtree(folder, ignore_errors=True)  # an earlier attempt at this same job
         folder.mkdir(parents=True)
@@ -99,6 +105,19 @@ def run_variant(variant: Variant, options: Options, folder: Path) -> Outcome:
         return outcome
     text = (folder / "log.txt").read_text(encoding="utf-8", errors="replace")
     return Outcome("failed", failure_reason(text, status))
+
+
+def _is_in_use(folder: Path) -> bool:
+    """Tell whether a trainer holds the folder's lock. That of a killed study soon lets go."""
+    deadline = time.monotonic() + _LET_GO_SECONDS
+    with suppress(OSError), (folder / RUN_LOCK).open("r+b") as file:
+        while time.monotonic() < deadline:
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return False
+            time.sleep(0.1)
+        return True
+    return False
 
 
 def run_within(command: list[str], env: dict[str, str], output: Any, seconds: float) -> int | None:

@@ -18,8 +18,8 @@ from torchtitan_like.config import Config, load_config
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.estimate import GIB
 from torchtitan_like.log import log
-from torchtitan_like.tools.arguments import Parser
-from torchtitan_like.tools.processes import trainer_environment
+from torchtitan_like.tools.arguments import Parser, split_flags
+from torchtitan_like.tools.processes import tied_to_us, trainer_environment
 
 _8B = "--model.flavor 8B --training.seq_len 8192"
 WORKLOADS = {
@@ -30,7 +30,7 @@ WORKLOADS = {
     "--optimizer.offload auto --activation_checkpoint.mode auto "
     "--training.steps 4 --metrics.log_freq 1",
 }
-FOLDING = "folding"  # not a training run: see folding.py
+FOLDING, SAVING = "folding", "saving"  # not training runs: each has a module of its name
 
 VARIANTS = {
     "bf16": "",
@@ -67,9 +67,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "workloads",
         nargs="+",
-        choices=[*WORKLOADS, FOLDING],
+        choices=[*WORKLOADS, FOLDING, SAVING],
         metavar="WORKLOAD",
-        help=", ".join([*WORKLOADS, FOLDING]),
+        help=", ".join([*WORKLOADS, FOLDING, SAVING]),
     )
     parser.add_argument(
         "--variants",
@@ -81,11 +81,8 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
     parser.add_argument("--output", type=Path, help="keep each run's folder and log in here")
-    split = next(
-        (i for i, word in enumerate(argv) if word[:2] == "--" and "." in word.split("=")[0]),
-        len(argv),
-    )
-    arguments, overrides = parser.parse_args(argv[:split]), argv[split:]
+    own, overrides = split_flags(argv)
+    arguments = parser.parse_args(own)
 
     with_peer = not arguments.alone
     with tempfile.TemporaryDirectory() as scratch:
@@ -95,6 +92,11 @@ def main(argv: list[str]) -> None:
                 from torchtitan_like.tools.benchmark.folding import compare_folding
 
                 compare_folding(overrides)
+                continue
+            if workload == SAVING:
+                from torchtitan_like.tools.benchmark.saving import time_saves
+
+                time_saves(overrides)
                 continue
             for result in _run_workload(workload, arguments.variants, overrides, with_peer, folder):
                 log.info(_row(result))
@@ -138,7 +140,7 @@ def _run(
     workload: str, trainer: str, module: str, flags: list[str], warm_up: int, folder: Path
 ) -> Result:
     """Run one variant in its own process, so that it inherits no memory or caches."""
-    command = [sys.executable, "-m", module, *flags, f"--job.dump_folder={folder}"]
+    command = [sys.executable, *tied_to_us(module), *flags, f"--job.dump_folder={folder}"]
     log.info(f"running {trainer} on {workload}")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)

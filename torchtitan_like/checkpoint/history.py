@@ -1,0 +1,42 @@
+"""What a run remembers of its steps so far, and keeps in each checkpoint beside its state."""
+
+import math
+import uuid
+from dataclasses import dataclass, field
+
+# A loss is in trouble when it is this far above the lowest that its moving average has been.
+_TROUBLE_FACTOR, _TROUBLE_NATS = 1.5, 1.0
+
+
+@dataclass
+class History:
+    tokens: int = 0  # trained on, since step 1
+    healthy_step: int = 0  # the last whose loss was in order. It vouches for earlier checkpoints.
+    average_loss: float | None = None  # moving, over healthy steps
+    lowest_average: float | None = None
+    unlogged: list[tuple[int, float, float]] = field(default_factory=list)  # step, loss, norm
+    held_line: dict[str, float] | None = None  # a line of metrics that waits for its validation
+    wandb_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
+
+    def add(self, step: int, loss: float, grad_norm: float, tokens: int) -> None:
+        self.tokens += tokens
+        self.unlogged.append((step, loss, grad_norm))
+        lowest = loss if self.lowest_average is None else self.lowest_average
+        limit = max(lowest * _TROUBLE_FACTOR, lowest + _TROUBLE_NATS)
+        if math.isfinite(loss + grad_norm) and loss <= limit:
+            average = loss if self.average_loss is None else 0.9 * self.average_loss + 0.1 * loss
+            self.healthy_step, self.average_loss = step, average
+            self.lowest_average = min(lowest, average)
+
+    def summarise(self) -> dict[str, float]:
+        """Summarise the steps since the last call. A value that was not finite is the maximum."""
+        if not self.unlogged:
+            return {}
+        (steps, losses, norms), self.unlogged = zip(*self.unlogged, strict=True), []
+        losses, norms = ([x if x == x else math.inf for x in each] for each in (losses, norms))  # type: ignore[assignment]
+        return {
+            "loss_mean": sum(losses) / len(losses),
+            "loss_max": max(losses),
+            "loss_max_step": steps[losses.index(max(losses))],
+            "grad_norm_max": max(norms),
+        }

@@ -1,0 +1,75 @@
+"""Print the samples that a step trains on, decoded, each with its dataset."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from torchtitan_like.config import Config, load_config
+from torchtitan_like.config.load import read_config
+from torchtitan_like.data import Corpus, open_corpus
+from torchtitan_like.errors import UserError
+from torchtitan_like.runtime.starts import start_before
+from torchtitan_like.tools.arguments import Parser, split_flags
+
+
+def main(argv: list[str]) -> None:
+    parser = Parser(
+        prog="show_samples",
+        description=__doc__,
+        epilog="Flags of the trainer go last. Without RUN, they describe the job.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("run", nargs="?", metavar="RUN", help="a run's job.dump_folder")
+    parser.add_argument("--step", type=int, default=1, help="counted from 1 (default: 1)")
+    parser.add_argument("--samples", type=int, metavar="N", help="only the first N of the batch")
+    own, flags = split_flags(argv)
+    args = parser.parse_args(own)
+    if args.step < 1 or (args.samples is not None and args.samples < 1):
+        raise UserError("--step and --samples count from 1.")
+
+    start = {"step": 0, "samples": 0, "data": None}
+    if args.run is None:
+        config = load_config(flags)
+    else:
+        start, config = _as_it_ran(Path(os.path.expanduser(args.run)), args.step, start, flags)
+    corpus = open_corpus(config.model, config.training, config.data, seed=config.debug.seed)
+    if start["data"] not in (None, corpus.fingerprint):
+        raise UserError(
+            f"The data is not what step {args.step} of {args.run} trained on. Run this where the "
+            "job was started, or give the same data and tokenizer with the trainer's flags."
+        )
+    size = config.training.global_batch_size
+    first = start["samples"] + (args.step - 1 - start["step"]) * size  # type: ignore[operator]
+    for row, (dataset, index) in enumerate(corpus.picks(first, min(args.samples or size, size))):
+        name = corpus.training[dataset].name
+        print(f"--- step {args.step}, sample {row + 1} of {size}: {name}, its sample {index}")
+        print(_printable(_decoded(corpus, dataset, index)))
+
+
+def _as_it_ran(folder: Path, step: int, start: dict, flags: list[str]) -> tuple[dict, Config]:
+    """Find the start of the run that this step belongs to, and the config that it had then."""
+    if not (folder / "config.toml").is_file():
+        raise UserError(f"{folder} has no config.toml. Give a run's job.dump_folder.")
+    start = start_before(folder, step) or start
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".toml") as file:
+        file.write(start.get("config") or (folder / "config.toml").read_text(encoding="utf-8"))
+        file.flush()
+        return start, read_config(["--job.config_file", file.name, *flags])
+
+
+def _decoded(corpus: Corpus, dataset: int, index: int) -> str:
+    ids = corpus.training[dataset].sample(index, corpus.seq_len).tolist()
+    if (tokenizer := corpus.tokenizer) is None:
+        return " ".join(map(str, ids))
+    documents: list[list[int]] = [[]]
+    for id in ids:
+        documents[-1].append(id)
+        if id == tokenizer.eos_id:
+            documents.append([])
+    return "<end of document>\n".join(map(tokenizer.decode, documents))
+
+
+def _printable(text: str) -> str:
+    """Escape control characters, which a terminal would obey."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
