@@ -1,6 +1,7 @@
 """Context managers for `Case.around`: faults to inject, and probes whose notes come back."""
 
 import logging
+import os
 import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -17,6 +18,7 @@ import train
 from tests.support import write_tokens
 from torchtitan_like import model
 from torchtitan_like.cluster import collectives
+from torchtitan_like.cluster.exchange import Exchange
 from torchtitan_like.cluster.shards import local
 from torchtitan_like.data import IGNORE
 from torchtitan_like.log import log
@@ -133,10 +135,13 @@ def messages():
     handler = logging.Handler()
     handler.emit = lambda record: notes.append(record.getMessage())
     log.addHandler(handler)
+    level = log.level
+    log.setLevel(logging.INFO)
     try:
         yield notes
     finally:
         log.removeHandler(handler)
+        log.setLevel(level)
 
 
 @contextmanager
@@ -202,9 +207,18 @@ def async_tp_on_cpu():
         # torch's kernels for the rest too: compiling C++ for it would take minutes.
         stack.enter_context(torch._inductor.config.patch(fallback_by_default=True))
         stack.enter_context(_symmetric_memory._test_mode())
+        stack.enter_context(patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=_inductor_cache()))
         stack.enter_context(patch.object(dist, "is_nccl_available", lambda: True))
         stack.enter_context(patch.object(compiling, "has_peer_memory", lambda world: True))
+        counts = torch._dynamo.utils.counters["inductor"]
+        before = counts["fxgraph_cache_hit"]
         yield notes
+        notes.append(f"{counts['fxgraph_cache_hit'] - before} graphs from the cache")
+
+
+def _inductor_cache():
+    """A folder for this rank in this session, whose first graphs are sure to be compiled."""
+    return f"{os.environ['XDG_CACHE_HOME']}/inductor-{os.getpid()}"
 
 
 @contextmanager
@@ -324,3 +338,30 @@ def compiled_graphs():
     before = stats["unique_graphs"]
     yield notes
     notes.append(stats["unique_graphs"] - before)
+
+
+@contextmanager
+def timeline():
+    """The order of this rank's steps, compilations, transfers, all-reduces and pickled gathers."""
+    notes = []
+
+    def noting(owner, name, event):
+        original = getattr(owner, name)
+
+        def noted(*args, **kwargs):
+            notes.append(event(kwargs) if callable(event) else event)
+            return original(*args, **kwargs)
+
+        return patch.object(owner, name, noted)
+
+    def on(kwargs):
+        return f"all_reduce on {kwargs['group'].size() if 'group' in kwargs else 'world'}"
+
+    with (
+        noting(Step, "forward_backward", "step"),
+        noting(torch._dynamo.output_graph.OutputGraph, "call_user_compiler", "compile"),
+        noting(dist, "batch_isend_irecv", "transfer"),
+        noting(dist, "all_reduce", on),
+        noting(Exchange, "gather", "pickle"),
+    ):
+        yield notes

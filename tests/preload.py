@@ -9,8 +9,8 @@ gc.disable()
 import torch
 import torch.distributed.checkpoint
 import torch.distributed.fsdp
-import torch.distributed.pipelining
 import torch.distributed.launcher.api
+import torch.distributed.pipelining
 import torchdata.nodes  # noqa: F401
 
 # The first compilation in a process spends seconds on imports and on tables of torch's functions.

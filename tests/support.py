@@ -113,7 +113,7 @@ def torchrun_arguments(ranks, *arguments, cold=False):
 
 
 def torchrun(ranks, *arguments, cold=False, **options):
-    return run_python(*torchrun_arguments(ranks, *arguments, cold=cold), **options)
+    return run_python(*torchrun_arguments(ranks, *arguments, cold=cold), cold=cold, **options)
 
 
 @dataclass

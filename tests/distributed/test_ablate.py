@@ -106,3 +106,20 @@ def test_a_stopped_study_ends_its_ranks_and_still_reports(tmp_path):
     assert "The same command goes on" in study.communicate(timeout=120)[1]
     assert all(map(is_gone, children))
     assert [row["status"] for row in rows(tmp_path).values()] == ["not run", "not run"]
+
+
+def test_a_variant_ends_with_a_study_that_is_killed(tmp_path):
+    endless = [{"name": "endless"}]
+    command = [sys.executable, *write_study(tmp_path, endless), "--training.steps=1e6"]
+    study = psutil.Popen(command, cwd=ROOT, stderr=subprocess.DEVNULL)
+    while len(family := study.children(recursive=True)) < 2:
+        assert study.poll() is None
+        time.sleep(0.05)
+    study.kill()
+    study.wait()
+    deadline = time.monotonic() + 60
+    while (alive := [each for each in family if not is_gone(each)]) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    for each in alive:
+        each.kill()
+    assert not alive

@@ -3,11 +3,11 @@
 import os
 import re
 import shutil
+import signal
 import socket
 import statistics
 import subprocess
 import sys
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
@@ -46,7 +46,8 @@ def assert_same_metrics(folder, expected):
 
 
 def test_the_script_trains_the_debug_model_on_real_text(tmp_path):
-    done = shell([ROOT / "run_llama_train.sh", "--training.steps", "10"], tmp_path)
+    small = ["--training.steps=10", "--training.seq_len=64"]
+    done = shell([ROOT / "run_llama_train.sh", *small], tmp_path)
     assert done.returncode == 0, done.stderr
     lines = read_metrics(tmp_path / "outputs" / "debug_model")
     assert lines[-1]["loss"] < lines[0]["loss"] - 2
@@ -60,7 +61,7 @@ def test_two_nodes_match_one_process(tmp_path, one_process):
     def node(rank):
         agent = f"--nnodes=2 --node_rank={rank} --nproc_per_node=1 --master_addr=127.0.0.1"
         launcher = ["-m", "torch.distributed.run", *agent.split(), f"--master_port={port}"]
-        return run_python(*launcher, "train.py", *job)
+        return run_python(*launcher, "--run-path", "--start-method=fork", "train.py", *job)
 
     with ThreadPoolExecutor(2) as pool:
         for done in pool.map(node, range(2)):
@@ -68,25 +69,24 @@ def test_two_nodes_match_one_process(tmp_path, one_process):
     assert_same_metrics(tmp_path, one_process)
 
 
-def test_the_slurm_script_starts_torchrun(tmp_path):
-    """Slurm's two commands are stand-ins here. torchrun is real, and its rank makes a dry run."""
-    for name, body in {"srun": 'exec "$@"', "scontrol": "echo 127.0.0.1"}.items():
+def test_the_slurm_script_saves_and_stops_on_the_warning_of_the_time_limit(tmp_path):
+    """Slurm's two commands are stand-ins here; everything from torchrun down is real."""
+    for name, body in {"srun": 'shift; exec "$@"', "scontrol": "echo 127.0.0.1"}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    done = shell(
-        [ROOT / "scripts" / "train.slurm", "--job.dry_run", "--training.steps=7"],
-        tmp_path,
-        PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
-        SLURM_SUBMIT_DIR=str(ROOT),
-        SLURM_JOB_NODELIST="here",
-        SLURM_JOB_NUM_NODES="1",
-        SLURM_JOB_ID="7",
-        MASTER_PORT=str(free_port()),
-        NGPU="1",
-        CONFIG_FILE="debug_model.toml",
-    )
-    assert done.returncode == 0, done.stderr
-    assert tomllib.loads(done.stdout)["training"]["steps"] == 7
+    env = os.environ | OFF_GPU | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    env |= {"SLURM_SUBMIT_DIR": str(ROOT), "SLURM_JOB_NODELIST": "here", "SLURM_JOB_ID": "7"}
+    env |= {"SLURM_JOB_NUM_NODES": "1", "MASTER_PORT": str(free_port()), "NGPU": "1"}
+    env |= {"CONFIG_FILE": os.devnull, "TMPDIR": str(tmp_path)}
+    job = small_job(tmp_path, keys(checkpoint__enable=True, training__steps=9999))
+    command = [ROOT / "scripts" / "train.slurm", *flags(job)]
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as script:
+        assert any("step 2/" in line for line in script.stderr)
+        script.send_signal(signal.SIGUSR1)
+        assert "got SIGUSR1: saving step" in script.stderr.read()
+    assert script.returncode == 0
+    last = read_metrics(tmp_path / "run")[-1]["step"]
+    assert os.listdir(tmp_path / "run/checkpoint") == [f"step-{last}"]
 
 
 @pytest.mark.parametrize(

@@ -35,8 +35,11 @@ STALLS = {
     "async save": (ASYNC, "1 checkpoint.files:SummingFile.write 1", "Rank 1 on {}, in step 4, did"),
     "metrics": ({}, "0 runtime.metrics:_append 6", "Rank 0 on {}, in step 6, did not arrive"),
 }
-SCRIPT = '''"""Runs train.py, with one rank doing something else first at some call of a function."""
+SCRIPT = '''"""Runs train.py. At some call of a function, one rank does something else first."""
 import os, pkgutil, re, runpy, sys, time
+
+if os.environ.get("SHARE_GPU"):  # NCCL refuses two ranks on one GPU, unless they seem two hosts
+    os.environ.update(NCCL_HOSTID=os.environ["RANK"], LOCAL_RANK="0")
 
 rank, path, call, action = sys.argv.pop(1).split(maxsplit=3)
 owner, name = re.fullmatch(r"(.*?:.*?)\\.?(\\w+)", path).groups()

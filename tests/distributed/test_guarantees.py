@@ -65,6 +65,7 @@ def two(tmp_path_factory):
         "folded": (ONE_BLOCK | keys(tp=2), "collectives_and_cats"),
         "unfolded": (ONE_BLOCK | keys(tp=2, fold=False), "collectives_and_cats"),
         "async-tp": (ONE_BLOCK | ASYNC_TP, "async_tp_on_cpu"),
+        "async-tp-again": (ONE_BLOCK | ASYNC_TP, "async_tp_on_cpu"),
         "async-tp-unfolded": (ONE_BLOCK | ASYNC_TP | keys(fold=False), "async_tp_on_cpu"),
         "async-tp-recomputed": (ONE_BLOCK | ASYNC_TP | keys(recompute="full"), "async_tp_on_cpu"),
         "recomputed-tp": (RECOMPUTED | keys(tp=2), "kept_by_blocks"),
@@ -140,6 +141,13 @@ def test_async_tp_runs_fused_ops_with_the_same_numbers(one, two, name):
     assert "async-TP fused 4 of 4 collectives in one of a block's graphs" in notes
     assert notes.count("fused_all_gather_matmul") >= 2
     assert notes.count("fused_matmul_reduce_scatter") >= 2
+
+
+def test_async_tp_graphs_come_from_inductors_cache_the_second_time(one, two):
+    assert_same_training(two["async-tp-again"], one["one-block"])
+    first, again = two["async-tp"].notes[0], two["async-tp-again"].notes[0]
+    assert (first[-1], again[-1]) == ("0 graphs from the cache", "2 graphs from the cache")
+    assert again.count("fused_all_gather_matmul") == first.count("fused_all_gather_matmul")
 
 
 @pytest.mark.parametrize("name", ["recomputed-tp", "recomputed-cp"])

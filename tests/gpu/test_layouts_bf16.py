@@ -36,12 +36,14 @@ LAYOUTS = {
     },
 }
 TRAINS = keys(optimizer__lr=1e-3, optimizer__beta1=0.9, training__max_norm=0.1)
+TIED = FP32 | keys(model__tie_embeddings=True, model__n_layers=3)
 LAUNCHES = {
     "one": (
         1,
         {
             "fp32": FP32,
             "bf16": {},
+            "tied": TIED,
             "accumulate-compiled": keys(batch=2) | COMPILE,
             "torch-adamw": FP32 | TRAINS,
             "compiled-adamw": FP32 | TRAINS | COMPILE | keys(compile__components="optimizer"),
@@ -65,6 +67,7 @@ LAUNCHES = {
     "compiled": (2, LAYOUTS["compiled"]),
     "recomputed": (2, LAYOUTS["recomputed"]),
     "four": (4, LAYOUTS["four"]),
+    "three": (3, {"tied-pp": TIED | keys(pp=3, microbatch=2)}),
 }
 
 
@@ -92,6 +95,10 @@ def test_a_removed_reduction_fails_the_check(run):
 
 def test_context_parallelism_in_fp32(run):
     assert_same_training(run("two")["cp-fp32"], run("one")["fp32"], tolerance=1e-4)
+
+
+def test_the_two_ends_of_a_pipeline_exchange_a_tied_gradient(run):
+    assert_same_training(run("three")["tied-pp"], run("one")["tied"], tolerance=1e-4)
 
 
 def test_async_tp_fuses(run):

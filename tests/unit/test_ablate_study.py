@@ -7,10 +7,11 @@ import json
 
 import pytest
 
+from torchtitan_like.checkpoint import lock_folder
 from torchtitan_like.config import to_toml
 from torchtitan_like.errors import UserError
 from torchtitan_like.tools import ablate
-from torchtitan_like.tools.ablate.launch import failure_reason, folder_of
+from torchtitan_like.tools.ablate.launch import failure_reason, folder_of, run_variant
 from torchtitan_like.tools.ablate.study import SHIPPED_STUDIES, read_study
 
 STUDY = """\
@@ -225,3 +226,11 @@ def test_a_run_from_before_a_key_existed_keeps_its_folder(tmp_path):
     (old / "config.toml").write_text(older)
     assert folder_for("")[1] == old != new
     assert folder_for("optimizer.weight_decay_exempt = ['norm']")[1] not in (old, new)
+
+
+def test_the_folder_of_a_live_run_is_not_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchtitan_like.tools.ablate.launch._LET_GO_SECONDS", 0.1)
+    study = study_of(tmp_path, "[[variant]]")
+    with lock_folder(tmp_path / "live", "job.dump_folder"):
+        outcome = run_variant(study.variants[0], study.options, tmp_path / "live")
+    assert "still running" in outcome.reason and (tmp_path / "live/.run-id").exists()

@@ -47,6 +47,8 @@ def test_every_name_resolves():
     names = {name for source in SOURCES.values() for name in used_names(source)}
     assert {"torch._scaled_mm", "torch.cuda.memory._dump_snapshot"} <= names
     assert not exists("torch._no_such_name")
+    if not torch.distributed.is_nccl_available():
+        names = {name for name in names if "nccl" not in name}
     assert [name for name in names if not exists(name)] == []
 
 

@@ -23,7 +23,8 @@ from tests.unit.checkpoint.helpers import (
     same,
     truncate,
 )
-from torchtitan_like.checkpoint import lock_folder, save
+from torchtitan_like.checkpoint import lock_folder
+from torchtitan_like.checkpoint.tensors import TensorWriter
 from torchtitan_like.cluster import machine
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
@@ -183,24 +184,24 @@ def test_a_last_save_of_only_weights(job, finished):
 
 
 def test_skipped_steps_are_counted_across_a_resume_and_never_saved(job):
-    with faults.nan_from_step_3():
-        weights = masters(run(job, training__steps=4))
-    resumed = run(job, training__steps=4)
-    assert resumed.optimizer.updates == 2 and same(masters(resumed), weights)
-    assert all(t.isfinite().all() for w in resumed.weights for t in (w.master, *w.state.values()))
+    with faults.nan_from_step_3(), pytest.raises(UserError, match=r"2 step.* up to step 4"):
+        run(job, training__steps=4)
     with faults._poisoned({1}), pytest.raises(UserError, match=r"3 step.* up to step 5"):
         run(job)
+    resumed = run(job, training__steps=5)
+    assert resumed.optimizer.updates == 3
+    assert all(t.isfinite().all() for w in resumed.weights for t in (w.master, *w.state.values()))
 
 
 def test_a_background_save_holds_its_own_step(job, finished):
     """The writer is held back until the next update has changed the weights."""
-    updated, write = threading.Event(), save.write_tensors
+    updated, write = threading.Event(), TensorWriter.write
 
     def late(*arguments):
         assert updated.wait(60)
         return write(*arguments)
 
-    with patch.object(save, "write_tensors", late), during_step(4, updated.set):
+    with patch.object(TensorWriter, "write", late), during_step(4, updated.set):
         run(job, checkpoint__async_mode="async_with_pinned_mem")
     assert read_metrics(job["job.dump_folder"])[2]["checkpoint_stall_seconds"] > 0
     assert same(masters(run(job, checkpoint__load_step=2)), finished[1])

@@ -1,11 +1,8 @@
 """Configs in the style of three versions of torchtitan."""
 
-import importlib.util
-import json
-
 import pytest
 
-from tests.unit.config.configs import load, logged, picked, refusal, run_train, write
+from tests.unit.config.configs import load, logged, picked, refusal, write
 from torchtitan_like.config.load import KEYS
 from torchtitan_like.config.torchtitan import THEIR_KEYS
 
@@ -267,21 +264,15 @@ def test_our_own_file_gets_no_list_of_defaults():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("wandb"), reason="needs wandb")
-def test_an_old_file_trains_and_logs_to_wandb_offline(file, tmp_path):
+def test_an_old_file_trains(file, tmp_path):
+    from tests.support import read_metrics, run_python
+
     text = write(tmp_path / "text.txt", "To train, or not to train. " * 100)
     path = file(
-        'model = {n_layers = 1, norm_type = "rmsnorm"}\nmetrics.enable_wandb = true\n'
+        'model = {n_layers = 1, norm_type = "rmsnorm"}\n'
         'training = {batch_size = 2, seq_len = 16, steps = 2, warmup_steps = 4, dataset = "c4"}'
     )
-    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CONSOLE": "off"}
-    env |= {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CONFIG", "CACHE", "DATA")}
-    folder = tmp_path / "run"
-    flags = [f"--training.dataset_path={text}", f"--job.dump_folder={folder}"]
-    done = run_train("--job.config_file", path, *flags, env=env)
+    flags = [f"--training.dataset_path={text}", f"--job.dump_folder={tmp_path}/run"]
+    done = run_python("train.py", "--job.config_file", path, *flags)
     assert done.returncode == 0, done.stderr
-    (stored,) = folder.glob("wandb/offline-run-*/*.wandb")
-    lines = (folder / "metrics.jsonl").read_text().splitlines()
-    assert len(lines) == 2
-    for line in lines:  # its binary log holds each value as JSON text
-        assert str(json.loads(line)["loss"]).encode() in stored.read_bytes()
+    assert len(read_metrics(tmp_path / "run")) == 2

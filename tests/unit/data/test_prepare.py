@@ -4,13 +4,16 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from tests.unit.data.helpers import corpus_of, prepare, prose, stored, write_jsonl
 from torchtitan_like.data import load_tokenizer
 from torchtitan_like.data.prepare import encode, writer
+from torchtitan_like.data.readers.documents import file_inputs
 from torchtitan_like.errors import UserError
 
 ROOT = Path(__file__).parents[3]
@@ -177,3 +180,27 @@ def test_streaming_through_datasets(tmp_path, monkeypatch):
         prepare(f"hf:{folder}", "--output", tmp_path / "c", "--text-field", "body")
     with pytest.raises(UserError, match=r"cannot be read.*nonesuch"):
         prepare(f"hf:{folder}::nonesuch", "--output", tmp_path / "d")
+
+
+@pytest.mark.parametrize("head_start", [0, 1, 3])
+def test_two_writers_make_one_right_store_where_flock_does_nothing(tmp_path, head_start):
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"text": "{n} é"}}\n' for n in range(30_000)))
+    job = writer.Job(file_inputs([tmp_path / "a.jsonl"], None), "a", load_tokenizer(None))
+    alone, appends, append = writer.prepare(job, tmp_path / "alone"), [], writer._append
+
+    def overtaken(*arguments):
+        """A second writer runs from start to end in the middle of the first."""
+        appends.append(None)
+        if len(appends) == head_start + 1:
+            assert writer.prepare(job, tmp_path / "both") == alone
+        append(*arguments)
+
+    with (
+        patch.object(writer, "locked", lambda *_: nullcontext()),
+        patch.multiple(writer, _append=overtaken, _SAVE_SECONDS=0),
+    ):
+        assert writer.prepare(job, tmp_path / "both") == alone
+    assert len(appends) > 4
+    for name in ("tokens.bin", "documents.bin"):
+        assert (tmp_path / "both" / name).read_bytes() == (tmp_path / "alone" / name).read_bytes()
+    assert not (tmp_path / "both/token_store.unfinished").exists()

@@ -163,7 +163,7 @@ def _open_at(path: Path, offset: int) -> Iterator[BinaryIO]:
 def sha256_of(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(2**24):
+        while block := file.read(2**20):
             digest.update(block)
             heartbeat.tick()
     return digest.hexdigest()
