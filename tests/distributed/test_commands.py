@@ -81,7 +81,7 @@ def test_the_slurm_script_saves_and_stops_on_the_warning_of_the_time_limit(tmp_p
     job = small_job(tmp_path, keys(checkpoint__enable=True, training__steps=9999))
     command = [ROOT / "scripts" / "train.slurm", *flags(job)]
     with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as script:
-        assert any("step 2/" in line for line in script.stderr)
+        assert any(" 2/9999" in line for line in script.stderr)
         script.send_signal(signal.SIGUSR1)
         assert "got SIGUSR1: saving step" in script.stderr.read()
     assert script.returncode == 0

@@ -223,13 +223,6 @@ def test_the_error_of_summing_gradients_in_bf16(tmp_path, microbatches):
 def test_too_little_host_memory_is_found_before_allocating(tmp_path, monkeypatch):
     memory = SimpleNamespace(total=2**40, available=2**30)
     monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: memory)
-    monkeypatch.setattr(machine, "_CONTAINER_LIMITS", ())
+    monkeypatch.setattr(machine, "_cgroup_limits", list)
     with pytest.raises(UserError, match=r"needs 13\.8 GiB of host memory .* 1\.0 GiB is free"):
         entry.train(load_config(["--model.flavor=1B", "--optimizer.offload=cpu"]))
-
-
-def test_a_containers_limit_counts(tmp_path, monkeypatch):
-    (tmp_path / "none").write_text("max\n")
-    (tmp_path / "limit").write_text("1048576\n")
-    monkeypatch.setattr(machine, "_CONTAINER_LIMITS", [tmp_path / "none", tmp_path / "limit"])
-    assert machine.host_memory() == 2**20

@@ -29,6 +29,7 @@ ROWS = [
     ("--model.rope_low_freq_factor=4", "rope_low_freq_factor", "--model.rope_high_freq_factor=5"),
     ("--training.global_batch_size=24", "global_batch_size (24)", "--training.local_batch_size=4"),
     ("--training.global_batch_size=0", "global_batch_size (0)", "--training.global_batch_size=16"),
+    ("--training.skip_steps=0", "steps count from 1", "--training.skip_steps=1"),
     ("--validation.steps=0", "validation.steps is 0", "--validation.steps=1"),
     (f"{CP} --training.seq_len=34", "training.seq_len (34) does not", "--training.seq_len=36"),
     (
