@@ -59,16 +59,26 @@ class Trainer:
 
 
 def build(config: Config, world: World | None = None) -> Trainer:
-    """Compose the model on the meta device, so that a rank only ever holds its own shards.
+    """Compose the model and give it its memory. A rank only ever holds its own shards.
 
     It has its initial weights: `train` is what loads a checkpoint.
     """
     world = world or join_to_build(config)
     make_reproducible(config, world)
     config = fit_recompute(config, world)
-    layout = config.parallelism
-    dtype = compute_dtype(config.training, world.device)
+    step = compose(config, world)
+    models = list(step.parts.values())
+    weights = make_weights(models, config, world, offload_share(config, world))
+    fp8.arrange_weights(models, config)
+    casts = fp8.parameter_casts(models, config, world)
+    optimizer = Optimizer(weights, models, casts, config, world)
+    step.prepare, scales = fp8.delayed_scales(models, config)
+    return Trainer(models, weights, step, optimizer, scales, fp8.state_tag(config))
 
+
+def compose(config: Config, world: World) -> Step:
+    """Apply each technique to this rank's stages, which stay on the meta device."""
+    layout, dtype = config.parallelism, compute_dtype(config.training, world.device)
     plan = plan_stages(config.model, layout, config.training.seq_len)
     parts = {}
     for stage in plan:
@@ -78,27 +88,20 @@ def build(config: Config, world: World | None = None) -> Trainer:
             model = cut_to_stage(Llama(config.model), stage)
         model.loss = make_loss(config, world, fp8.output_matmuls(config))
         fp8.apply_blocks(model, config, world)
+        fp8.apply_varlen_kernel(model, config, world)
         apply_tensor_parallel(model, world.tp, layout)
         apply_context_parallel(model, world.cp)
         apply_recompute(model, config.activation_checkpoint, world.tp.size() * world.cp.size() > 1)
         apply_compile(model, world, config.compile, layout)
         apply_fsdp(model, world.fsdp, layout, config.training, dtype)
         parts[stage] = model
-
-    models = list(parts.values())
-    weights = make_weights(models, config, world, offload_share(config, world))
-    fp8.arrange_weights(models, config)
-    casts = fp8.parameter_casts(models, config, world)
-    optimizer = Optimizer(weights, models, casts, config, world)
-    step = make_step(parts, plan, config, world, dtype)
-    step.prepare, scales = fp8.delayed_scales(models, config)
-    return Trainer(models, weights, step, optimizer, scales, fp8.state_tag(config))
+    return make_step(parts, plan, config, world, dtype)
 
 
 def train(config: Config) -> Trainer:
     """Run the job to its last step, and return the trained model."""
-    training = config.training
     with open_run(config) as run:
+        config, training = run.config, run.config.training
         world, saver, history = run.world, run.saver, run.start.history
         trainer = build(config, world)
         start, samples_consumed, skipped = run.start.load(trainer)
@@ -107,7 +110,7 @@ def train(config: Config) -> Trainer:
             open_metrics(config, world, start, history) as metrics,
             open_profiler(config.profiling, run.folder, world, start) as profile_step,
         ):
-            trainer.step.flags = lambda: [saver.has_news(), *metrics.memory_flags()]
+            trainer.step.flags = lambda batch: [saver.has_news(), *metrics.flags(batch)]
             validator = Validator(trainer.step, run, config, metrics)
             warm_up(trainer.step, trainer.extras, run, config, start)
             validator.start()
@@ -158,10 +161,10 @@ def _train_on(
     training, optimizer = config.training, trainer.optimizer
     values = torch.stack([trainer.step.forward_backward(batch), optimizer.grad_norm()])
     # The step's one wait for the device. All of these are the same on every rank.
-    loss, norm, news, *memory = torch.cat([values, trainer.step.summed_flags]).tolist()
+    loss, norm, news, *flags = torch.cat([values, trainer.step.summed_flags]).tolist()
     lr = learning_rate(step, config.optimizer.lr, config.lr_scheduler, training.steps)
     report = {"loss": loss, "grad_norm": norm, "lr": lr}
-    metrics.add(step, loss, norm, max(memory))
+    metrics.add(step, loss, norm, flags)
     if config.metrics.layer_norms and (metrics.is_due(step) or not _is_finite(report)):
         report |= optimizer.layer_norms()
     if _is_finite(report) or trainer.step.world.fake:

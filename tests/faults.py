@@ -63,20 +63,6 @@ def masked_labels():
 
 
 @contextmanager
-def documents():
-    """A document starts at every id that divides by 6, so some have one token and some many."""
-    split = Step._split
-
-    def with_positions(self, batch, size):
-        index = torch.arange(batch.tokens.shape[1])
-        positions = index - (index * (batch.tokens % 6 == 0)).cummax(dim=1).values
-        return split(self, replace(batch, positions=positions), size)
-
-    with patch.object(Step, "_split", with_positions):
-        yield
-
-
-@contextmanager
 def biases():
     """The model as a fork might change it: every linear layer has a bias, and none is zero."""
     init, distribution = torch.nn.Linear.__init__, initialize.initial_distribution
@@ -142,6 +128,15 @@ def messages():
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+
+
+@contextmanager
+def messages_and_graphs():
+    """The log, and last of all how many graphs were compiled."""
+    torch._dynamo.utils.counters.clear()
+    with messages() as notes:
+        yield notes
+    notes.append(f"{torch._dynamo.utils.counters['stats']['unique_graphs']} graphs")
 
 
 @contextmanager

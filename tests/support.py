@@ -70,6 +70,14 @@ def write_tokens(path, vocab_size=256, count=6000):
     return path
 
 
+def write_documents(path, vocab_size=256, every=12):
+    """Id 0 ends a document. Some have one token, and some span context ranks."""
+    ids, rng = np.load(write_tokens(path, vocab_size)), np.random.default_rng(1)
+    ids[rng.random(len(ids)) < 1 / every] = 0
+    ids[np.flatnonzero(ids[:-1] == 0)[::4] + 1] = 0
+    np.save(path, ids)
+
+
 def small_job(folder, settings=None):
     """The base job with `settings` on top, its own tokens, and its run in `folder`/run."""
     job = BASE_JOB | (settings or {})

@@ -47,7 +47,7 @@ MOVED = {
     "cluster.machine:fit_recompute": "runtime.memory:fit_recompute",
     "cluster.machine:offload_share": "runtime.memory:offload_share",
     "config.hugging_face:config_json": "tools.export_hf:config_json",
-    "config.hugging_face:SHAPE_KEYS": "config.schema:SHAPE_KEYS",
+    "tools.export_hf:config_json": "tools.export_hf.settings:config_json",
     "config.load:ACCEPTED": "config.torchtitan.keys:ACCEPTED",
     "config.load:SECTIONS": "config.torchtitan.keys:SECTIONS",
     "config.torchtitan:key_tables": "config.help:key_tables",

@@ -8,7 +8,8 @@ from functools import cache
 
 import pytest
 
-from tests.support import Case, assert_same_training, keys, launch, small_job
+from tests.chats import conversations, write_records
+from tests.support import Case, assert_same_training, keys, launch, small_job, write_documents
 
 pytestmark = pytest.mark.slow
 
@@ -36,7 +37,20 @@ JOBS = {
     "tied257": keys(model__vocab_size=257, model__tie_embeddings=True),
     "seq33": keys(training__seq_len=33),
     "masked": {},
-    "documents": keys(model__n_layers=2),
+    "documents": keys(training__document_mask=True, data__eos_id=0) | VALIDATE,
+    "chat": keys(data__chat_template="chatml.jinja", training__seq_len=192, data__overlong="cut")
+    | VALIDATE
+    | keys(validation__seq_len=160, training__loss_chunk_tokens=512),
+    "options": keys(
+        model__qk_norm=True,
+        model__qkv_bias=True,
+        model__sliding_window=5,
+        model__window_layers=1,
+        model__rope_scaling="yarn",
+        optimizer__eps=1e-4,
+        training__document_mask=True,
+        data__eos_id=0,
+    ),
     "biases": keys(model__n_layers=2, model__vocab_size=257, optimizer__eps=1e-4),
     "thirds": keys(
         model__dim=48,
@@ -51,7 +65,6 @@ JOBS = {
 }
 AROUND = {
     "masked": "tests.faults:masked_labels",
-    "documents": "tests.faults:documents",
     "biases": "tests.faults:biases",
 }
 
@@ -71,6 +84,7 @@ LAYOUTS = {
         "offload": ("clipped", OFFLOAD | keys(batch=2)),
         "offload-compile": ("tied", OFFLOAD | COMPILE | keys(compile__components="optimizer")),
         "offload-everything": ("tied", keys(training__enable_cpu_offload=True, batch=2)),
+        "options-offload": ("options", OFFLOAD | keys(batch=2, recompute="full")),
         "compile": ("tied", COMPILE_ALL | keys(batch=4)),
     },
     2: {
@@ -93,6 +107,17 @@ LAYOUTS = {
         "tp-biases": ("biases", keys(tp=2)),
         "tp-plain-biases": ("biases", keys(tp=2, sp=False)),
         "pp-documents": ("documents", keys(pp=2, microbatch=2, recompute="full")),
+        "fsdp-documents": ("documents", keys(batch=2) | OFFLOAD),
+        "tp-documents": ("documents", keys(tp=2, fold=False) | BY_OP),
+        "pp-v-shape-documents": ("documents", keys(pp=2, schedule=V_SHAPE, batch=4)),
+        "pp-gpipe-documents": ("documents", keys(pp=2, schedule="GPipe", microbatch=4)),
+        "pp-zero-bubble-options": ("options", keys(pp=2, schedule=ZERO_BUBBLE)),
+        "cp-compile-options": ("options", keys(cp=2) | COMPILE),
+        "tp-plain-options": ("options", keys(tp=2, sp=False)),
+        "fsdp-chat": ("chat", keys(batch=2)),
+        "tp-chat": ("chat", keys(tp=2)),
+        "cp-chat": ("chat", keys(cp=2, batch=4)),
+        "pp-chat": ("chat", keys(pp=2, schedule=INTERLEAVED, microbatch=2)),
         "cp": ("base", keys(cp=2)),
         "cp-traced": ("clipped", keys(cp=2) | COMPILE_ALL | keys(compile__backend="eager")),
         "cp-unfolded": ("masked", keys(cp=2, fold=False, batch=4)),
@@ -123,6 +148,9 @@ LAYOUTS = {
         "replicas-tp": ("vocab257", keys(replicate=2, tp=2, batch=4, sp=False)),
         "tp-cp": ("base", keys(tp=2, cp=2, recompute="full")),
         "tp-cp-documents": ("documents", keys(tp=2, cp=2, batch=4)),
+        "tp-cp-chat": ("chat", keys(tp=2, cp=2)),
+        "hsdp-documents": ("documents", keys(replicate=2, batch=1)),
+        "fsdp-tp-options": ("options", keys(tp=2, batch=4)),
         "tp-pp": ("clipped", keys(tp=2, pp=2)),
         "tp-pp-zero-bubble": ("tied257", keys(tp=2, pp=2, schedule=ZERO_BUBBLE, fold=False)),
         "fsdp-pp": ("masked", keys(pp=2, batch=2)),
@@ -158,6 +186,16 @@ def reference(job, layout):
     return job if depth(layout) else f"{job}, deep"
 
 
+def with_data(folder, job, layout):
+    settings = small_job(folder, JOBS[job] | layout)
+    if job == "chat":
+        path = write_records(folder / "chat.jsonl", conversations(150, words=3))
+        settings["training.dataset_path"] = str(path)
+    elif "data.eos_id" in settings:
+        write_documents(settings["training.dataset_path"])
+    return settings
+
+
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     @cache
@@ -168,7 +206,7 @@ def outcomes(tmp_path_factory):
             every = [each for of_ranks in LAYOUTS.values() for each in of_ranks.values()]
             layouts |= {reference(job, of): (job, depth(of)) for job, of in every}
         cases = {
-            name: Case(small_job(folder / name, JOBS[job] | layout), AROUND.get(job), FORKS_FLAGS)
+            name: Case(with_data(folder / name, job, layout), AROUND.get(job), FORKS_FLAGS)
             for name, (job, layout) in layouts.items()
         }
         return launch(ranks, cases, folder)

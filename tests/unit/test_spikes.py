@@ -145,7 +145,7 @@ def test_a_run_whose_last_step_was_not_finite_fails_also_when_started_again(job)
 def test_a_save_comes_before_its_validation_whose_line_a_resume_makes_up_for(job, tmp_path):
     job |= SAVING | keys(validation__enable=True, validation__freq=2, checkpoint__interval=2)
     run(job, job__dump_folder=tmp_path / "whole")
-    with patch.object(Step, "evaluate", side_effect=MemoryError), pytest.raises(MemoryError):
+    with patch.object(Step, "summed_loss", side_effect=MemoryError), pytest.raises(MemoryError):
         run(job)
     assert listing(job) == ["step-2"]
     run(job)

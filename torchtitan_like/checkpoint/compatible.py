@@ -1,12 +1,16 @@
 """Checks that stored weights, and a place in the data, mean the same in this run."""
 
+from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Union
 
 from torchtitan_like.checkpoint.state import parameter_shapes
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.config import Config
+from torchtitan_like.config.load import as_flags, read_config
 from torchtitan_like.config.schema import SHAPE_KEYS, Model
-from torchtitan_like.data import Corpus
+from torchtitan_like.data import Corpus, open_corpus
+from torchtitan_like.data.order import Place
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
@@ -16,8 +20,14 @@ if TYPE_CHECKING:
 Source = Union[Stored, "HuggingFaceFolder"]
 
 
-def check_model(source: Source, model: Model) -> None:
+def check_model(source: Source, model: Model, may_grow: bool = False) -> None:
     """Refuse weights of other sizes. Other keys, such as RoPE's, may change with a warning."""
+    if may_grow and (rows := source.shape["vocab_size"]) < model.vocab_size:
+        log.warning(
+            f"The vocabulary grows from {rows:,} rows to {model.vocab_size:,}. Each new row starts "
+            "as the mean of the old ones."
+        )
+        model = replace(model, vocab_size=rows)
     differences = {
         name: f"model.{name} is {getattr(model, name, 'not a key')} here and {value} there"
         for name, value in source.shape.items()
@@ -64,14 +74,9 @@ def check_tokenizer(source: Source, config: Config, corpus: Corpus) -> bool:
 
 
 def data_changed(stored: Stored, config: Config, corpus: Corpus) -> bool:
-    """Return whether the stored place in the data is lost, and refuse that unless it is allowed."""
+    """Return whether the stream of samples has changed, and refuse that unless it is allowed."""
     new_tokenizer = check_tokenizer(stored, config, corpus)
-    now = {"debug.seed": config.debug.seed, "training.seq_len": config.training.seq_len}
-    changes = [
-        f"{name} was {stored.settings.get(name)} and is {value}"
-        for name, value in now.items()
-        if stored.settings.get(name) != value
-    ]
+    changes = _order_changes(stored, config)
     if stored.manifest.data != corpus.fingerprint:
         changes.append(
             "the training data differs in content, tokenizer, mixture or held-out share (which a "
@@ -79,11 +84,47 @@ def data_changed(stored: Stored, config: Config, corpus: Corpus) -> bool:
         )
     if not changes:
         return False
-    change = f"The place in the data of {stored.folder} is lost: {'; '.join(changes)}."
+    change = f"The data is not that of {stored.folder}: {'; '.join(changes)}."
     if not (new_tokenizer or config.checkpoint.allow_data_change):
-        raise UserError(
-            f"{change} Undo that, or set checkpoint.allow_data_change to go on from the start of "
-            "the new data."
-        )
-    log.warning(f"{change} The data starts from its beginning.")
+        raise UserError(f"{change} Undo that, or set checkpoint.allow_data_change to go on.")
+    log.warning(change)
     return True
+
+
+def _order_changes(stored: Stored, config: Config) -> list[str]:
+    now = {"debug.seed": config.debug.seed, "training.seq_len": config.training.seq_len}
+    return [
+        f"{name} was {stored.settings.get(name)} and is {value}"
+        for name, value in now.items()
+        if stored.settings.get(name) != value
+    ]
+
+
+def carry_places(stored: Stored, config: Config, corpus: Corpus, changed: bool) -> Corpus:
+    """Have each dataset that the stored run also had go on from its place."""
+    saved = stored.places
+    if not changed:
+        return corpus.going_on_from(saved["start"]) if saved else corpus
+    places: dict[str, Place] = {}
+    if not _order_changes(stored, config):
+        places = saved["now"] if saved else _places_of_an_older_checkpoint(stored, config)
+    corpus = corpus.going_on_from(places) if places else corpus
+    for split, place in zip(corpus.training, corpus.places.values(), strict=False):
+        where = (
+            f"goes on after {place.taken:,} samples" if place.taken else "starts from its beginning"
+        )
+        log.warning(f"{split.name} {where}.")
+    return corpus
+
+
+def _places_of_an_older_checkpoint(stored: Stored, config: Config) -> dict[str, Place]:
+    """Work the places out by opening the data that the checkpoint's config names."""
+    names = ("data.", "training.dataset", "training.seq_len", "training.global_batch_size")
+    old = {name: value for name, value in stored.settings.items() if name.startswith(names)}
+    with suppress(UserError):
+        before = read_config(as_flags(old))
+        corpus = open_corpus(config.model, before.training, before.data, seed=config.debug.seed)
+        if corpus.fingerprint == stored.manifest.data:
+            return corpus.places_after(stored.manifest.samples_consumed)
+    log.warning(f"The places in {stored.folder} are lost, since its data is no longer as it was.")
+    return {}

@@ -81,6 +81,12 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):
+        steps = [each for each in path.parents if each.name.startswith("step-")]
+        if steps and not steps[0].exists():
+            raise UserError(
+                f"{steps[0]} was removed while it was being read, most likely by its run, which "
+                "keeps only checkpoint.keep_latest_k. Try again, or copy a checkpoint first."
+            ) from None
         raise Damaged(path, "is missing") from None
     except OSError as error:
         raise UserError(

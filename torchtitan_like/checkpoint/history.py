@@ -16,6 +16,9 @@ class History:
     lowest_average: float | None = None
     unlogged: list[tuple[int, float, float]] = field(default_factory=list)  # step, loss, norm
     held_line: dict[str, float] | None = None  # a line of metrics that waits for its validation
+    # What an export has to know: whether it has trained on chat, and on text behind a start token.
+    chat: bool = False
+    start_token: bool = False
     wandb_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
 
     def add(self, step: int, loss: float, grad_norm: float, tokens: int) -> None:
@@ -23,7 +26,7 @@ class History:
         self.unlogged.append((step, loss, grad_norm))
         lowest = loss if self.lowest_average is None else self.lowest_average
         limit = max(lowest * _TROUBLE_FACTOR, lowest + _TROUBLE_NATS)
-        if math.isfinite(loss + grad_norm) and loss <= limit:
+        if math.isfinite(loss + grad_norm) and 0 != loss <= limit:  # at 0, no label counted
             average = loss if self.average_loss is None else 0.9 * self.average_loss + 0.1 * loss
             self.healthy_step, self.average_loss = step, average
             self.lowest_average = min(lowest, average)

@@ -1,28 +1,40 @@
 """What a run starts from. It is chosen and checked before the model is built, and loaded after."""
 
 import os
+import re
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import tomli
+import torch
 
 from torchtitan_like.checkpoint import folder as folders
-from torchtitan_like.checkpoint.compatible import Source, check_model, check_tokenizer, data_changed
+from torchtitan_like.checkpoint.compatible import (
+    Source,
+    carry_places,
+    check_model,
+    check_tokenizer,
+    data_changed,
+)
 from torchtitan_like.checkpoint.files import Damaged
 from torchtitan_like.checkpoint.history import History
 from torchtitan_like.checkpoint.state import (
     Progress,
+    Shard,
     State,
     extra_shards,
     optimizer_shards,
+    row_blocks,
     rule_names,
     weight_shards,
 )
 from torchtitan_like.checkpoint.stored import MANIFEST, Stored
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config, to_toml
+from torchtitan_like.config.hub import local_path, small_files
 from torchtitan_like.config.sources import dotted
 from torchtitan_like.data import Corpus
 from torchtitan_like.errors import UserError, writing
@@ -37,6 +49,7 @@ class Start:
     # Checkpoints beyond the start, each with why it is passed over. A restart must not find them.
     passed_over: dict[Path, str] = field(default_factory=dict)
     history: History = field(default_factory=History)
+    corpus: Corpus | None = None  # of a resumed run, with each dataset at its place
 
     def load(self, state: State) -> Progress:
         source, world, began = self.source, self.world, time.perf_counter()
@@ -50,7 +63,11 @@ class Start:
                 shards += extra_shards(state, world.rank)
         with world.sync_errors():
             for shard in shards:
-                if source.tensors.shapes.get(shard.name) != shard.shape:
+                stored_shape = source.tensors.shapes.get(shard.name)
+                if shard.kind == "weights" and stored_shape != shard.shape:
+                    _read_grown(source, shard)  # `check_model` lets only a vocabulary differ
+                    continue
+                if stored_shape != shard.shape:
                     raise UserError(
                         f"{source.folder} has no {shard.name} of shape {shard.shape}. Take only "
                         "its weights, with checkpoint.initial_load_path and a new job.dump_folder."
@@ -64,6 +81,45 @@ class Start:
                     folders.set_aside(path, why)
         log.info(f"Loaded {source.folder} in {time.perf_counter() - began:.1f} s.")
         return self.progress
+
+    def source_files(self, config: Config) -> dict[str, bytes]:
+        """Return the small files of the Hugging Face folder that the model or tokenizer is from."""
+        files = self.source.source_files() if self.source else {}
+        if not files and (assets := config.model.hf_assets_path):
+            files = small_files(local_path(assets))
+            if config.model.flavor != "hf":  # it describes another model
+                files.pop("config.json", None)
+        return files
+
+
+def _read_grown(source: Source, shard: Shard) -> None:
+    """Read a table that has gained rows, and fill those with the mean of the stored ones."""
+    (rows, columns), count = shard.region, source.tensors.shapes[shard.name][0]
+    kept = range(rows.start, max(rows.start, min(rows.stop, count)))
+    source.tensors.read(shard.name, (kept, columns), shard.values[: len(kept)])
+    if len(kept) < len(rows):
+        total = torch.zeros(len(columns), dtype=torch.float64)
+        for block in row_blocks((range(count), columns)):
+            source.tensors.read(shard.name, block, values := torch.empty(*map(len, block)))
+            total += values.sum(dim=0, dtype=torch.float64)
+        shard.values[len(kept) :] = total / count
+
+
+def inherit_start_token(config: Config, world: World) -> Config:
+    """Have a run go on with start tokens if it has them from a release that always added them."""
+    if config.data.start_token is not None or config.model.flavor != "hf" or world.fake:
+        return config
+    inherited = False
+    with suppress(UserError):  # `find_start` reports a damaged checkpoint
+        if world.rank == 0 and (latest := folders.locate(config.checkpoint_folder)):
+            stored = Stored(latest)
+            inherited = stored.settings.get("data.start_token", stored.places is None)
+            tokenizer = next(stored.tokenizers(), None)
+            inherited &= bool(tokenizer and tokenizer.start_ids() and not tokenizer.adds_start)
+    if not world.gather(inherited)[0]:
+        return config
+    log.warning("Texts keep the start token that this run began with, which its tokenizer omits.")
+    return replace(config, data=replace(config.data, start_token=True))
 
 
 def _extras_fit(stored: Stored, state: State, world: World) -> bool:
@@ -100,8 +156,8 @@ def find_start(config: Config, world: World, corpus: Corpus) -> Start:
         stored, passed_over = _own_checkpoint(config, world, steps)
         with world.sync_errors():
             _check_same_origin(stored, config)
-            progress = _continue(stored, config, corpus)
-        return Start(world, stored, progress, passed_over, stored.history)
+            progress, corpus = _continue(stored, config, corpus)
+        return Start(world, stored, progress, passed_over, stored.history, corpus)
     if config.initial_load_path is None:
         if config.model.flavor == "hf":
             log.warning("The weights are random: checkpoint.initial_load_path is not set.")
@@ -111,11 +167,13 @@ def find_start(config: Config, world: World, corpus: Corpus) -> Start:
     with world.sync_errors():
         if isinstance(source, Stored) and not settings.initial_load_model_only:
             history = replace(source.history, held_line=None, wandb_id=History().wandb_id)
-            return Start(world, source, _continue(source, config, corpus), history=history)
-        check_model(source, config.model)
+            progress, corpus = _continue(source, config, corpus)
+            return Start(world, source, progress, history=history, corpus=corpus)
+        check_model(source, config.model, may_grow=True)
         check_tokenizer(source, config, corpus)
     log.info(f"Starting from the weights of {source.folder}.")
-    return Start(world, source)
+    learnt = source.history if isinstance(source, Stored) else History()
+    return Start(world, source, history=History(chat=learnt.chat, start_token=learnt.start_token))
 
 
 def _own_checkpoint(
@@ -154,7 +212,7 @@ def _own_checkpoint(
 
 
 def _initial_source(config: Config, world: World) -> Source:
-    settings, path = config.checkpoint, Path(os.path.expanduser(config.initial_load_path or ""))
+    settings, path = config.checkpoint, local_path(config.initial_load_path or "", weights=True)
     if settings.initial_load_in_hf or os.path.exists(path / "config.json"):
         if not settings.initial_load_model_only:
             raise UserError(
@@ -168,7 +226,7 @@ def _initial_source(config: Config, world: World) -> Source:
         cause = f"has no {MANIFEST} or config.json" if os.path.exists(path) else "does not exist"
         raise UserError(
             f"checkpoint.initial_load_path is {path}, which {cause}. Give the folder of a "
-            "checkpoint of this trainer, or of a Hugging Face Llama on this machine."
+            "checkpoint of this trainer, or a Hugging Face model."
         )
     stored = Stored(found)
     stored.verify(world.rank, world.size, weights_only=settings.initial_load_model_only)
@@ -180,7 +238,9 @@ def _check_same_origin(stored: Stored, config: Config) -> None:
     asked, before = config.initial_load_path, stored.settings.get("checkpoint.initial_load_path")
     if before is None and stored.settings.get("checkpoint.initial_load_in_hf"):
         before = stored.settings.get("model.hf_assets_path")
-    paths = {path and os.path.realpath(os.path.expanduser(path)) for path in (asked, before)}
+    # A name's latest revision may have moved on since.
+    names = (path and re.sub("@[0-9a-f]{40}$", "", path) for path in (asked, before))
+    paths = {name and os.path.realpath(os.path.expanduser(name)) for name in names}
     if asked and len(paths) > 1:
         raise UserError(
             f"checkpoint.initial_load_path asks for {asked}, but {stored.folder} is from a run "
@@ -189,7 +249,7 @@ def _check_same_origin(stored: Stored, config: Config) -> None:
         )
 
 
-def _continue(stored: Stored, config: Config, corpus: Corpus) -> Progress:
+def _continue(stored: Stored, config: Config, corpus: Corpus) -> tuple[Progress, Corpus]:
     manifest, steps = stored.manifest, config.training.steps
     check_model(stored, config.model)
     if manifest.step > steps:
@@ -203,7 +263,9 @@ def _continue(stored: Stored, config: Config, corpus: Corpus) -> Progress:
             "resumed. Choose an earlier checkpoint.load_step, or take just its weights, with "
             "checkpoint.initial_load_path and a new job.dump_folder."
         )
-    samples = 0 if data_changed(stored, config, corpus) else manifest.samples_consumed
+    changed = data_changed(stored, config, corpus)
+    corpus = carry_places(stored, config, corpus, changed)
+    samples = 0 if changed else manifest.samples_consumed  # of this mixture
     log.info(f"Resuming from {stored.folder}, after step {manifest.step} and {samples:,} samples.")
     before, now = stored.settings, dotted(tomli.loads(to_toml(config)), "the config")
     for name in sorted(before.keys() | now.keys()):
@@ -217,4 +279,4 @@ def _continue(stored: Stored, config: Config, corpus: Corpus) -> Progress:
                 log.warning(f"{count} weight(s) go on under {new}, from state that {old} wrote.")
     if manifest.step == steps:
         log.info("That was the last step. Raise training.steps to train on.")
-    return Progress(manifest.step, samples, manifest.skipped)
+    return Progress(manifest.step, samples, manifest.skipped), corpus

@@ -33,7 +33,15 @@ from torchtitan_like.checkpoint.state import (
     rule_names,
     weight_shards,
 )
-from torchtitan_like.checkpoint.stored import HISTORY, RULES, Manifest, seal, write_json
+from torchtitan_like.checkpoint.stored import (
+    HISTORY,
+    PLACES,
+    RULES,
+    Manifest,
+    seal,
+    write_json,
+    write_source,
+)
 from torchtitan_like.checkpoint.tensors import TensorWriter
 from torchtitan_like.cluster import machine
 from torchtitan_like.cluster.world import World
@@ -55,6 +63,7 @@ class Saver:
         self.stopping = False  # a signal has come, so the checkpoint that is due is the last
         self.signal: str | None = None  # the one that this rank has received
         self.history = History()  # `open_run` puts the resumed run's here
+        self.source_files: dict[str, bytes] = {}  # and these, which each checkpoint hands on
         self.writers = world.for_a_thread()
         self._tensors = TensorWriter(self.writers)
         self._last_save = time.monotonic()
@@ -165,6 +174,9 @@ class Saver:
                     if not manifest.weights_only:
                         write_json(scratch, RULES, rule_names(self.config), files)
                     write_json(scratch, HISTORY, asdict(history), files)
+                    now = self.corpus.places_after(manifest.samples_consumed)
+                    write_json(scratch, PLACES, {"start": self.corpus.places, "now": now}, files)
+                    write_source(scratch, self.source_files, files)
                     seal(scratch, manifest, to_toml(self.config), self.corpus.tokenizer)
                     publish(scratch, target)
         except UserError:

@@ -18,11 +18,14 @@ from torchtitan_like.config.schema import Model
 from torchtitan_like.config.sources import Setting, dotted, read_toml
 from torchtitan_like.config.values import typed_value
 from torchtitan_like.data import Tokenizer, load_tokenizer
+from torchtitan_like.data.order import Place
+from torchtitan_like.data.readers.tokenizers import tokenizers_in
 from torchtitan_like.errors import UserError
 
 VERSION = 1
 MANIFEST, CONFIG, TOKENIZER = "checkpoint.json", "config.toml", "tokenizer"
-RULES, HISTORY = "optimizer-rules.json", "history.json"
+SOURCE = "source"  # the small files of the Hugging Face model that the run began with
+RULES, HISTORY, PLACES = "optimizer-rules.json", "history.json", "places.json"
 _NOT_MATHS = ("name", "flavor", "hf_assets_path", "tokenizer_path", "block")  # of [model]'s keys
 
 
@@ -60,6 +63,14 @@ def seal(folder: Path, manifest: Manifest, config: str, tokenizer: Tokenizer | N
 def write_json(folder: Path, name: str, value: Any, sums: Sums) -> None:
     with new_file(folder, name, sums) as file:
         file.write(json.dumps(value, indent=1).encode())
+
+
+def write_source(folder: Path, source: dict[str, bytes], sums: Sums) -> None:
+    for name, content in source.items():
+        (folder / SOURCE / name).parent.mkdir(parents=True, exist_ok=True)
+        with new_file(folder, f"{SOURCE}/{name}", sums) as file:
+            file.write(content)
+        sync((folder / SOURCE / name).parent)
 
 
 def _checksum(fields: dict[str, Any]) -> int:
@@ -131,9 +142,26 @@ class Stored:
         manifest = self.manifest
         if HISTORY not in manifest.files:
             tokens = manifest.samples_consumed * self.settings["training.seq_len"]
-            return History(tokens, healthy_step=manifest.step - manifest.skipped)
+            return History(tokens, healthy_step=manifest.step - manifest.skipped, start_token=True)
         with reading(self.folder / HISTORY):
             return History(**json.loads((self.folder / HISTORY).read_bytes()))
+
+    @property
+    def places(self) -> dict[str, dict[str, Place]] | None:
+        """Return each dataset's place at the mixture's `start` and `now`, if they were saved."""
+        if PLACES not in self.manifest.files:
+            return None
+        with reading(self.folder / PLACES):
+            saved = json.loads((self.folder / PLACES).read_bytes())
+        return {when: {key: Place(*at) for key, at in of.items()} for when, of in saved.items()}
+
+    def source_files(self) -> dict[str, bytes]:
+        names = [name for name in self.manifest.files if name.startswith(f"{SOURCE}/")]
+        with reading(self.folder / SOURCE):
+            return {name.partition("/")[2]: (self.folder / name).read_bytes() for name in names}
+
+    def source_tokenizers(self) -> Iterator[Tokenizer]:
+        return tokenizers_in(self.folder / SOURCE)
 
     def tokenizers(self) -> Iterator[Tokenizer]:
         """Yield the run's tokenizer, unless it trained on bare token files."""

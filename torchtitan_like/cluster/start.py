@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import torch
@@ -133,6 +134,21 @@ def _check_loopback(ranks: list[tuple[dict[str, str], bool] | None]) -> None:
                 "gloo would listen and other hosts cannot reach it. On each host, set "
                 f"GLOO_SOCKET_IFNAME to its interface (there: {' or '.join(interfaces)})."
             )
+
+
+def wait_for_gloo_threads() -> None:
+    """Let gloo's workers drop their last tensors, which takes the GIL, before Python can exit.
+
+    A thread that asks for the GIL of an exiting interpreter is ended inside a C++ destructor, and
+    that aborts the process. Destroying a group joins its threads only if nothing refers to it.
+    """
+    quiet, deadline = 0, time.monotonic() + 10
+    while quiet < 3 and time.monotonic() < deadline:
+        time.sleep(0.002)
+        quiet += 1
+        for path in Path("/proc/self/task").glob("*/stat"):
+            with suppress(OSError):  # the thread has ended
+                quiet *= b"(pt_gloo_runloop) R" not in path.read_bytes()
 
 
 def bind_to_numa_node(gpu: int) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from torchtitan_like.cluster.exchange import Exchange
-from torchtitan_like.cluster.start import connecting, start_process_group
+from torchtitan_like.cluster.start import connecting, start_process_group, wait_for_gloo_threads
 from torchtitan_like.cluster.watchdog import Watchdog, kill_stopped_siblings
 from torchtitan_like.config.schema import Comm, Parallelism
 from torchtitan_like.errors import UserError
@@ -114,6 +114,7 @@ def open_world(layout: Parallelism, comm: Comm, traces: Path | None = None) -> I
     """
     ours = not dist.is_initialized()
     with ExitStack() as stack:
+        stack.callback(wait_for_gloo_threads)
         exchange = watchdog = None
         try:
             if _connect(layout, comm) > 1 and comm.mode != "fake_backend":

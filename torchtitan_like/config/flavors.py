@@ -1,9 +1,10 @@
 """The named model shapes."""
 
 import os
-from pathlib import Path
+from collections.abc import Collection
 from typing import Any
 
+from torchtitan_like.config import hub
 from torchtitan_like.config.schema import SHAPE_KEYS
 from torchtitan_like.errors import UserError
 
@@ -19,6 +20,9 @@ _LLAMA2 = {
 }
 _LLAMA3_1 = _LLAMA2 | {"vocab_size": 128256, "rope_theta": 500000.0, "rope_scaling_factor": 8.0}
 _LLAMA3_2 = _LLAMA3_1 | {"tie_embeddings": True, "rope_scaling_factor": 32.0}
+_QWEN3 = _LLAMA2 | {"vocab_size": 151936, "norm_eps": 1e-6, "rope_theta": 1e6, "qk_norm": True}
+_QWEN3 |= {"n_kv_heads": 8, "head_dim": 128, "rope_original_seq_len": 32768}
+_QWEN3_TIED = _QWEN3 | {"n_heads": 16, "tie_embeddings": True}
 
 FLAVORS: dict[str, dict[str, dict[str, Any]]] = {
     "llama2": {
@@ -36,14 +40,44 @@ FLAVORS: dict[str, dict[str, dict[str, Any]]] = {
         "70B": dict(_LLAMA3_1, dim=8192, n_layers=80, n_heads=64, n_kv_heads=8, ffn_dim=28672),
         "405B": dict(_LLAMA3_1, dim=16384, n_layers=126, n_heads=128, n_kv_heads=8, ffn_dim=53248),
     },
+    "qwen3": {
+        "debugmodel": dict(_QWEN3_TIED, dim=256, n_layers=8, ffn_dim=3072, vocab_size=2048),
+        "0.6B": dict(_QWEN3_TIED, dim=1024, n_layers=28, ffn_dim=3072),
+        "1.7B": dict(_QWEN3_TIED, dim=2048, n_layers=28, ffn_dim=6144),
+        "4B": dict(_QWEN3_TIED, dim=2560, n_layers=36, n_heads=32, ffn_dim=9728),
+        "8B": dict(_QWEN3, dim=4096, n_layers=36, n_heads=32, ffn_dim=12288),
+        "14B": dict(_QWEN3, dim=5120, n_layers=40, n_heads=40, ffn_dim=17408),
+        "32B": dict(_QWEN3, dim=5120, n_layers=64, n_heads=64, ffn_dim=25600),
+    },
 }
+# torchtitan has these as flavors of their own, one for each of its kernels.
+_MASKED = ("8b_flex", "8b_varlen", "debugmodel_flex_attn", "debugmodel_varlen_attn")
 
 
-def with_shape(values: dict[str, Any]) -> dict[str, Any]:
-    """Complete `values`, which are under dotted names, with the shape of their flavor."""
+def implied(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the values that follow from those which the user gave."""
+    values: dict[str, Any] = {}
+    if given.get("model.flavor", "").lower() in _MASKED:
+        values["model.flavor"] = given["model.flavor"].partition("_")[0]
+        values["training.document_mask"] = given.get("training.document_mask", True)
+    start = given.get("checkpoint.initial_load_path")
+    if given.get("checkpoint.initial_load_in_hf"):
+        start = start or given.get("model.hf_assets_path")
+    has_shape = given.keys() & {"model.flavor", "model.dim"}
+    if start and not has_shape and os.path.isfile(hub.local_path(start) / "config.json"):
+        values["model.flavor"] = "hf"
+    return values
+
+
+def with_shape(values: dict[str, Any], given: Collection[str] | None = None) -> dict[str, Any]:
+    """Complete `values`, which are under dotted names, with the shape of their flavor.
+
+    `given` names those that the user set. The flavor wins over the others, which are defaults.
+    """
+    own = {name: values[name] for name in values if given is None or name in given}
     family, asked = values["model.name"], values["model.flavor"]
     if asked.lower() == "hf":
-        return _with_hugging_face_shape(values | {"model.flavor": "hf"})
+        return _with_hugging_face_shape(values | {"model.flavor": "hf"}, own)
     flavor = next((name for name in FLAVORS[family] if name.lower() == asked.lower()), None)
     if flavor is None:
         raise UserError(
@@ -51,7 +85,7 @@ def with_shape(values: dict[str, Any]) -> dict[str, Any]:
             f"Choose from {', '.join(FLAVORS[family])}, hf."
         )
     shape = {f"model.{name}": value for name, value in FLAVORS[family][flavor].items()}
-    values = shape | values | {"model.flavor": flavor}
+    values = values | shape | own | {"model.flavor": flavor}
     dim, n_heads = values["model.dim"], values["model.n_heads"]
     if "model.head_dim" not in values and dim % n_heads:
         raise UserError(
@@ -61,7 +95,7 @@ def with_shape(values: dict[str, Any]) -> dict[str, Any]:
     return {"model.n_kv_heads": n_heads, "model.head_dim": dim // n_heads} | values
 
 
-def _with_hugging_face_shape(values: dict[str, Any]) -> dict[str, Any]:
+def _with_hugging_face_shape(values: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     if all(f"model.{name}" in values for name in SHAPE_KEYS):  # a resolved config stands alone
         return values
     folder = values["model.hf_assets_path"] or values["checkpoint.initial_load_path"]
@@ -71,9 +105,5 @@ def _with_hugging_face_shape(values: dict[str, Any]) -> dict[str, Any]:
         )
     from torchtitan_like.config.hugging_face import read_shape
 
-    shape = read_shape(Path(os.path.expanduser(folder)))
-    return (
-        {f"model.{name}": value for name, value in shape.items()}
-        | values
-        | {"model.hf_assets_path": folder}
-    )
+    shape = {f"model.{k}": value for k, value in read_shape(hub.local_path(folder)).items()}
+    return values | shape | own | {"model.flavor": "hf", "model.hf_assets_path": folder}

@@ -20,6 +20,12 @@ def resolve(config: Config) -> Config:
         fp8 = replace(fp8, recipe="current" if block == "native" else "delayed")
     if fp8.enable and fp8.format == "auto":
         fp8 = replace(fp8, format="hybrid" if fp8.recipe in ("delayed", "current") else "e4m3")
+    if fp8.enable and fp8.attention != "off" and config.needs_varlen:
+        log.warning(
+            "fp8.attention stays off: Transformer Engine has no FP8 kernel for "
+            "training.document_mask, chat or model.sliding_window."
+        )
+        fp8 = replace(fp8, attention="off", attention_backward="bf16")
     wanted, fp8 = fp8.where_possible, replace(fp8, where_possible=())
     config = replace(config, model=replace(config.model, block=block), fp8=fp8)
     for name in wanted if fp8.enable else ():
@@ -66,6 +72,7 @@ def _te_block(config: Config) -> Iterator[str]:
         'activation_checkpoint.selective_ac_option = "op": TE recomputes whole blocks': (
             config.activation_checkpoint.by_op
         ),
+        "model.ffn_bias: its feed-forward layer is built without biases": config.model.ffn_bias,
         "training.mixed_precision_param = float32: TE's fused attention needs BF16": (
             config.training.mixed_precision_param == "float32"
         ),

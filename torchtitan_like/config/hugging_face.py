@@ -1,13 +1,16 @@
-"""Reads a model's shape from Hugging Face's config.json."""
+"""Hugging Face's config.json for the families that we compute, to our keys and back."""
 
 import json
+import math
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from torchtitan_like.config.schema import KEYS
+from torchtitan_like.config.schema import KEYS, SHAPE_KEYS, Model
 from torchtitan_like.config.sources import Setting
 from torchtitan_like.config.values import typed_value
 from torchtitan_like.errors import UserError
+from torchtitan_like.log import log
 
 # Our key -> theirs
 SHAPE_NAMES = {
@@ -28,66 +31,208 @@ ROPE_SCALING_NAMES = {
     "rope_high_freq_factor": "high_freq_factor",
     "rope_original_seq_len": "original_max_position_embeddings",
 }
+_ROPE_NAMES = {
+    "default": {},
+    "llama3": ROPE_SCALING_NAMES,
+    "linear": {"rope_scaling_factor": "factor"},
+    "yarn": {
+        "rope_scaling_factor": "factor",
+        "rope_original_seq_len": "original_max_position_embeddings",
+        **{f"rope_{name}": name for name in ("beta_fast", "beta_slow", "truncate")},
+        "rope_attention_factor": "attention_factor",
+    },
+}
 _NO_SCALING = dict(zip(ROPE_SCALING_NAMES, (1.0, 1.0, 4.0, 8192), strict=True))
-_DEFAULTS = {"tie_word_embeddings": False, "rms_norm_eps": 1e-6, "rope_theta": 10000.0}
-# What a LlamaConfig can vary, and our model cannot.
-FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+FIXED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}  # in a plain Llama
+
+
+class Family(NamedTuple):
+    architecture: str
+    always: tuple[str, ...]  # our switches that are on in each of its models
+    switches: dict[str, tuple[str, ...]]  # its own, each with those of ours that it sets
+    windows: str | None  # "all" layers have the window, or "some" do
+    defaults: dict[str, Any]  # what `transformers` takes for a key that is absent
+
+
+_ATTENTION_BIAS: dict[str, tuple[str, ...]] = {"attention_bias": ("qkv_bias", "wo_bias")}
+_LLAMA = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+_LLAMA |= {"intermediate_size": 11008, "vocab_size": 32000, "max_position_embeddings": 2048}
+_EVERY_FAMILY = {"tie_word_embeddings": False, "rms_norm_eps": 1e-6, "rope_theta": 10000.0}
+_MISTRAL = _LLAMA | {"intermediate_size": 14336, "max_position_embeddings": 131072}
+_MISTRAL |= {"num_key_value_heads": 8, "sliding_window": 4096}
+_QWEN = _LLAMA | {"intermediate_size": 22016, "max_position_embeddings": 32768}
+_QWEN |= {"vocab_size": 151936, "num_key_value_heads": 32}
+_QWEN |= {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
+FAMILIES = {  # by model_type. An export takes the first that computes the model.
+    "llama": Family("Llama", (), _ATTENTION_BIAS | {"mlp_bias": ("ffn_bias",)}, None, _LLAMA),
+    "mistral": Family("Mistral", (), {}, "all", _MISTRAL),
+    "ministral": Family("Ministral", (), {}, "some", _MISTRAL),
+    "qwen2": Family("Qwen2", ("qkv_bias",), {}, "some", _QWEN),
+    "qwen3": Family("Qwen3", ("qk_norm",), _ATTENTION_BIAS, "some", _QWEN | {"head_dim": 128}),
+}
+SWITCHES = ("qk_norm", "qkv_bias", "wo_bias", "ffn_bias")
+_OPTIONS = (*SWITCHES, "sliding_window", "window_layers", "rope_scaling")
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+
+
+def read_config_json(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    try:
+        return {**json.loads(path.read_bytes())}
+    except OSError as error:
+        raise UserError(
+            f"{path} cannot be read: {error.strerror}. Give a Hugging Face model's folder, or its "
+            "name on the Hub."
+        ) from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"{path} is not a model's config: {error}. Download it again.") from None
 
 
 def read_shape(folder: Path) -> dict[str, Any]:
-    """Read the value of each of SHAPE_KEYS, and refuse a model that ours would not equal."""
-    path = folder / "config.json"
-    try:
-        theirs = {k: v for k, v in json.loads(path.read_bytes()).items() if v is not None}
-        # transformers 5 writes rope_parameters, where 4 wrote rope_theta and rope_scaling.
-        rope = dict(theirs.get("rope_scaling") or theirs.get("rope_parameters") or {})
-    except OSError as error:
-        raise UserError(
-            f"{path} cannot be read: {error.strerror}. Give a Hugging Face model's folder on this "
-            "machine; `hf download NAME --local-dir FOLDER` makes one."
-        ) from None
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise UserError(f"{path} is not a model's config: {error}. Download it again.") from None
-    _check_llama(path, theirs, rope)
-
-    theirs = _DEFAULTS | theirs | rope
-    scaled = _rope_type(rope) == "llama3"
-    shape: dict[str, Any] = {} if scaled else dict(_NO_SCALING)
-    names = SHAPE_NAMES | (ROPE_SCALING_NAMES if scaled else {})
-    if not scaled and "max_position_embeddings" in theirs:  # it only waits there for an export
-        names["rope_original_seq_len"] = "max_position_embeddings"
-    for ours, name in names.items():
-        if name in theirs:
-            shape[ours] = typed_value(KEYS[f"model.{ours}"], Setting(theirs[name], str(path)))
-        elif ours == "n_kv_heads":
-            shape[ours] = shape["n_heads"]
-        elif ours == "head_dim":
-            shape[ours] = shape["dim"] // shape["n_heads"]
-        else:
-            raise UserError(f"{path} has no {name}. Add it, or download the file again.")
+    """Read the keys of [model], and refuse a model that ours would not equal."""
+    shape = shape_of(read_config_json(folder), folder / "config.json")
+    if shape["tie_embeddings"] and _has_its_own_output(folder):
+        shape["tie_embeddings"] = False  # as `transformers` decides too
     return shape
 
 
-def _rope_type(rope: dict[str, Any]) -> str:
-    return rope.get("rope_type", rope.get("type", "default"))
+def shape_of(written: dict[str, Any], path: Path) -> dict[str, Any]:
+    try:
+        family = _family(written, path)
+        theirs = family.defaults | written
+        # transformers 5 writes rope_parameters, where 4 wrote rope_theta and rope_scaling.
+        rope = _present(theirs.get("rope_scaling") or theirs.get("rope_parameters") or {})
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        theirs = _EVERY_FAMILY | _present(theirs) | rope
+        _refuse_what_we_lack(theirs, kind, path)
+        if "max_position_embeddings" in theirs:  # without scaling, it only waits for an export
+            theirs.setdefault("original_max_position_embeddings", theirs["max_position_embeddings"])
+        shape = _NO_SCALING | _windows(family, theirs) | dict.fromkeys(family.always, True)
+        for switch, names_here in family.switches.items():
+            shape |= dict.fromkeys(names_here, theirs.get(switch, False))
+        if kind in ("yarn", "linear"):
+            shape["rope_scaling"] = kind
+        if kind == "yarn":
+            theirs = _yarn_defaults(theirs) | theirs
+        names = SHAPE_NAMES | {"rope_original_seq_len": "original_max_position_embeddings"}
+        for ours, name in (names | _ROPE_NAMES[kind]).items():
+            if name in theirs:
+                shape[ours] = theirs[name]
+            elif ours not in ("n_kv_heads", "head_dim") and ours in SHAPE_KEYS:
+                raise UserError(f"{path} has no {name}. Add it, or download the file again.")
+        shape = {
+            k: typed_value(KEYS[f"model.{k}"], Setting(v, str(path))) for k, v in shape.items()
+        }
+    except (TypeError, AttributeError, ValueError, KeyError, ZeroDivisionError) as error:
+        raise UserError(f"{path} is not a model's config: {error!r}. Download it again.") from None
+    derived = {"n_kv_heads": shape["n_heads"], "head_dim": shape["dim"] // shape["n_heads"]}
+    return {name: getattr(Model, name) for name in _OPTIONS} | derived | shape
 
 
-def _check_llama(path: Path, theirs: dict[str, Any], rope: dict[str, Any]) -> None:
-    ours = ["LlamaForCausalLM"]
-    if theirs.get("model_type") != "llama" or theirs.get("architectures", ours) != ours:
+def _present(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _family(theirs: dict[str, Any], path: Path) -> Family:
+    kind, classes = theirs.get("model_type"), theirs.get("architectures") or []
+    family = FAMILIES.get("ministral" if kind == "mistral" and "layer_types" in theirs else kind)  # type: ignore[arg-type]
+    if family is None or not all(name.endswith(("ForCausalLM", "Model")) for name in classes):
         raise UserError(
-            f"{path} describes another architecture: model_type {theirs.get('model_type')!r}, "
-            f"{theirs.get('architectures', 'with no class named')}. Give a LlamaForCausalLM."
+            f"{path} describes another architecture: model_type {kind!r}, "
+            f"{classes or 'with no class named'}. Give a language model of one of these types: "
+            f"{', '.join(FAMILIES)}."
         )
-    lacking = [f"{k} = {theirs[k]!r}" for k, v in FIXED.items() if theirs.get(k, v) != v]
-    if _rope_type(rope) not in ("default", "llama3"):
-        lacking.append(f"RoPE scaling of type {_rope_type(rope)!r}")
-    if (theirs | rope).get("partial_rotary_factor", 1) != 1:
-        lacking.append("partial_rotary_factor")
-    if "quantization_config" in theirs:
-        lacking.append("quantized weights (quantization_config)")
-    if lacking:
+    return family
+
+
+def _refuse_what_we_lack(theirs: dict[str, Any], rope_type: str, path: Path) -> None:
+    asked = {
+        f"hidden_act = {theirs.get('hidden_act')!r}": (
+            theirs.get("hidden_act", "silu") not in ("silu", "swish")
+        ),
+        f"RoPE scaling of type {rope_type!r}": rope_type not in _ROPE_NAMES,
+        "RoPE settings for each type of layer": "full_attention" in theirs,
+        "partial_rotary_factor": theirs.get("partial_rotary_factor", 1) != 1,
+        "quantized weights (quantization_config)": "quantization_config" in theirs,
+        "attention that looks both ways (is_causal)": theirs.get("is_causal") is False,
+        f"layer_types other than {_FULL} and {_SLIDING}": (
+            not set(theirs.get("layer_types", ())) <= {_FULL, _SLIDING}
+        ),
+    }
+    if lacking := [what for what, is_asked in asked.items() if is_asked]:
         raise UserError(
-            f"{path} asks for {' and '.join(lacking)}, which this Llama does not have. Give a "
+            f"{path} asks for {' and '.join(lacking)}, which this trainer does not compute. Give a "
             "model without that."
         )
+    if theirs.get("attention_dropout"):
+        log.warning(f"{path} has an attention_dropout, but this trainer trains without dropout.")
+
+
+def _windows(family: Family, theirs: dict[str, Any]) -> dict[str, Any]:
+    switched_off = "use_sliding_window" in family.defaults and not theirs.get("use_sliding_window")
+    if not family.windows or switched_off or not theirs.get("sliding_window"):
+        return {}
+    layers = every = list(range(theirs["num_hidden_layers"]))
+    if family.windows == "some" and "layer_types" in theirs:
+        layers = [n for n in every if theirs["layer_types"][n] == _SLIDING]
+    elif "max_window_layers" in family.defaults:
+        layers = every[theirs["max_window_layers"] :]
+    some = {} if layers == every else {"window_layers": layers}
+    return {"sliding_window": theirs["sliding_window"], **some} if layers else {}
+
+
+def _yarn_defaults(theirs: dict[str, Any]) -> dict[str, Any]:
+    stretch = theirs["max_position_embeddings"] / theirs["original_max_position_embeddings"]
+    factor = theirs.get("factor", stretch)
+    if not (theirs.get("mscale") and theirs.get("mscale_all_dim")):
+        return {"factor": factor}
+    ours, every = (1 + theirs[k] * math.log(factor) / 10 for k in ("mscale", "mscale_all_dim"))
+    return {"factor": factor, "attention_factor": ours / every}
+
+
+def _has_its_own_output(folder: Path) -> bool:
+    """Tell whether the stored output layer starts with other bytes than the embedding does."""
+    starts = {}
+    for path in folder.glob("model*.safetensors"):
+        with suppress(OSError, ValueError, LookupError, TypeError), path.open("rb") as file:
+            size = min(int.from_bytes(file.read(8), "little"), 2**27)
+            header = json.loads(file.read(size))
+            for name in {"lm_head.weight", "model.embed_tokens.weight"} & header.keys():
+                start, stop = header[name]["data_offsets"]
+                file.seek(8 + size + start)
+                starts[name] = header[name]["dtype"], file.read(min(stop - start, 2**20))
+    return len({dtype for dtype, _ in starts.values()}) == 1 and len(set(starts.values())) == 2
+
+
+def describe_model(model: Model) -> dict[str, Any]:
+    """Write config.json's keys for the model, in the spelling of transformers 4, which 5 reads."""
+    on = {name for name in SWITCHES if getattr(model, name)}
+    windows = [_SLIDING if model.window(layer) else _FULL for layer in range(model.n_layers)]
+    need = ("all", "some") if _FULL not in windows else ("some",)
+    for kind, family in FAMILIES.items():
+        switches = {name: on >= set(ours) for name, ours in family.switches.items()}
+        theirs = {x for name, is_on in switches.items() if is_on for x in family.switches[name]}
+        if on != theirs | set(family.always) or (
+            model.sliding_window and family.windows not in need
+        ):
+            continue
+        config: dict[str, Any] = {"architectures": [f"{family.architecture}ForCausalLM"]}
+        config |= {"model_type": kind, "hidden_act": "silu", **switches, "rope_scaling": None}
+        config |= {name: getattr(model, ours) for ours, name in SHAPE_NAMES.items()}
+        if family.windows:
+            config["sliding_window"] = model.sliding_window
+        if family.windows == "some":
+            config["layer_types"] = windows
+        if "use_sliding_window" in family.defaults:
+            config["use_sliding_window"] = bool(model.sliding_window)
+            config["max_window_layers"] = [*windows, _SLIDING].index(_SLIDING)
+        if model.rope_scaling_factor != 1 or model.rope_attention_factor:
+            names = _ROPE_NAMES[model.rope_scaling]
+            rope = {name: getattr(model, ours) for ours, name in names.items()}
+            config["rope_scaling"] = {"rope_type": model.rope_scaling, **_present(rope)}
+        return config
+    features = [f"model.{name}" for name in sorted(on)] + ["this window"] * (_SLIDING in windows)
+    raise UserError(
+        f"No architecture of transformers has {' with '.join(features)} and nothing more. Train a "
+        "model with the options of one family, or add a row to FAMILIES in config/hugging_face.py."
+    )

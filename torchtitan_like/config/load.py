@@ -8,7 +8,7 @@ from typing import Any
 import tomli_w
 
 from torchtitan_like.config import fp8_rules, rules
-from torchtitan_like.config.flavors import with_shape
+from torchtitan_like.config.flavors import implied, with_shape
 from torchtitan_like.config.keys import fill
 from torchtitan_like.config.launcher import launched_world_size
 from torchtitan_like.config.schema import KEYS, Config, with_defaults
@@ -42,6 +42,7 @@ def read_config(argv: Sequence[str]) -> Config:
     for name in ("job.extends", "job.config_file"):
         if name in flags and flags[name].value:
             files += _read_chain(find_config(flags[name].value, Path(), name))
+    _let_steps_or_epochs_win([*files, flags])
     given = {name: each.value for source in (*files, flags) for name, each in source.items()}
     if given.keys() <= KEYS.keys() and "c4" not in given.get("training.dataset", "").lower():
         values = with_defaults(given)
@@ -49,7 +50,20 @@ def read_config(argv: Sequence[str]) -> Config:
         from torchtitan_like.config.torchtitan import translate
 
         values = translate(files, flags)
-    return fill(Config, with_shape(values))
+    return fill(
+        Config, with_shape(values | implied(given), [n for n in given if n.startswith("model.")])
+    )
+
+
+def _let_steps_or_epochs_win(sources: list[dict[str, Setting]]) -> None:
+    """Unset an earlier source's training.epochs where a later one gives training.steps."""
+    for number, source in enumerate(sources):
+        if "training.steps" in source and number >= max(
+            (n for n, each in enumerate(sources) if "training.epochs" in each), default=len(sources)
+        ):
+            origin = source["training.steps"].origin
+            if source.setdefault("training.epochs", Setting(None, origin)).value:
+                raise UserError(f"{origin} has training.steps and training.epochs. Keep one.")
 
 
 def to_toml(config: Config) -> str:
@@ -57,6 +71,8 @@ def to_toml(config: Config) -> str:
     table = _as_table(config)
     for name in _DIRECTIVES:
         table["job"].pop(name, None)
+    if config.training.epochs:
+        del table["training"]["steps"]
     return tomli_w.dumps(table)
 
 

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchtitan_like.config import fp8_rules
-from torchtitan_like.config.schema import Config
+from torchtitan_like.config.schema import Config, Model
 from torchtitan_like.config.stages import plan_stages
 from torchtitan_like.errors import UserError
+from torchtitan_like.log import log
 
 
 def resolve(config: Config, world_size: int) -> Config:
@@ -64,6 +65,17 @@ def _shape(config: Config) -> Iterator[str]:
         )
     if model.rope_low_freq_factor >= model.rope_high_freq_factor:
         yield "model.rope_low_freq_factor must be below model.rope_high_freq_factor. Lower it."
+    if model.rope_beta_slow > model.rope_beta_fast:
+        yield "model.rope_beta_slow must not be above model.rope_beta_fast. Lower it."
+    if model.rope_scaling == "yarn" and model.rope_theta <= 1:
+        yield "model.rope_scaling = yarn needs a model.rope_theta above 1. Raise it."
+    for name in ("rope_beta_slow", "rope_beta_fast", "rope_truncate", "rope_attention_factor"):
+        if model.rope_scaling != "yarn" and getattr(model, name) != getattr(Model, name):
+            yield f'model.{name} is for model.rope_scaling = "yarn". Set that, or drop it.'
+    if model.window_layers and not model.sliding_window:
+        yield "model.window_layers needs model.sliding_window. Set that, or drop it."
+    if outside := [layer for layer in model.window_layers if not 0 <= layer < model.n_layers]:
+        yield f"model.window_layers has {outside[0]}, but layers go from 0 to {model.n_layers - 1}."
 
 
 def _batch(config: Config) -> Iterator[str]:
@@ -78,6 +90,12 @@ def _batch(config: Config) -> Iterator[str]:
         )
     if min(training.skip_steps, default=1) < 1:
         yield f"training.skip_steps has {min(training.skip_steps)}, but steps count from 1."
+    if config.validation.datasets and config.validation.dataset_path:
+        yield "validation.datasets and validation.dataset_path both name the data. Keep one."
+    if config.validation.at_start and not config.validation.enable:
+        yield "validation.at_start needs validation.enable. Set that, or drop it."
+    if config.validation.datasets and not config.validation.enable:
+        log.warning("validation.enable is off, so validation.datasets has no effect.")
     if config.validation.steps == 0:
         yield "validation.steps is 0. Give a number of batches, or -1 for all of the data."
 

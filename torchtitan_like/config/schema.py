@@ -33,13 +33,18 @@ class Job:
 class Model:
     """The model and its tokenizer. The flavor gives a shape, and each shape key overrides it."""
 
-    name: Literal["llama2", "llama3"] = key("llama3", "The family that the flavor belongs to.")
+    name: Literal["llama2", "llama3", "qwen3"] = key(
+        "llama3", "The family that the flavor belongs to."
+    )
     flavor: str = key(
         "debugmodel",
-        "llama3: debugmodel, 1B, 3B, 8B, 70B, 405B. llama2: 7B, 13B, 70B. hf takes the shape from "
-        "the config.json in model.hf_assets_path.",
+        "llama3: debugmodel, 1B, 3B, 8B, 70B, 405B. llama2: 7B, 13B, 70B. qwen3: debugmodel, 0.6B, "
+        "1.7B, 4B, 8B, 14B, 32B. hf takes the shape from model.hf_assets_path, and is the default "
+        "where checkpoint.initial_load_path is a Hugging Face model.",
     )
-    hf_assets_path: str | None = key(None, "Folder with the tokenizer, and for hf the config.json.")
+    hf_assets_path: str | None = key(
+        None, "Folder or Hub name with the tokenizer, and for hf the config.json."
+    )
     tokenizer_path: str | None = key(
         None, "Tokenizer file. With no tokenizer, text is read as bytes."
     )
@@ -60,18 +65,40 @@ class Model:
     tie_embeddings: bool = key(FROM_FLAVOR, "The output layer shares the embedding's weight.")
     norm_eps: float = key(FROM_FLAVOR, "RMSNorm's epsilon.", above=0)
     rope_theta: float = key(FROM_FLAVOR, "Base of the rotary frequencies.", above=0)
-    rope_scaling_factor: float = key(
-        FROM_FLAVOR, "Llama 3.1 scaling slows the low frequencies by this; 1 is off.", at_least=1
+    rope_scaling: Literal["llama3", "yarn", "linear"] = key(
+        "llama3", "Which of RoPE's frequencies are slowed for a longer context. linear slows all."
     )
+    rope_scaling_factor: float = key(FROM_FLAVOR, "They are slowed by this; 1 is off.", at_least=1)
     rope_low_freq_factor: float = key(
-        FROM_FLAVOR, "Frequencies with fewer turns in the original context are slowed.", above=0
+        FROM_FLAVOR, "llama3: those with fewer turns in the original context are slowed.", above=0
     )
     rope_high_freq_factor: float = key(
-        FROM_FLAVOR, "Frequencies with more turns in the original context are kept.", above=0
+        FROM_FLAVOR, "llama3: those with more turns in the original context are kept.", above=0
+    )
+    rope_beta_slow: float = key(1.0, "yarn: those with fewer turns are slowed.", above=0)
+    rope_beta_fast: float = key(32.0, "yarn: those with more turns are kept.", above=0)
+    rope_truncate: bool = key(True, "yarn: round those two limits to whole frequencies.")
+    rope_attention_factor: float | None = key(
+        None, "yarn: factor on queries and keys. Default: 1 + ln(scaling factor) / 10.", above=0
     )
     rope_original_seq_len: int = key(
         FROM_FLAVOR, "The context length before RoPE scaling.", at_least=1
     )
+    qk_norm: bool = key(False, "RMSNorm on each head's queries and keys, before RoPE.")
+    qkv_bias: bool = key(False, "Biases on the query, key and value projections.")
+    wo_bias: bool = key(False, "A bias on attention's output projection.")
+    ffn_bias: bool = key(False, "Biases on the feed-forward layer's three projections.")
+    sliding_window: int | None = key(
+        None, "A token sees only this many, itself included. Default: all before it.", at_least=1
+    )
+    window_layers: tuple[int, ...] = key(
+        (), "The layers that have that window, counted from 0. Default: all."
+    )
+
+    def window(self, layer: int) -> int:
+        """Return a layer's sliding window, or 0 if it has none."""
+        has_one = layer in self.window_layers or not self.window_layers
+        return (self.sliding_window or 0) * has_one
 
     @property
     def q_dim(self) -> int:
@@ -91,7 +118,20 @@ class Training:
         None, "File, folder or glob of text or tokens. Wins over training.dataset."
     )
     steps: int = key(10000, "Optimizer steps to train for.", at_least=1)
+    epochs: float | None = key(
+        None, "Train for this many passes over the data, in place of training.steps.", above=0
+    )
     seq_len: int = key(2048, "Tokens in a sample.", at_least=1)
+    document_mask: bool = key(
+        False,
+        "Keep attention inside each document, and restart positions there. A document's last token "
+        "then predicts nothing. Conversations are always masked.",
+    )
+    varlen_kernel: Literal["auto", "cudnn", "flash"] = key(
+        "auto",
+        "A GPU's kernel for masked documents and sliding windows. auto is cudnn if Transformer "
+        "Engine is installed, and otherwise flash.",
+    )
     local_batch_size: int = key(
         8, "Samples that a data-parallel rank takes in one forward and backward.", at_least=1
     )
@@ -138,6 +178,27 @@ class Data:
 
     text_field: str | None = key(
         None, "Field or column with the text, in JSON, CSV and Parquet. Default: text."
+    )
+    special_tokens: bool = key(
+        False, "Read text that spells a special token as that token. Never inside a chat message."
+    )
+    start_token: bool | None = key(
+        None,
+        "Put the tokenizer's start token before each text. Default: yes, except for a Hugging Face "
+        "model whose tokenizer does not.",
+    )
+    eos_id: int | None = key(
+        None, "The id that ends a document in .npy files. Default: the tokenizer's.", at_least=0
+    )
+    prefer_chat: bool = key(False, "Read a record that has both text and a conversation as chat.")
+    chat_template: str | None = key(None, "A Jinja file, in place of the tokenizer's template.")
+    train_on: Literal["assistant", "last", "all"] = key(
+        "assistant",
+        "The tokens of a conversation that count: each assistant turn's content and end-of-turn "
+        "token, those of the last such turn, or all.",
+    )
+    overlong: Literal["cut", "drop"] = key(
+        "cut", "What becomes of a conversation that is longer than a sample."
     )
     mixture: tuple[str, ...] = key(
         (), "Several datasets to draw from, in place of training.dataset_path and named as there."
@@ -404,7 +465,7 @@ class Checkpoint:
         -1, "The step to resume from; -1 is the latest. Later ones are set aside.", at_least=-1
     )
     initial_load_path: str | None = key(
-        None, "A checkpoint or Hugging Face folder to start from, while the run has no checkpoint."
+        None, "A checkpoint, Hugging Face folder or Hub name to start from, until the run saves."
     )
     initial_load_model_only: bool = key(
         True, "Take only its weights. Off also takes its optimizer, step and place in the data."
@@ -421,7 +482,9 @@ class Checkpoint:
         "float32", "Precision of the weights in that checkpoint."
     )
     allow_data_change: bool = key(
-        False, "Resume although the data, debug.seed or training.seq_len changed. Data starts over."
+        False,
+        "Resume although the data changed. Each dataset that stays goes on from its place, unless "
+        "debug.seed or training.seq_len changed too.",
     )
     allow_tokenizer_change: bool = key(
         False, "Load weights that were trained with another tokenizer. Data starts over."
@@ -436,8 +499,12 @@ class Validation:
     dataset_path: str | None = key(
         None, "File, folder or glob to validate on. Default: the training data's held-out part."
     )
+    datasets: tuple[str, ...] = key(
+        (), "Several in its place, each as PATH or NAME=PATH, and each logged as val_loss/NAME."
+    )
     freq: int = key(100, "Steps between validations.", at_least=1)
-    steps: int = key(-1, "Batches to validate on; -1 is all of the data.", at_least=-1)
+    at_start: bool = key(False, "Also validate before the first step, as step 0.")
+    steps: int = key(-1, "Batches of each dataset to validate on; -1 is all.", at_least=-1)
     seq_len: int | None = key(None, "Tokens in a sample. Default: training.seq_len.", at_least=1)
     local_batch_size: int | None = key(
         None,
@@ -542,6 +609,11 @@ class Config:
         if self.parallelism.pipeline_parallel_degree > 1:
             return self.parallelism.pipeline_parallel_microbatch_size
         return self.training.local_batch_size
+
+    @property
+    def needs_varlen(self) -> bool:
+        """Whether some attention is not plainly causal."""
+        return self.training.document_mask or bool(self.model.sliding_window)
 
     @property
     def checkpoint_folder(self) -> Path:

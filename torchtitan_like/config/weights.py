@@ -7,6 +7,7 @@ and a test holds the two to each other.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from torchtitan_like.config.schema import Model
@@ -25,6 +26,7 @@ class WeightSpec:
     kind: Kind
     hf_module: str  # the path in Hugging Face's model
     te_group: str | None = None  # Transformer Engine stacks a group's rows, in the table's order
+    needs: str | None = None  # the switch in [model] without which there is no such weight
 
     @property
     def name(self) -> str:
@@ -58,13 +60,32 @@ BLOCK = (
     _Row("feed_forward.w3", ("ffn_dim", "dim"), 0, "normal", "matrix", "mlp.up_proj", "fc1"),
     _Row("feed_forward.w2", ("dim", "ffn_dim"), 1, "residual", "matrix", "mlp.down_proj", "fc2"),
 )
+_bias = partial(_Row, tp_dim=0, init="zeros", kind="bias")
+_qkv_bias = partial(_bias, te_group="qkv_bias", needs="qkv_bias")
+_ffn_bias = partial(_bias, needs="ffn_bias")
+_qk_norm = partial(_Row, dims=("head_dim",), tp_dim=None, init="ones", kind="norm", needs="qk_norm")
+OPTIONAL = (
+    _qkv_bias("attention.wq", ("q_dim",), hf_module="self_attn.q_proj"),
+    _qkv_bias("attention.wk", ("kv_dim",), hf_module="self_attn.k_proj"),
+    _qkv_bias("attention.wv", ("kv_dim",), hf_module="self_attn.v_proj"),
+    _Row("attention.wo", ("dim",), None, "zeros", "bias", "self_attn.o_proj", "wo_bias", "wo_bias"),
+    _qk_norm("attention.q_norm", hf_module="self_attn.q_norm", te_group="q_norm"),
+    _qk_norm("attention.k_norm", hf_module="self_attn.k_norm", te_group="k_norm"),
+    _ffn_bias("feed_forward.w1", ("ffn_dim",), hf_module="mlp.gate_proj"),
+    _ffn_bias("feed_forward.w3", ("ffn_dim",), hf_module="mlp.up_proj"),
+    _ffn_bias("feed_forward.w2", ("dim",), tp_dim=None, hf_module="mlp.down_proj"),
+)
 EMBEDDING, FINAL_NORM, OUTPUT = ENDS = (
     _Row("tok_embeddings", ("vocab_size", "dim"), 0, "normal", "embedding", "model.embed_tokens"),
     _Row("norm", ("dim",), None, "ones", "norm", "model.norm"),
     _Row("output", ("vocab_size", "dim"), 0, "normal", "output", "lm_head"),
 )
 BLOCK_MATRICES = tuple(spec for spec in BLOCK if spec.kind == "matrix")
-_BY_NAME = {spec.name: spec for spec in (*BLOCK, *ENDS)}
+_BY_NAME = {spec.name: spec for spec in (*BLOCK, *OPTIONAL, *ENDS)}
+
+
+def block_weights(model: Model) -> list[WeightSpec]:
+    return [spec for spec in (*BLOCK, *OPTIONAL) if not spec.needs or getattr(model, spec.needs)]
 
 
 def end_weights(model: Model, first: bool = True, last: bool = True) -> list[WeightSpec]:

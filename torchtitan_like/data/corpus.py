@@ -1,55 +1,81 @@
-"""Opens the `Corpus` that a config names: its datasets, their tokenizer and what is held out."""
+"""Opens the `Corpus` that a config names, and the data to validate on."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from torchtitan_like.config.schema import Data, Model, Training
-from torchtitan_like.data.loader import Corpus, HeldOut, Split
-from torchtitan_like.data.order import ORDER_VERSION, whole_shares
-from torchtitan_like.data.readers.find import builtin_files, find_files
-from torchtitan_like.data.readers.token_files import is_token_file, open_token_files
-from torchtitan_like.data.readers.tokenizers import load_tokenizer, tokenizer_file_in
-from torchtitan_like.data.store import Store, digest, holdout_size, is_store, open_store
+from torchtitan_like.data.datasets import BUILTIN, Dataset, configured_tokenizer, open_datasets
+from torchtitan_like.data.loader import Corpus, HeldOut
+from torchtitan_like.data.order import ORDER_VERSION, Place, whole_shares
+from torchtitan_like.data.splits import PACKING_VERSION, ChatSplit, Split, cut
+from torchtitan_like.data.store import digest, holdout_size
 from torchtitan_like.data.tokenizer import Tokenizer
-from torchtitan_like.data.tokens import Tokens
+from torchtitan_like.data.tokens import map_file
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
-
-BUILTIN = "builtin"
-
-
-@dataclass(frozen=True)
-class _Dataset:
-    name: str
-    tokens: Tokens
-    content: str  # a hash of the tokens
-    tokenizer: Tokenizer | None
-    own_holdout: int | None = None  # a prepared store's
 
 
 def open_corpus(model: Model, training: Training, data: Data, *, seed: int) -> Corpus:
     """Open the training data. Every rank calls this."""
     key, names = _named(model, training, data)
-    datasets, tokenizer = _open_all(key, names, _configured_tokenizer(model), model, data)
-    one_batch = training.global_batch_size * training.seq_len + 1
-    cuts = [(d, len(d.tokens) - _holdout(d, data, one_batch)) for d in datasets]
-    vocab_size = model.vocab_size
-    splits = tuple(Split(d.name, d.tokens, 0, cut, vocab_size) for d, cut in cuts)
-    held_out = tuple(Split(d.name, d.tokens, cut, len(d.tokens), vocab_size) for d, cut in cuts)
+    datasets, tokenizer = open_datasets(key, names, configured_tokenizer(model), model, data)
+    wholes = [as_split(d, tokenizer, model, data, training.document_mask) for d in datasets]
+    cuts = [_hold_out(d, whole, data, training) for d, whole in zip(datasets, wholes, strict=True)]
+    splits, held_out = zip(*cuts, strict=True)
+    for split in splits:
+        _report_overlong(split, training.seq_len)
     _check_enough(splits, training)
     shares = whole_shares(data.mixture_weights or [1] * len(datasets))
     for split, rest, share in zip(splits, held_out, shares, strict=True):
         log.info(
-            f"Data: {split.name}, {split.stop:,} tokens in {split.samples(training.seq_len):,} "
-            f"samples; {rest.stop - rest.start:,} more are held out for validation."
+            f"Data: {split.name}, {split.describe(training.seq_len)}; {rest.size():,} more are "
+            "held out for validation."
             + (f" It is {share / sum(shares):.1%} of the mixture." if len(shares) > 1 else "")
         )
-    contents = [(d.content, cut) for d, cut in cuts]
+    contents = [
+        (d.content, split.stop, *([data.overlong, PACKING_VERSION] if d.roles else []))
+        for d, split in zip(datasets, splits, strict=True)
+    ]
     fingerprint = digest(ORDER_VERSION, contents, shares, tokenizer and tokenizer.fingerprint)
+    places, repeats = {}, Counter[tuple]()
+    for stream, content in enumerate(contents):
+        repeats[content] += 1
+        places[digest(content, repeats[content])] = Place(stream, 0)
     sizes = (training.seq_len, training.global_batch_size)
-    return Corpus(splits, held_out, shares, *sizes, seed, tokenizer, fingerprint)
+    return Corpus(splits, held_out, shares, *sizes, seed, tokenizer, fingerprint, places)
+
+
+def as_split(
+    dataset: Dataset, tokenizer: Tokenizer | None, model: Model, data: Data, masked: bool
+) -> Split:
+    """Take all of a dataset, as conversations if it has them and otherwise as running text."""
+    tokens = dataset.tokens
+    fields = (dataset.name, tokens, 0, len(tokens), model.vocab_size)
+    if dataset.roles is not None:
+        return ChatSplit(
+            *fields,
+            masked=True,
+            ends=map_file(tokens.files[0].index[0]),
+            roles=dataset.roles,
+            least_role=("all", "assistant", "last").index(data.train_on),
+            drop_overlong=data.overlong == "drop",
+        )
+    eos_id = tokenizer.eos_id if tokenizer and data.eos_id is None else data.eos_id
+    if masked and not all(file.index for file in tokens.files):
+        if eos_id is None or eos_id >= model.vocab_size:
+            raise UserError(
+                f"training.document_mask is on, but {dataset.name} does not say where its "
+                "documents end. Set data.eos_id to the id that ends them, below model.vocab_size, "
+                "or turn the mask off."
+            )
+        if eos_id not in tokens.read(0, min(len(tokens), 2**20), model.vocab_size):
+            log.warning(
+                f"No document ends near the start of {dataset.name}. If {eos_id} is not the id "
+                "that ends them, set data.eos_id."
+            )
+    return Split(*fields, masked, eos_id)
 
 
 def open_validation(
@@ -60,38 +86,61 @@ def open_validation(
     *,
     seq_len: int,
     max_samples: int | None,
+    masked: bool = False,
+    key: str = "validation.dataset_path",
 ) -> HeldOut:
-    """Open the validation data: all of `path`, or else the corpus's held-out part."""
+    """Open the validation data: all of `path`, which `key` names, or else the held-out part."""
     splits, shares = corpus.held_out, corpus.shares
     fix = (
         "Give more data, raise data.holdout_fraction (for a prepared store, prepare_data's "
         "--holdout-fraction), lower validation.seq_len, or set validation.dataset_path."
     )
     if path is not None:
-        (dataset,), _ = _open_all("validation.dataset_path", [path], corpus.tokenizer, model, data)
+        (dataset,), _ = open_datasets(key, [path], corpus.tokenizer, model, data)
         if corpus.tokenizer is None and dataset.tokenizer and dataset.own_holdout is None:
             raise UserError(
-                f"validation.dataset_path ({path}) is text, but the training data is token files "
+                f"{key} ({path}) is text, but the training data is token files "
                 "whose tokenizer is unknown. Set model.tokenizer_path to the one that wrote them."
             )
-        splits = (Split(path, dataset.tokens, 0, len(dataset.tokens), model.vocab_size),)
-        shares, fix = (1,), "Give validation.dataset_path more data, or lower validation.seq_len."
+        splits = (as_split(dataset, corpus.tokenizer, model, data, masked),)
+        shares, fix = (1,), f"Give {key} more data, or lower validation.seq_len."
         same = tuple(s for s in corpus.held_out if s.tokens.files == dataset.tokens.files)
         if same and dataset.own_holdout:
             splits = same[:1]
         elif same:
-            log.warning(f"validation.dataset_path ({path}) is also trained on.")
+            log.warning(f"{key} ({path}) is also trained on.")
+    for split in splits:
+        _report_overlong(split, seq_len)
     samples = sum(split.samples(seq_len) for split in splits)
     if not samples:
+        need = "a conversation" if isinstance(splits[0], ChatSplit) else f"{seq_len + 1:,}"
         raise UserError(
             f"Validation has {max(s.stop - s.start for s in splits):,} tokens of "
-            f"{', '.join(s.name for s in splits)}, but one sample needs {seq_len + 1:,}. {fix}"
+            f"{', '.join(s.name for s in splits)}, but one sample needs {need}. {fix}"
         )
     for split in splits:
         if not split.samples(seq_len):
             log.warning(f"Validation leaves out {split.name}: less than a sample is held out.")
     samples = samples if max_samples is None else min(samples, max_samples)
     return HeldOut(splits, shares, seq_len, samples)
+
+
+def by_name(entries: Sequence[str]) -> dict[str, str]:
+    """Name each PATH or NAME=PATH. A path is called by its last part, unless that is shared."""
+    pairs = []
+    for entry in entries:
+        name, equals, path = entry.partition("=")
+        if not equals or not name or "/" in name or os.path.exists(entry):
+            name, path = Path(entry).name.lstrip(".").partition(".")[0], entry
+        pairs.append((name, path))
+    taken = Counter(name for name, _ in pairs)
+    named = {
+        name if taken[name] == 1 and "*" not in name and name else path: path
+        for name, path in pairs
+    }
+    if len(named) < len(entries) or "" in named.values():
+        raise UserError(f"The datasets {list(entries)} have a repeat or an empty path. Remove it.")
+    return named
 
 
 def _named(model: Model, training: Training, data: Data) -> tuple[str, Sequence[str | None]]:
@@ -113,110 +162,9 @@ def _named(model: Model, training: Training, data: Data) -> tuple[str, Sequence[
     raise not_on_disk("training", training.dataset, model, data.text_field)
 
 
-def _configured_tokenizer(model: Model) -> Tokenizer | None:
-    key = "model.tokenizer_path" if model.tokenizer_path else "model.hf_assets_path"
-    given = model.tokenizer_path or model.hf_assets_path
-    if given is None:
-        return None
-    path = Path(os.path.expanduser(given))
-    if not os.path.exists(path):
-        raise UserError(
-            f'{key} is {given}, which cannot be found. Correct it, or set it to "" to read text '
-            "as bytes."
-        )
-    if not model.tokenizer_path and path.is_dir() and not tokenizer_file_in(path):
-        return None
-    return load_tokenizer(path)
-
-
-def _open_all(
-    key: str, names: Sequence[str | None], tokenizer: Tokenizer | None, model: Model, data: Data
-) -> tuple[list[_Dataset], Tokenizer | None]:
-    """Open the datasets, and the one tokenizer that they share."""
-    # Stores come first: where the config names no tokenizer, text is read with theirs.
-    folders = {name: Path(os.path.expanduser(name)) for name in names if name is not None}
-    stores = {name: open_store(folder) for name, folder in folders.items() if is_store(folder)}
-    for name, store in stores.items():
-        tokenizer = tokenizer or store.tokenizer
-        if store.tokenizer.fingerprint != tokenizer.fingerprint:
-            raise UserError(
-                f"{key}: {name} was prepared with one tokenizer ({store.tokenizer}), but the run "
-                f"uses another ({tokenizer}). Prepare it again with the run's, or unset "
-                "model.tokenizer_path and model.hf_assets_path to use the store's own."
-            )
-    if tokenizer is not None:
-        _check_fits(tokenizer, model)
-    datasets = [
-        _from_store(name, stores[name], model, prepared=True)
-        if name in stores
-        else _from_files(key, name, tokenizer, model, data)
-        for name in names
-    ]
-    if tokenizer is None and len({dataset.tokenizer is None for dataset in datasets}) > 1:
-        raise UserError(
-            f"{key} puts text beside token files whose tokenizer is unknown, so their ids would "
-            "mean different things. Set model.tokenizer_path to the one that wrote the token files."
-        )
-    return datasets, datasets[0].tokenizer
-
-
-def _from_store(name: str, store: Store, model: Model, *, prepared: bool) -> _Dataset:
-    for note in store.manifest.notes:
-        log.info(f"{name}: {note}")
-    content = digest(store.manifest.sha256, store.tokens.survey(model.vocab_size))
-    own_holdout = store.manifest.holdout_tokens if prepared else None
-    return _Dataset(name, store.tokens, content, store.tokenizer, own_holdout)
-
-
-def _from_files(
-    key: str, name: str | None, tokenizer: Tokenizer | None, model: Model, data: Data
-) -> _Dataset:
-    if name is None:
-        name, files = BUILTIN, builtin_files()
-        if not files:
-            raise UserError("This Python has no library source. Set training.dataset_path.")
-    else:
-        if not os.path.exists(name):
-            from torchtitan_like.data.prepare.advice import KNOWN, PREFIX, not_on_disk
-
-            if name.startswith(PREFIX) or name.lower() in KNOWN:
-                section = "validation" if key.startswith("validation") else "training"
-                raise not_on_disk(section, name, model, data.text_field)
-        found = find_files([name], key)
-        files = found.files
-        for note in found.notes:
-            log.warning(note)
-    texts = [path for path in files if not is_token_file(path)]
-    if not texts:
-        tokens = open_token_files(files)
-        return _Dataset(name, tokens, tokens.survey(model.vocab_size), tokenizer)
-    if len(texts) < len(files):
-        raise UserError(
-            f"{key}: {name} has both tokens ({next(filter(is_token_file, files))}) and text "
-            f"({texts[0]}). Choose one kind with a glob, or list both in data.mixture."
-        )
-    if tokenizer is None:
-        if model.hf_assets_path is not None:
-            raise UserError(
-                f"model.hf_assets_path ({model.hf_assets_path}) has no tokenizer.json or "
-                f"tokenizer.model to read the text of {name} with. Set model.tokenizer_path."
-            )
-        tokenizer = load_tokenizer(None)
-        _check_fits(tokenizer, model)
-    from torchtitan_like.data.prepare.cache import cached_store
-
-    return _from_store(name, cached_store(name, files, tokenizer, data), model, prepared=False)
-
-
-def _check_fits(tokenizer: Tokenizer, model: Model) -> None:
-    if tokenizer.vocab_size > model.vocab_size:
-        raise UserError(
-            f"The tokenizer ({tokenizer.kind}) has {tokenizer.vocab_size} ids, but "
-            f"model.vocab_size is {model.vocab_size}. Set it to {tokenizer.vocab_size} or more."
-        )
-
-
-def _holdout(dataset: _Dataset, data: Data, one_batch: int) -> int:
+def _hold_out(
+    dataset: Dataset, whole: Split, data: Data, training: Training
+) -> tuple[Split, Split]:
     size = dataset.own_holdout
     if size is None:
         size = holdout_size(len(dataset.tokens), data.holdout_fraction)
@@ -228,12 +176,37 @@ def _holdout(dataset: _Dataset, data: Data, one_batch: int) -> int:
             f"with its own split, of {size:,} tokens. Remove the key, or prepare the store with "
             f"--holdout-fraction {data.holdout_fraction}."
         )
-    return size if len(dataset.tokens) - size >= one_batch else 0
+    kept, rest = cut(whole, size)
+    enough = kept.samples(training.seq_len) >= training.global_batch_size
+    return (kept, rest) if enough else cut(whole, 0)
+
+
+def _report_overlong(split: Split, seq_len: int) -> None:
+    if isinstance(split, ChatSplit) and (over := (lengths := split.lengths()) > seq_len).any():
+        lost = (lengths[over] - (0 if split.drop_overlong else seq_len)).sum()
+        log.warning(
+            f"{over.sum():,} of {len(lengths):,} conversations of {split.name} are longer than a "
+            f"sample of {seq_len:,} tokens, and are {'dropped' if split.drop_overlong else 'cut'} "
+            f"(data.overlong). That loses {lost:,} of {lengths.sum():,} tokens."
+        )
 
 
 def _check_enough(splits: Sequence[Split], training: Training) -> None:
     seq_len, batch = training.seq_len, training.global_batch_size
-    if sum(split.samples(seq_len) for split in splits) < batch:
+    samples = sum(split.samples(seq_len) for split in splits)
+    for split in splits:
+        if isinstance(split, ChatSplit) and not split.samples(seq_len):
+            raise UserError(
+                f"No conversation of {split.name} fits training.seq_len ({seq_len}). Raise that, "
+                'or set data.overlong = "cut".'
+            )
+        if isinstance(split, ChatSplit) and samples < batch:
+            raise UserError(
+                f"The conversations of {split.name} pack into {split.samples(seq_len)} sample(s), "
+                f"but training.global_batch_size is {batch}. Give more, or lower that with "
+                "training.local_batch_size, or lower training.seq_len."
+            )
+    if samples < batch:
         raise UserError(
             f"{' + '.join(split.name for split in splits)} has {sum(s.stop for s in splits):,} "
             f"tokens, but one global batch needs {batch * seq_len + 1:,}: "

@@ -1,43 +1,21 @@
-"""Batches for training and validation.
-
-Documents are packed end to end. Sample i is tokens i * seq_len to (i + 1) * seq_len inclusive, so
-neighbours share one token and each token is a label once.
-"""
+"""Batches for training and validation."""
 
 import heapq
 import itertools
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from torchtitan_like.data.batch import IGNORE, Batch
-from torchtitan_like.data.order import drawn, samples_at
+from torchtitan_like.data.batch import IGNORE, PADDING, Batch
+from torchtitan_like.data.order import Place, drawn, samples_at
+from torchtitan_like.data.splits import ChatSplit, Split
 from torchtitan_like.data.tokenizer import Tokenizer
-from torchtitan_like.data.tokens import Tokens
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
 _PREFETCHED_STEPS = 4
-
-
-@dataclass(frozen=True)
-class Split:
-    """The stretch of a dataset that is for training, or for validation."""
-
-    name: str
-    tokens: Tokens
-    start: int
-    stop: int
-    vocab_size: int
-
-    def samples(self, seq_len: int) -> int:
-        return max(0, self.stop - self.start - 1) // seq_len
-
-    def sample(self, index: int, seq_len: int) -> np.ndarray:
-        first = self.start + index * seq_len
-        return self.tokens.read(first, first + seq_len + 1, self.vocab_size)
 
 
 @dataclass(frozen=True)
@@ -50,6 +28,31 @@ class Corpus:
     seed: int
     tokenizer: Tokenizer | None
     fingerprint: str
+    # By a hash of its content, where each dataset was when this mixture began. Those of the mixture
+    # come first, in its order, and then any that the run has had before.
+    places: dict[str, Place] = field(default_factory=dict)
+
+    @property
+    def has_chat(self) -> bool:
+        return any(isinstance(split, ChatSplit) for split in self.training)
+
+    @property
+    def has_start_tokens(self) -> bool:
+        """Tell whether any of the text begins with the tokenizer's start token."""
+        start = self.tokenizer.start_ids() if self.tokenizer else []
+        texts = (split for split in self.training if not isinstance(split, ChatSplit))
+        return any(split.sample(0, 0).tolist() == start for split in texts)
+
+    def places_after(self, samples: int) -> dict[str, Place]:
+        counts = itertools.chain(drawn(samples, self.shares), itertools.repeat(0))
+        return {key: Place(at.stream, at.taken + next(counts)) for key, at in self.places.items()}
+
+    def going_on_from(self, places: dict[str, Place]) -> "Corpus":
+        """Start each dataset at its place, if it has one, and otherwise at its beginning."""
+        unused = itertools.count(max((at.stream for at in places.values()), default=-1) + 1)
+        ours = list(self.places)[: len(self.training)]
+        first = {key: places.get(key) or Place(next(unused), 0) for key in ours}
+        return replace(self, places=first | places)
 
     def batches(self, samples_consumed: int, rank: int, ranks: int) -> Generator[Batch, None, None]:
         """Yield this rank's slice of each global batch, without end. close() stops the prefetch."""
@@ -71,11 +74,15 @@ class Corpus:
     def picks(self, start: int, count: int) -> list[tuple[int, int]]:
         """Name the dataset, and the sample within it, for `count` positions of the stream."""
         sizes = [split.samples(self.seq_len) for split in self.training]
-        return samples_at(start, start + count, sizes, self.shares, self.seed)
+        places = list(self.places.values())[: len(sizes)]
+        return samples_at(start, start + count, sizes, self.shares, self.seed, places)
 
     def _announce_epochs(self, start: int, sizes: Sequence[int]) -> None:
-        before, after = (drawn(at, self.shares) for at in (start, start + self.global_batch_size))
-        for split, size, first, last in zip(self.training, sizes, before, after, strict=True):
+        before, after = (
+            [place.taken for place in self.places_after(at).values()] or drawn(at, self.shares)
+            for at in (start, start + self.global_batch_size)
+        )
+        for split, size, first, last in zip(self.training, sizes, before, after, strict=False):
             epoch = -(-last // size)
             if epoch > max(1, -(-first // size)):
                 log.info(f"Epoch {epoch} of {split.name} begins: its {size:,} samples repeat.")
@@ -110,10 +117,13 @@ def _batch(
 
     tokens = np.zeros((rows, seq_len), np.int64)
     labels = np.full((rows, seq_len), IGNORE, np.int64)
-    for row, (dataset, index) in enumerate(picks):
-        ids = splits[dataset].sample(index, seq_len)  # [seq_len + 1]
-        tokens[row], labels[row] = ids[:-1], ids[1:]
-    return Batch(torch.from_numpy(tokens), torch.from_numpy(labels))
+    positions = np.full((rows, seq_len), PADDING, np.int64)
+    for number, (dataset, index) in enumerate(picks):
+        row = splits[dataset].row(index, seq_len)
+        for whole, values in zip((tokens, labels, positions), row, strict=True):
+            whole[number, : len(values)] = values
+    masked = any(split.masked for split in splits)
+    return Batch(*map(torch.from_numpy, [tokens, labels, *[positions] * masked]))
 
 
 def _prefetched(batches: Iterator[Batch]) -> Generator[Batch, None, None]:

@@ -9,11 +9,19 @@ import hashlib
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
 ORDER_VERSION = 1
 _BLOCK = 1024  # places permuted at once, which costs numpy little more than one does
+
+
+class Place(NamedTuple):
+    """How far a dataset has been read. It keeps this when the mixture around it changes."""
+
+    stream: int  # which of the seed's shuffles it has
+    taken: int  # samples, over all epochs
 
 
 def shuffled(start: int, stop: int, size: int, seed: int, stream: int = 0) -> list[int]:
@@ -75,13 +83,24 @@ def drawn(position: int, shares: Sequence[int]) -> list[int]:
 
 
 def samples_at(
-    start: int, stop: int, sizes: Sequence[int], shares: Sequence[int], seed: int
+    start: int,
+    stop: int,
+    sizes: Sequence[int],
+    shares: Sequence[int],
+    seed: int,
+    places: Sequence[Place] = (),
 ) -> list[tuple[int, int]]:
-    """Pick the dataset, and the sample within it, for each position from `start` to `stop`."""
+    """Pick the dataset, and the sample within it, for each position from `start` to `stop`.
+
+    `places` has where each dataset is at position 0. By default, all are at their beginning.
+    """
     before = drawn(start, shares)
+    places = places or [Place(dataset, 0) for dataset in range(len(sizes))]
     queues = [
-        iter(shuffled(first, last, sizes[dataset], seed, dataset))
-        for dataset, (first, last) in enumerate(zip(before, drawn(stop, shares), strict=True))
+        iter(shuffled(taken + first, taken + last, size, seed, stream))
+        for first, last, size, (stream, taken) in zip(
+            before, drawn(stop, shares), sizes, places, strict=True
+        )
     ]
     picks = []
     for position in range(start, stop):

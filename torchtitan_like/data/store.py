@@ -1,6 +1,5 @@
 """The token store: a folder that holds tokenized text. docs/data.md gives the format."""
 
-import dataclasses
 import hashlib
 import json
 import os
@@ -14,10 +13,11 @@ from torchtitan_like.data.tokenizer import Tokenizer
 from torchtitan_like.data.tokens import TokenFile, Tokens
 from torchtitan_like.errors import UserError
 
-STORE_VERSION = 1
+STORE_VERSION = 2
 MANIFEST = "token_store.json"  # written last: a folder without it is never trained on
 UNFINISHED = "token_store.unfinished"
 TOKENS, DOCUMENTS, TOKENIZER = "tokens.bin", "documents.bin", "tokenizer"
+ROLES = "roles.bin"  # only in a store of conversations
 MAX_HOLDOUT_TOKENS = 100_000_000
 _REDO = "Copy the store again, or delete it and prepare it again."
 
@@ -33,6 +33,9 @@ class Manifest:
     tokenizer: str  # its fingerprint
     recipe: str  # a hash of the inputs and options, by which a repeated command knows its store
     notes: list[str]  # what was skipped
+    # Version 1 has neither.
+    roles_sha256: str | None = None  # None for text
+    text_bytes: int | None = None  # of the documents in UTF-8, if all of them were taken
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Store:
     manifest: Manifest
     tokens: Tokens
     tokenizer: Tokenizer
+    roles: Tokens | None = None
 
 
 def digest(*values: object) -> str:
@@ -59,6 +63,7 @@ def open_store(folder: Path) -> Store:
     manifest = read_manifest(folder)
     dtype = np.dtype(manifest.dtype).newbyteorder("<")
     sizes = {TOKENS: manifest.tokens * dtype.itemsize, DOCUMENTS: manifest.documents * 8}
+    sizes |= {ROLES: manifest.tokens} if manifest.roles_sha256 else {}
     for name, expected in sizes.items():
         size = (folder / name).stat().st_size if (folder / name).is_file() else 0
         if size != expected:
@@ -66,8 +71,10 @@ def open_store(folder: Path) -> Store:
     tokenizer = load_tokenizer(folder / TOKENIZER)
     if tokenizer.fingerprint != manifest.tokenizer:
         raise UserError(f"{folder / TOKENIZER} is not the tokenizer that made the store. {_REDO}")
-    file = TokenFile((folder / TOKENS).resolve(), dtype, manifest.tokens)
-    return Store(manifest, Tokens([file]), tokenizer)
+    ends = TokenFile((folder / DOCUMENTS).resolve(), np.dtype("<u8"), manifest.documents)
+    file = TokenFile((folder / TOKENS).resolve(), dtype, manifest.tokens, index=(ends,))
+    roles = Tokens([TokenFile((folder / ROLES).resolve(), np.dtype("u1"), manifest.tokens)])
+    return Store(manifest, Tokens([file]), tokenizer, roles if manifest.roles_sha256 else None)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -84,7 +91,7 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{folder} is a token store of version {fields['version']}, and this release reads "
                 f"up to version {STORE_VERSION}. Upgrade torchtitan_like, or prepare it again."
             )
-        manifest = Manifest(**{f.name: fields[f.name] for f in dataclasses.fields(Manifest)})
+        manifest = Manifest(**{k: v for k, v in fields.items() if k in Manifest.__annotations__})
         counts = (manifest.tokens, manifest.documents, manifest.holdout_tokens)
         if manifest.dtype not in ("uint8", "uint16", "uint32"):
             raise ValueError(f"dtype {manifest.dtype}")

@@ -1,10 +1,14 @@
 """What a run needs of a tokenizer, and the one that needs no file: bytes.
 
-`readers/tokenizers.py` has the others. In all, text that spells a special token stays text.
+`readers/tokenizers.py` has the others. In all, text that spells a special token stays text, except
+in `encode_with_specials`.
 """
 
+import copy
 import hashlib
+import json
 import os
+import re
 import uuid
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,7 +19,8 @@ import numpy as np
 
 BYTES_FILE, BYTES_CONTENT = "byte_tokenizer.json", b'{"kind": "bytes"}\n'
 FILES = ("tokenizer.json", "tokenizer.model", "original/tokenizer.model", BYTES_FILE)
-COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+TEMPLATE_FILE = "chat_template.jinja"
+COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", TEMPLATE_FILE)
 
 
 class Tokenizer:
@@ -27,10 +32,12 @@ class Tokenizer:
     bos_id: int | None = None
     eos_id: int | None = None
     unk_id: int | None = None
+    adds_start = True  # whether its own library puts the start token before a text
     piece_chars = 2**15  # longer text is cut up, because tokenizers slow down and swell on it
 
     def __init__(self, content: bytes, companions: dict[str, bytes]) -> None:
         self._files = companions | {self.file_name: content}
+        self.specials: dict[str, int] = {}  # the special tokens, by the text that spells them
 
     def encode_batch(self, texts: list[str]) -> list[Any]:
         """Return a list or array of ids for each text, without holding the GIL."""
@@ -42,6 +49,76 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """Return the text's ids, with no special tokens."""
         return np.asarray(self.encode_batch([text])[0]).tolist()
+
+    def start_ids(self, wanted: bool | None = True) -> list[int]:
+        """Return what goes before a text: its start token, unless that is also its end token."""
+        wanted = self.adds_start if wanted is None else wanted
+        return [self.bos_id] if wanted and self.bos_id not in (None, self.eos_id) else []  # type: ignore[list-item]
+
+    @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        names = sorted(self.specials, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, names)) or "(?!)")
+
+    def encode_with_specials(
+        self, text: str, spans: Sequence[tuple[int, int]] = (), drop: str = ""
+    ) -> tuple[list[int], list[tuple[int, int]]]:
+        """Encode text in which special tokens count, and find the tokens that overlap each span.
+
+        `drop` is removed from the text once the special tokens have been found.
+        """
+        found = list(self.special_pattern.finditer(text))
+        names = [None, *(each[0] for each in found), None]
+        edges = [0, *(edge for each in found for edge in each.span()), len(text)]
+        ids: list[int] = []
+        places = {}  # a character -> the tokens that end by it, and those that start before it
+        for number, (start, stop) in enumerate(zip(edges[::2], edges[1::2], strict=True)):
+            before, after = names[number : number + 2]
+            stretch = self._encode_between(text[start:stop].replace(drop, ""), before, after)
+            for at in (at for span in spans for at in span if start <= at <= stop):
+                head = stretch
+                if at < stop:
+                    head = self._encode_between(text[start:at].replace(drop, ""), before, None)
+                whole = shared_start(head, stretch)
+                places[at] = len(ids) + whole, len(ids) + min(len(head), whole + 1)
+            ids += stretch + ([self.specials[after]] if after else [])
+        return ids, [(places[start][0], places[stop][1]) for start, stop in spans]
+
+    def _encode_between(self, text: str, before: str | None, after: str | None) -> list[int]:
+        """Encode the text between two special tokens. None is the whole text's edge."""
+        return self.encode(text) if text else []
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        names = ("special_tokens_map.json", "tokenizer_config.json")
+        first, second = (json.loads(self._files.get(name, b"{}")) for name in names)
+        return first | {name: value for name, value in second.items() if value is not None}
+
+    @cached_property
+    def named_specials(self) -> dict[str, str]:
+        """Spell bos_token, eos_token and their like, which a chat template may use."""
+        names = {id: name for name, id in self.specials.items()}
+        named = {"bos_token": self.bos_id, "eos_token": self.eos_id, "unk_token": self.unk_id}
+        found = {role: names[id] for role, id in named.items() if id in names}
+        for role, token in self._settings.items():
+            if role.endswith("_token") and isinstance(token, str | dict):
+                found[role] = token if isinstance(token, str) else token["content"]
+        return found
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """Return the chat templates by name. Most tokenizers that have any have only a default."""
+        if TEMPLATE_FILE in self._files:
+            return {"default": self._files[TEMPLATE_FILE].decode("utf-8-sig")}
+        found = self._settings.get("chat_template") or []
+        if isinstance(found, str):
+            return {"default": found}
+        return {each["name"]: each["template"] for each in found}
+
+    def with_chat_template(self, template: str) -> "Tokenizer":
+        other = copy.copy(self)
+        other._files = self._files | {TEMPLATE_FILE: template.encode()}
+        return other
 
     def decode(self, ids: Sequence[int]) -> str:
         """Decode ids. Special tokens give no text, and ids that only the model has give U+FFFD."""
@@ -82,12 +159,18 @@ class Bytes(Tokenizer):
 
     def __init__(self) -> None:
         super().__init__(BYTES_CONTENT, {})
+        self.specials = {"<|end_of_text|>": 0xFF}
 
     def encode_batch(self, texts: list[str]) -> list[Any]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
     def _decode(self, ids: list[int]) -> str:
         return bytes(id for id in ids if id != self.eos_id).decode(errors="replace")
+
+
+def shared_start(first: Any, second: Any) -> int:
+    """Count the items that two sequences start alike with."""
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import mmap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,9 @@ class TokenFile:
     dtype: np.dtype
     length: int
     offset: int = 0  # bytes of header
+    # Where its documents end: one rising array. A Megatron index needs two, which are each
+    # document's first sequence, and each sequence's first byte.
+    index: tuple["TokenFile", ...] = field(default=(), compare=False)
 
 
 class Tokens:
@@ -33,7 +36,7 @@ class Tokens:
     def __init__(self, files: Sequence[TokenFile]) -> None:
         self.files = [file for file in files if file.length]
         self.starts = [0, *itertools.accumulate(file.length for file in self.files)]
-        self._mapped = functools.lru_cache(_MAPPED_AT_ONCE)(_map)
+        self._mapped = functools.lru_cache(_MAPPED_AT_ONCE)(map_file)
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -51,6 +54,34 @@ class Tokens:
             parts.append(ids)
             start += len(ids)
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def last_tokens(self, start: int, ids: np.ndarray, eos_id: int | None) -> np.ndarray:
+        """Tell which of `ids`, read at `start`, end a document: by the index, or else by id."""
+        is_last, stop = ids == eos_id, start + len(ids)
+        for number in range(bisect.bisect_right(self.starts, start) - 1, len(self.files)):
+            file, first = self.files[number], self.starts[number]
+            if first >= stop:
+                break
+            if file.index:
+                low, high = max(start - first, 0), min(stop - first, file.length)
+                is_last[first + low - start : first + high - start] = False
+                is_last[[first + end - 1 - start for end in self._ends(file, low, high)]] = True
+        return is_last
+
+    def _ends(self, file: TokenFile, low: int, high: int) -> list[int]:
+        """List the documents' ends in (low, high]. numpy's search would copy Megatron's index."""
+        entries, *megatron = map(self._mapped, file.index)
+
+        def end(entry: int) -> int:
+            if not megatron:
+                return int(entry)
+            offsets = megatron[0]
+            return (
+                int(offsets[entry]) // file.dtype.itemsize if entry < len(offsets) else file.length
+            )
+
+        first, last = (bisect.bisect_right(entries, at, key=end) for at in (low, high))  # type: ignore[call-overload]
+        return [found for found in map(end, entries[first:last]) if low < found <= high]
 
     def survey(self, vocab_size: int) -> str:
         """Check and hash the ids: all of a small corpus, evenly spread blocks of a large one."""
@@ -70,7 +101,7 @@ class Tokens:
                 yield start, start + _SURVEY_BLOCK_TOKENS
 
 
-def _map(file: TokenFile) -> np.ndarray:
+def map_file(file: TokenFile) -> np.ndarray:
     try:
         with file.path.open("rb") as handle:
             mapped = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)

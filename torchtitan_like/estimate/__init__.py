@@ -11,13 +11,14 @@ from torchtitan_like.estimate.memory import (
     usable_memory,
     worst_memory,
 )
-from torchtitan_like.estimate.rank_plan import flops_per_token, parameter_count
+from torchtitan_like.estimate.rank_plan import document_flops, flops_per_token, parameter_count
 
 __all__ = [
     "GIB",
     "OFFLOAD_BUFFERS",
     "OFFLOAD_CHUNK_VALUES",
     "Memory",
+    "document_flops",
     "fit_recompute",
     "flops_per_token",
     "memory_floor",

@@ -11,6 +11,11 @@ def block_bytes(share: RankPlan, fp8: bool) -> float:
     # attention's result, and the feed-forward layer's two products.
     kept = size * (2 * share.stream + 2 * share.q + 2 * share.kv + 2 * share.ffn)
     cp = layout.context_parallel_degree
+    if config.model.qk_norm:  # the norms' inputs
+        kept += size * (share.q + share.kv)
+    # All ranks' keys and values, and attention's result once more in one piece. TE's ring has none.
+    if cp > 1 and (config.needs_varlen or not share.te):
+        kept += size * (2 * share.kv * (cp - 1) + share.q)
     if share.te:
         # The matmuls' inputs. TE keeps a norm's result split, and gathers it again.
         inputs = 2 * share.stream + share.ffn
@@ -24,8 +29,6 @@ def block_bytes(share: RankPlan, fp8: bool) -> float:
         kept += size * (2 * dim + share.ffn)
     elif share.stream < dim:
         kept += 2 * dim  # Inductor casts a matmul's input again, unless a collective made it
-    if cp > 1:  # all ranks' keys and values, and attention's result once more in one piece
-        kept += size * (2 * share.kv * (cp - 1) + share.q)
     return share.tokens * kept
 
 

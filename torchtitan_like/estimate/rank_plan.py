@@ -1,6 +1,7 @@
 """A job's sizes: the model's parameters and FLOPs, and what one rank holds and computes."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,25 +9,41 @@ from typing import NamedTuple
 from torchtitan_like.config import Config
 from torchtitan_like.config.schema import ActivationCheckpoint, Fp8, Model, Parallelism
 from torchtitan_like.config.stages import Stage, plan_stages
-from torchtitan_like.config.weights import BLOCK, OUTPUT, block_matmul_parameters, end_weights
+from torchtitan_like.config.weights import (
+    OUTPUT,
+    block_matmul_parameters,
+    block_weights,
+    end_weights,
+)
 
 
 def parameter_count(model: Model, stage: Stage | None = None, tp: int = 1) -> int:
     """Count the model's parameters, or one stage's, on one of `tp` tensor-parallel ranks."""
     layers = len(stage.layers) if stage else model.n_layers
     ends = end_weights(model, stage.first, stage.last) if stage else end_weights(model)
-    block = sum(spec.size(model, tp) for spec in BLOCK)
+    block = sum(spec.size(model, tp) for spec in block_weights(model))
     return layers * block + sum(spec.size(model, tp) for spec in ends)
 
 
 def flops_per_token(model: Model, seq_len: int) -> int:
-    """Count the FLOPs of a forward and backward, without recomputation.
+    """Count a token's FLOPs in a sample that is one document."""
+    return document_flops(model, [seq_len]) // seq_len
 
-    The output layer counts, tied or not, and the embedding's lookup does not. Attention counts in
-    full although it is causal, which is the convention that published MFUs follow.
+
+def document_flops(model: Model, lengths: Iterable[int]) -> int:
+    """Count the FLOPs of a forward and backward over these documents, without recomputation.
+
+    The output layer counts, tied or not, and the embedding's lookup does not. Attention counts as
+    if it looked both ways, which is the convention that published MFUs follow.
     """
     matmuls = model.n_layers * block_matmul_parameters(model) + OUTPUT.size(model)
-    return 6 * matmuls + 12 * model.n_layers * model.q_dim * seq_len
+    windows, total = Counter(map(model.window, range(model.n_layers))), 0
+    for length in lengths:
+        total += 6 * matmuls * length
+        for window, layers in windows.items():
+            beyond = max(length - window, 0) if window else 0  # tokens that miss the first one
+            total += 12 * layers * model.q_dim * (length**2 - beyond * (beyond + 1))
+    return total
 
 
 class BlockKind(NamedTuple):

@@ -1,10 +1,11 @@
 """FP8, and the Transformer Engine (TE) blocks.
 
-Only this package imports TE or torchao, and only when the config asks for them. Otherwise each
+Only this package imports TE or torchao, and only when the config has a use for them. Otherwise each
 function here changes nothing.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
@@ -13,8 +14,10 @@ from torchtitan_like.config import Config
 from torchtitan_like.config.stages import plan_stages
 from torchtitan_like.fp8.fused import store_stacked
 from torchtitan_like.fp8.output import Fp8Matmuls
-from torchtitan_like.model import Llama
+from torchtitan_like.fp8.support import choose_varlen_kernel
+from torchtitan_like.model import Attention, Llama
 from torchtitan_like.model.loss import Matmuls
+from torchtitan_like.model.varlen import FLASH
 from torchtitan_like.optim.optimizer import Cast
 
 
@@ -28,6 +31,15 @@ def apply_blocks(model: Llama, config: Config, world: World) -> None:
         from torchtitan_like.fp8.torchao_linear import use_float8_linears
 
         use_float8_linears(model, config, world)
+
+
+def apply_varlen_kernel(model: Llama, config: Config, world: World) -> None:
+    """Give masked or windowed attention the fastest kernel here, which may be TE's."""
+    if config.needs_varlen:
+        kernel = choose_varlen_kernel(config, world.device)
+        for module in model.modules() if kernel != FLASH else ():
+            if isinstance(module, Attention):
+                module.attend = partial(module.attend, kernel=kernel)
 
 
 def arrange_weights(parts: list[Llama], config: Config) -> None:

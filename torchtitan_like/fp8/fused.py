@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from torchtitan_like.config.weights import BLOCK, BLOCK_MATRICES
+from torchtitan_like.config import Config
+from torchtitan_like.config.weights import BLOCK, BLOCK_MATRICES, block_weights
 from torchtitan_like.fp8.fp8_bytes import Fp8Bytes
 
 # Rows are stacked on each rank, after the tensor-parallel split, which is how TE expects them:
@@ -33,6 +34,18 @@ TE_NAMES = {
     "te_modules": _ATTENTION | _FEED_FORWARD,
     "te_layer": {f"self_attention.{name}": key for name, key in _ATTENTION.items()} | _FEED_FORWARD,
 }
+
+
+def vector_groups(config: Config) -> dict[str, tuple[tuple[str, ...], bool]]:
+    """List each group of norms or biases, and whether a rank gets only a part of its gradient."""
+    layout, groups = config.parallelism, {}
+    specs = [spec for spec in block_weights(config.model) if spec.kind != "matrix"]
+    for spec in specs:
+        # Between the matmuls a rank may have only some tokens, and inside attention some heads.
+        parts = layout.token_shards if spec.dims == ("dim",) else layout.tensor_parallel_degree
+        names = tuple(each.name for each in specs if each.te_group == spec.te_group)
+        groups[str(spec.te_group)] = names, spec.tp_dim is None and parts > 1
+    return groups
 
 
 def stack_rows(parts: list[Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """Whether this machine can do what the config asks. FP8 never falls back to BF16."""
 
 import ctypes
-import importlib
+import importlib.util
 import os
 from pathlib import Path
 from types import ModuleType
@@ -10,11 +10,13 @@ import psutil
 import torch
 from torch.torch_version import TorchVersion
 
-from torchtitan_like.cluster.machine import device_name
+from torchtitan_like.cluster.machine import compute_dtype, device_name
 from torchtitan_like.config import Config
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
+from torchtitan_like.model.attention import has_varlen_kernel
 from torchtitan_like.model.reference import check_te_maths
+from torchtitan_like.model.varlen import FLASH
 
 # From the first, up to but not including the second.
 TE_VERSIONS = ((2, 21), (3, 0))
@@ -64,6 +66,34 @@ def check_fp8(config: Config, device: torch.device) -> None:
                 f"fp8.enable in the native block needs torchao, which does not import ({error}). "
                 "Run: pip install 'torchao>=0.17'"
             ) from None
+
+
+def choose_varlen_kernel(config: Config, device: torch.device) -> str:
+    """Choose varlen.py's kernel, and say which. cuDNN's has to pass a check first."""
+    asked, kernel, why = config.training.varlen_kernel, FLASH, ""
+    if not has_varlen_kernel(device, compute_dtype(config.training, device), config.model.head_dim):
+        why = "a varlen kernel needs a GPU, BF16, and a head size of 8, 16 ... 256"
+        if asked != "auto":
+            raise UserError(f'training.varlen_kernel is {asked}, but {why}. Set it to "auto".')
+        log.info(f"masked attention: SDPA with the mask in memory, since {why}")
+        return kernel
+    if asked != "flash":
+        try:
+            if config.debug.deterministic:
+                raise UserError("it does not support debug.deterministic")
+            if not importlib.util.find_spec("transformer_engine"):
+                raise UserError("Transformer Engine is not installed")
+            import_te()
+            from torchtitan_like.fp8.te_attention import CUDNN, check_cudnn
+
+            check_cudnn(config.model, device, config.parallelism.context_parallel_degree > 1)
+            kernel = CUDNN
+        except Exception as error:  # TE has its own ways to lack a GPU or a version
+            why = f" (cuDNN's is not used: {str(error).split('. ')[0][:200]})"
+            if asked == "cudnn":
+                raise UserError(f'Set training.varlen_kernel = "auto"{why}.') from None
+    log.info(f"masked attention: {kernel}{why}")
+    return kernel
 
 
 def load_whole_cudnn() -> None:

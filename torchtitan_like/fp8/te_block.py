@@ -16,7 +16,7 @@ from torchtitan_like.cluster.shards import local
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.errors import UserError
-from torchtitan_like.fp8.fused import MATRICES, NORMS, TE_NAMES, stack_rows
+from torchtitan_like.fp8.fused import MATRICES, TE_NAMES, stack_rows, vector_groups
 from torchtitan_like.fp8.te_layers import TeLayer, TeModules
 from torchtitan_like.fp8.te_params import Fp8Params
 from torchtitan_like.fp8.te_recipes import Recipes, delayed_state
@@ -47,7 +47,8 @@ class TeBlock(nn.Module):
         self.recompute = config.activation_checkpoint.covers(index)
         self.params = Fp8Params(self, world.device) if self.in_fp8 and config.fp8.params else None
         self.state = delayed_state(layer, recipes) if self.in_fp8 else {}
-        self.norm_group = Group.of(world.tp) if config.parallelism.token_shards > 1 else None
+        self.tp, self.vectors = Group.of(world.tp), vector_groups(config)
+        self.has_window = config.model.window(index) > 0
 
         # Stacked and FP8 copies of the weights, kept for the backward, would undo FSDP's sharding,
         # and pile up with a pipeline's microbatches.
@@ -64,22 +65,22 @@ class TeBlock(nn.Module):
             elif self.drops_copies and isinstance(module, _LINEARS):
                 module._is_fsdp2 = True  # TE 2.21 then casts its weights again in the backward
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, *mask: Tensor) -> Tensor:
         if not self.recompute:
-            return self._compute(x, cos, sin)
+            return self._compute(x, cos, sin, *mask)
         # torch's own checkpoint would recompute outside the FP8 autocast, with newer scales. The
         # idle autocast around TE's stops it from updating all scales after each recomputed block.
         contexts = (nullcontext(), self.recipes.autocast(None))
         return te.checkpoint(
-            self._compute, x, cos, sin, use_reentrant=False, context_fn=lambda: contexts
+            self._compute, x, cos, sin, *mask, use_reentrant=False, context_fn=lambda: contexts
         )
 
-    def _compute(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def _compute(self, x: Tensor, cos: Tensor, sin: Tensor, *mask: Tensor) -> Tensor:
         weights, remake = {}, {}
-        for key, name in NORMS.items():
-            weights[key] = local(self.get_parameter(name))
-            if self.norm_group is not None:
-                weights[key] = CopyToRegion.apply(weights[key], self.norm_group)
+        for key, (names, is_partial) in self.vectors.items():
+            weights[key] = stack_rows([local(self.get_parameter(name)) for name in names])
+            if is_partial:
+                weights[key] = CopyToRegion.apply(weights[key], self.tp)
         for key, names in MATRICES.items():
             parts = [local(self.get_parameter(name)) for name in names]
             make = partial(self.params.matrix, key) if self.params else stack_rows
@@ -88,11 +89,14 @@ class TeBlock(nn.Module):
             if self.params and not torch.is_grad_enabled():  # validation is in BF16
                 weights[key] = weights[key].dequantize()
         lent = {name: weights[key] for name, key in self.te_names.items()}
+        own: dict[str, Any] = {k: v for k, v in weights.items() if k not in self.te_names.values()}
+        if mask or self.has_window:  # the native attention, with its kernel and its context ranks
+            own["attend"] = lambda *qkv: self.attention.attend(*qkv, *mask)  # type: ignore[union-attr, operator]
         with (
             nullcontext() if self.in_fp8 else self.recipes.autocast(None),
             _remade_in_backward(remake) if self.drops_copies else nullcontext(),
         ):
-            return self.call_layer(lent, (x, cos, sin), tie_weights=False)
+            return self.call_layer(lent, (x, cos, sin), own, tie_weights=False)
 
     def _attend(self, forward: Callable, *args: Any, **kwargs: Any) -> Tensor:
         own = self.recipes.attention if self.in_fp8 and torch.is_grad_enabled() else None

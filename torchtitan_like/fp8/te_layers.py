@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformer_engine
 import transformer_engine.pytorch as te
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from transformer_engine.pytorch.module import layernorm_mlp
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.config.schema import Model
-from torchtitan_like.model import rope_angles, rotate
+from torchtitan_like.model import rope_angles, rope_gain, rotate
 
 
 class _WithoutBias(str):
@@ -59,9 +60,7 @@ class TeModules(nn.Module):
         shape, common = config.model, _common(config, world)
         normed = {"normalization": "RMSNorm", "eps": shape.norm_eps}
         heads = (shape.n_heads, shape.n_kv_heads, shape.n_kv_heads)
-        self.sequence_first, self.head_dim = sequence_first, shape.head_dim
-        self.heads = [count // world.tp.size() for count in heads]
-        self.fp8_handover = config.fp8.attention == "mha" and config.fp8.recipe == "delayed"
+        self.by_modules = _ByModules(config, world, sequence_first)
         self.layernorm_qkv = te.LayerNormLinear(
             shape.dim, sum(heads) * shape.head_dim, parallel_mode="column", **normed, **common
         )
@@ -83,24 +82,60 @@ class TeModules(nn.Module):
             **normed,
             **common,
         )
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, **own: Any) -> Tensor:
+        return self.by_modules(self, self.layernorm_mlp, x, cos, sin, **own)
+
+
+class _ByModules:
+    """Runs a block through TE's modules, with our own code from the QKV matmul to attention."""
+
+    def __init__(self, config: Config, world: World, sequence_first: bool) -> None:
+        shape = self.shape = config.model
+        self.sequence_first = sequence_first
+        heads = (shape.n_heads, shape.n_kv_heads, shape.n_kv_heads)
+        self.heads = [count // world.tp.size() for count in heads]
+        self.fp8_handover = config.fp8.attention == "mha" and config.fp8.recipe == "delayed"
         self.split: Callable = _split_and_rotate
         if config.compile.covers("model"):
             self.split = torch.compile(self.split, backend=config.compile.backend, dynamic=False)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def __call__(
+        self,
+        attention: Any,
+        feed_forward: nn.Module,
+        x: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        attend: Callable | None = None,  # in place of TE's attention, which knows no mask of ours
+        wo_bias: Tensor | None = None,
+        **vectors: Tensor,
+    ) -> Tensor:
         if self.sequence_first:
             cos, sin = cos.transpose(0, 1), sin.transpose(0, 1)
-        qkv = self.layernorm_qkv(x)  # has all tokens, also under sequence parallelism
-        q, k, v = self.split(qkv.view(*cos.shape[:2], -1, self.head_dim), self.heads, cos, sin)
-        out = self.core_attention(q, k, v, fp8_output=self.fp8_handover)
-        x = x + self.proj(out.view(*qkv.shape[:-1], self.heads[0] * self.head_dim))
-        return x + self.layernorm_mlp(x)
+        qkv = attention.layernorm_qkv(x)  # has all tokens, also under sequence parallelism
+        by_head = qkv.view(*cos.shape[:2], -1, self.shape.head_dim)
+        q, k, v = self.split(by_head, self.heads, cos, sin, self.shape.norm_eps, **vectors)
+        if attend is None:
+            out = attention.core_attention(q, k, v, fp8_output=self.fp8_handover)
+        elif self.sequence_first:
+            out = attend(*(each.transpose(0, 1) for each in (q, k, v))).transpose(0, 1).contiguous()
+        else:
+            out = attend(q, k, v)
+        x = x + attention.proj(out.view(*qkv.shape[:-1], self.heads[0] * self.shape.head_dim))
+        x = x if wo_bias is None else x + wo_bias
+        return x + feed_forward(x)
 
 
 def _split_and_rotate(
-    qkv: Tensor, heads: list[int], cos: Tensor, sin: Tensor
+    qkv: Tensor, heads: list[int], cos: Tensor, sin: Tensor, eps: float, **vectors: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if "qkv_bias" in vectors:
+        qkv = qkv + vectors["qkv_bias"].view(qkv.shape[2:])
     q, k, v = qkv.split(heads, dim=2)
+    if "q_norm" in vectors:
+        q = F.rms_norm(q, q.shape[3:], vectors["q_norm"], eps)
+        k = F.rms_norm(k, k.shape[3:], vectors["k_norm"], eps)
     return rotate(q, cos, sin).contiguous(), rotate(k, cos, sin).contiguous(), v.contiguous()
 
 
@@ -128,8 +163,12 @@ class TeLayer(te.TransformerLayer):
             **_common(config, world),
         )
         self.shape, self.sequence_first, self.cp = shape, sequence_first, world.cp.size()
+        self.by_modules = _ByModules(config, world, sequence_first)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, **own: Any) -> Tensor:
+        # TE's own forward counts positions from the sample's start, and has only Llama's weights.
+        if own or rope_gain(self.shape) != 1:
+            return self.by_modules(self.self_attention, self.layernorm_mlp, x, cos, sin, **own)
         batch, seq = cos.shape[:2]
         tokens = (-1, batch) if self.sequence_first else (batch, -1)
         angles = _te_angles(self.shape, seq * self.cp, x.device)

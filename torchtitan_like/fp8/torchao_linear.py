@@ -16,11 +16,10 @@ from torchao.float8.float8_training_tensor import (
 from torchao.float8.float8_utils import amax_to_scale
 
 from torchtitan_like.cluster.collectives import Group, all_gather, all_reduce, reduce_scatter
-from torchtitan_like.cluster.shards import local
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.model import Llama
-from torchtitan_like.parallel.tensor import TpRegion, local_bias
+from torchtitan_like.parallel.tensor import TpRegion, local_bias, local_weight
 
 _INDUCTOR = {"triton.mix_order_reduction": False}
 
@@ -29,7 +28,7 @@ class _Linear(Float8Linear):
     """torchao's layer, on this rank's shard of the weight, and only while training."""
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = local(self.weight), local_bias(self)
+        weight, bias = local_weight(self), local_bias(self)
         if not torch.is_grad_enabled():
             return F.linear(x, weight, bias)
         out = matmul_with_hp_or_float8_args.apply(x, weight.T, self.linear_mm_config, self.config)

@@ -1,4 +1,4 @@
-"""Llama: all of its maths, and nothing about how it is distributed.
+"""Llama, with the few options that make it Qwen or Mistral, and nothing about its distribution.
 
 Activations are `[batch, seq, dim]`, or folded to `[batch*seq, dim]`; comments write either as
 `[*tokens, dim]`. Only attention needs to know where a sample starts, and RoPE's shape tells it.
@@ -10,48 +10,33 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_like.config.schema import Model
 from torchtitan_like.config.weights import kind_and_init
 from torchtitan_like.model.attention import causal_attention, document_mask
-
-
-def rope_angles(shape: Model, positions: Tensor) -> Tensor:
-    """Return RoPE's angles in fp32: [*positions] -> [*positions, head_dim/2]."""
-    steps = torch.arange(0, shape.head_dim, 2, device=positions.device, dtype=torch.float32)
-    frequencies = 1 / shape.rope_theta ** (steps / shape.head_dim)
-    # Llama 3.1 keeps the fast frequencies, slows the slow ones, and blends those in between.
-    turns = frequencies * shape.rope_original_seq_len / (2 * math.pi)
-    low, high = shape.rope_low_freq_factor, shape.rope_high_freq_factor
-    kept = ((turns - low) / (high - low)).clamp(0, 1)
-    frequencies = frequencies * (kept + (1 - kept) / shape.rope_scaling_factor)
-    return positions[..., None] * frequencies
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Apply RoPE. Value i pairs with i + head_dim/2, as in Hugging Face and Transformer Engine."""
-    first, second = x.float().chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).type_as(x)
+from torchtitan_like.model.rope import rope_angles, rope_gain, rotate
 
 
 class Attention(nn.Module):
     def __init__(self, shape: Model) -> None:
         super().__init__()
         self.head_dim = shape.head_dim
-        self.wq = nn.Linear(shape.dim, shape.q_dim, bias=False)
-        self.wk = nn.Linear(shape.dim, shape.kv_dim, bias=False)
-        self.wv = nn.Linear(shape.dim, shape.kv_dim, bias=False)
-        self.wo = nn.Linear(shape.q_dim, shape.dim, bias=False)
-        self.attend = causal_attention
+        self.wq = nn.Linear(shape.dim, shape.q_dim, bias=shape.qkv_bias)
+        self.wk = nn.Linear(shape.dim, shape.kv_dim, bias=shape.qkv_bias)
+        self.wv = nn.Linear(shape.dim, shape.kv_dim, bias=shape.qkv_bias)
+        self.wo = nn.Linear(shape.q_dim, shape.dim, bias=shape.wo_bias)
+        norm = nn.RMSNorm if shape.qk_norm else nn.Identity
+        self.q_norm = norm(shape.head_dim, eps=shape.norm_eps)
+        self.k_norm = norm(shape.head_dim, eps=shape.norm_eps)
+        self.attend: Callable[..., Tensor] = causal_attention
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, *mask: Tensor) -> Tensor:
         batch, seq = cos.shape[:2]
         # [*tokens, dim] -> [batch, seq, heads, head_dim], with as many heads as the weights hold
-        q = self.wq(x).view(batch, seq, -1, self.head_dim)
-        k = self.wk(x).view(batch, seq, -1, self.head_dim)
+        q = self.q_norm(self.wq(x).view(batch, seq, -1, self.head_dim))
+        k = self.k_norm(self.wk(x).view(batch, seq, -1, self.head_dim))
         v = self.wv(x).view(batch, seq, -1, self.head_dim)
         out = self.attend(rotate(q, cos, sin), rotate(k, cos, sin), v, *mask)
         return self.wo(out.reshape(*x.shape[:-1], -1))
@@ -60,9 +45,9 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, shape: Model) -> None:
         super().__init__()
-        self.w1 = nn.Linear(shape.dim, shape.ffn_dim, bias=False)
-        self.w3 = nn.Linear(shape.dim, shape.ffn_dim, bias=False)
-        self.w2 = nn.Linear(shape.ffn_dim, shape.dim, bias=False)
+        self.w1 = nn.Linear(shape.dim, shape.ffn_dim, bias=shape.ffn_bias)
+        self.w3 = nn.Linear(shape.dim, shape.ffn_dim, bias=shape.ffn_bias)
+        self.w2 = nn.Linear(shape.ffn_dim, shape.dim, bias=shape.ffn_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.w2(F.silu(self.w1(x)) * self.w3(x))
@@ -101,7 +86,11 @@ class Llama(nn.Module):
         self.max_documents = 0
         self.make_mask: Callable[[Tensor, int], tuple[Tensor, ...]] = document_mask
         self.tok_embeddings = nn.Embedding(shape.vocab_size, shape.dim)
-        self.layers = nn.ModuleDict({str(i): Block(shape) for i in range(shape.n_layers)})
+        self.layers = nn.ModuleDict()
+        for layer in range(shape.n_layers):
+            block = self.layers[str(layer)] = Block(shape)
+            if window := shape.window(layer):
+                block.attention.attend = partial(block.attention.attend, window=window)
         self.norm = nn.RMSNorm(shape.dim, eps=shape.norm_eps)
         if not shape.tie_embeddings:
             self.output = Output(shape.dim, shape.vocab_size, bias=False)
@@ -111,7 +100,7 @@ class Llama(nn.Module):
         if self.first:
             x = self.tok_embeddings(x)  # [*tokens, dim]
         angles = rope_angles(self.shape, positions)[:, :, None]  # [batch, seq, 1, head_dim/2]
-        cos, sin = angles.cos(), angles.sin()
+        cos, sin = (table * rope_gain(self.shape) for table in (angles.cos(), angles.sin()))
         mask = self.make_mask(positions, self.max_documents) if self.max_documents else ()
         for block in self.layers.values():
             x = block(x, cos, sin, *mask)

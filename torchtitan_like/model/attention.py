@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torchtitan_like.model.varlen import FLASH, varlen_attention
+
 # Fastest first. On an H100, cuDNN's kernels take about 60% of the time of the flash backend's.
 ATTENTION_KERNELS = [
     SDPBackend.CUDNN_ATTENTION,
@@ -28,7 +30,8 @@ def document_mask(positions: Tensor, documents: int, keys: int = 0) -> tuple[Ten
 
     `keys` is the number of keys in a sample, if that is more than its queries. The caller bounds
     the number of `documents`, because counting them here would make the host wait for the device.
-    The offsets are padded to that bound with empty documents.
+    The offsets are padded to that bound with empty documents. Padding, at position -1, joins the
+    document before it, which cannot see it.
     """
     batch, queries = positions.shape
     keys = keys or queries
@@ -40,16 +43,32 @@ def document_mask(positions: Tensor, documents: int, keys: int = 0) -> tuple[Ten
         count = documents
         if keys > queries:  # the keys before the first query's document: one with no queries
             starts, count = torch.cat([sample * length, starts], dim=1), documents + batch
-        return F.pad(starts.flatten().sort().values[:count], (0, 1), value=batch * length).int()
+        found = F.pad(starts.flatten().sort().values[:count], (0, 1), value=batch * length).int()
+        torch._dynamo.mark_dynamic(found, 0)  # a compiled block takes any number of documents
+        return found
 
-    first_keys = (column + (keys - queries) - positions).clamp(min=0)
+    first_keys = (column + (keys - queries) - positions.clamp(min=0)).clamp(min=0)
     return offsets(column, queries), offsets(first_keys, keys)
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
-    """Attend causally. All are [batch, seq, heads, head_dim]; k and v may have fewer heads."""
-    if mask:
-        return _attend(q, k, v, attn_mask=_visible(q, k, *mask))
+def causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, *mask: Tensor, window: int = 0, kernel: str = FLASH
+) -> Tensor:
+    """Attend causally. All are [batch, seq, heads, head_dim]; k and v may have fewer heads.
+
+    With a `window`, a query sees that many tokens, itself included. `kernel` is varlen.py's.
+    """
+    if window and not mask:
+        k, v = (x[:, -(q.shape[1] + window - 1) :] for x in (k, v))  # no query sees the others
+    window = window if window < k.shape[1] else 0
+    if mask or window:
+        if not has_varlen_kernel(q.device, q.dtype, q.shape[-1]):
+            return _attend(q, k, v, attn_mask=_visible(q, k, *mask, window=window))
+        samples = torch.arange(len(q) + 1, device=q.device, dtype=torch.int32)
+        mask = mask or (samples * q.shape[1], samples * k.shape[1])
+        flat = (x.flatten(0, 1) for x in (q, k, v))
+        out, _ = varlen_attention(*flat, *mask, q.shape[1], k.shape[1], window, kernel)
+        return out.view(q.shape)
     if q.shape[1] == k.shape[1]:
         return _attend(q, k, v, is_causal=True)
     if q.shape[1] == 1:  # cuDNN builds a kernel for each length, and each new token has another
@@ -68,6 +87,11 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
     return out.transpose(1, 2)
 
 
+def has_varlen_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    """Tell whether a mask can stay implicit. Otherwise it takes memory for each pair of tokens."""
+    return device.type == "cuda" and dtype.itemsize == 2 and head_dim % 8 == 0 and head_dim <= 256
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -84,10 +108,12 @@ def _attend(
     return out.transpose(1, 2)
 
 
-def _visible(q: Tensor, k: Tensor, *mask: Tensor) -> Tensor:
+def _visible(q: Tensor, k: Tensor, *mask: Tensor, window: int = 0) -> Tensor:
     """Spell the mask out, as booleans that broadcast to [batch, heads, queries, keys]."""
     batch, queries, keys = *q.shape[:2], k.shape[1]
     visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+    if window:
+        visible = visible.triu(keys - queries - window + 1)
     if not mask:
         return visible
 

@@ -1,7 +1,8 @@
-"""Checks that the model still computes Llama, which a TE block and an export both assume.
+"""Checks that the model still computes what a TE block and an export both assume.
 
-Transformer Engine (TE) and `transformers` compute Llama whatever a fork does to the model's code.
-`_llama_block` is their block, written independently of ours, and the tests hold both to it.
+Transformer Engine (TE) and `transformers` compute Llama, with the options in [model], whatever a
+fork does to the model's code. `_llama_block` is their block,
+written independently of ours, and the tests hold both to it.
 """
 
 from collections.abc import Iterator
@@ -14,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_like.config.schema import Model
-from torchtitan_like.config.weights import BLOCK
+from torchtitan_like.config.weights import block_weights
 from torchtitan_like.errors import UserError
-from torchtitan_like.model import Llama, rope_angles
+from torchtitan_like.model import Llama, rope_angles, rope_gain
 
 _NARROW = {"dim": 32, "n_heads": 2, "n_kv_heads": 2, "ffn_dim": 48, "vocab_size": 8}
 _TOLERANCE = 1e-3  # in fp32, where equal maths agree within 1e-5
@@ -33,8 +34,8 @@ def check_te_maths(shape: Model, seq_len: int) -> None:
 def check_is_llama(shape: Model, seq_len: int) -> None:
     if difference := block_difference(shape, seq_len) or _difference_outside_blocks(shape):
         raise UserError(
-            f"transformers would run the export as a Llama, and this model's {difference}. Make "
-            "tools/export_hf write an architecture that matches, and drop this check there."
+            f"transformers would run the export as a Llama, and this model's {difference}. To "
+            "export it as another architecture, see docs/forking.md."
         )
 
 
@@ -66,7 +67,7 @@ def _first_difference(shape: Model, tokens: int, device: str) -> str | None:
     differences: list[str] = []
 
     def compare(name: str, block: nn.Module, inputs: tuple, out: Tensor) -> Tensor:
-        if what := _what_differs(block, inputs[0], out, model.shape):
+        if what := _what_differs(block, int(name), inputs[0], out, model.shape):
             differences.append(f"layers.{name} differs in {what}")
         return torch.randn_like(out).requires_grad_()  # each block is tried at the same scale
 
@@ -78,11 +79,11 @@ def _first_difference(shape: Model, tokens: int, device: str) -> str | None:
     return next(iter(differences), None)
 
 
-def _what_differs(block: nn.Module, x: Tensor, out: Tensor, shape: Model) -> str | None:
+def _what_differs(block: nn.Module, layer: int, x: Tensor, out: Tensor, shape: Model) -> str | None:
     weights = dict(block.named_parameters())
-    if differing := {spec.name for spec in BLOCK} ^ weights.keys():
+    if differing := {spec.name for spec in block_weights(shape)} ^ weights.keys():
         return ", ".join(sorted(differing))
-    expected = _llama_block(x, weights, shape)
+    expected = _llama_block(x, weights, shape, layer)
     pairs = [("result", out - x, expected - x)]
     if torch.is_grad_enabled():
         sources, probe = [x, *weights.values()], torch.randn_like(x)
@@ -96,26 +97,34 @@ def _what_differs(block: nn.Module, x: Tensor, out: Tensor, shape: Model) -> str
     return None
 
 
-def _llama_block(x: Tensor, weights: dict[str, nn.Parameter], shape: Model) -> Tensor:
-    angles = rope_angles(shape, torch.arange(x.shape[1], device=x.device))[:, None]
+def _llama_block(x: Tensor, weights: dict[str, nn.Parameter], shape: Model, layer: int) -> Tensor:
+    places = torch.arange(x.shape[1], device=x.device)
+    angles = rope_angles(shape, places)[:, None]
 
     def stacked(group: str) -> Tensor:
-        return torch.cat([weights[spec.name] for spec in BLOCK if spec.te_group == group])
+        return torch.cat([weights[s.name] for s in block_weights(shape) if s.te_group == group])
 
-    def normed_matmul(x: Tensor, norm: str, matrix: str) -> Tensor:
-        return F.rms_norm(x, [shape.dim], stacked(norm), shape.norm_eps) @ stacked(matrix).T
+    def normed(x: Tensor, norm: str) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], stacked(norm), shape.norm_eps)
 
     def rotated(x: Tensor) -> Tensor:
         z = torch.complex(*x.chunk(2, dim=-1)) * torch.complex(angles.cos(), angles.sin())
-        return torch.cat([z.real, z.imag], dim=-1)
+        return torch.cat([z.real, z.imag], dim=-1) * rope_gain(shape)
 
-    qkv = normed_matmul(x, "attention_norm", "qkv")
+    qkv = normed(x, "attention_norm") @ stacked("qkv").T
+    qkv = qkv + stacked("qkv_bias") if shape.qkv_bias else qkv
     q, k, v = qkv.unflatten(-1, (3, shape.n_heads, shape.head_dim)).unbind(2)
+    q, k = (normed(q, "q_norm"), normed(k, "k_norm")) if shape.qk_norm else (q, k)
     q, k, v = (each.transpose(1, 2) for each in (rotated(q), rotated(k), v))
-    attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    seen = None
+    if window := shape.window(layer):
+        seen = (places <= places[:, None]) & (places > places[:, None] - window)
+    attended = F.scaled_dot_product_attention(q, k, v, seen, is_causal=seen is None)
     x = x + attended.transpose(1, 2).flatten(2) @ stacked("proj").T
-    gate, value = normed_matmul(x, "ffn_norm", "fc1").chunk(2, dim=-1)
-    return x + (F.silu(gate) * value) @ stacked("fc2").T
+    x = x + stacked("wo_bias") if shape.wo_bias else x
+    b1, b3, b2 = (weights.get(f"feed_forward.w{number}.bias", 0) for number in (1, 3, 2))
+    gate, value = (normed(x, "ffn_norm") @ stacked("fc1").T).chunk(2, dim=-1)
+    return x + (F.silu(gate + b1) * (value + b3)) @ stacked("fc2").T + b2
 
 
 @torch.no_grad()
@@ -124,8 +133,8 @@ def _difference_outside_blocks(shape: Model) -> str | None:
         ids = positions = torch.arange(model.shape.vocab_size)[None]
         logits = model(ids, positions)
     x = model.tok_embeddings.weight[ids]
-    for block in model.layers.values():
-        x = _llama_block(x, dict(block.named_parameters()), model.shape)
+    for name, block in model.layers.items():
+        x = _llama_block(x, dict(block.named_parameters()), model.shape, int(name))
     x = F.rms_norm(x, [model.shape.dim], model.norm.weight, shape.norm_eps)
     output = model.tok_embeddings if shape.tie_embeddings else model.output
     same = (logits - x @ output.weight.T).norm() <= _TOLERANCE * logits.norm()

@@ -4,6 +4,7 @@ A sample is cut into 2 x degree pieces. Rank r takes piece r and its mirror from
 a causal mask every rank has the same work.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -12,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan_like.cluster.collectives import AllGatherToRegion, Group
 from torchtitan_like.model import Attention, Llama
-from torchtitan_like.model.attention import causal_attention, document_mask
+from torchtitan_like.model.attention import document_mask
 
 
 def _pieces_of(rank: int, degree: int) -> tuple[int, int]:
@@ -32,7 +33,7 @@ def apply_context_parallel(model: Llama, mesh: DeviceMesh) -> None:
         model.make_mask = partial(_mask_of_pieces, Group.of(mesh))
         for module in model.modules():
             if isinstance(module, Attention):
-                module.attend = partial(_attend, Group.of(mesh))
+                module.attend = partial(_attend, Group.of(mesh), module.attend)
 
 
 def _mask_of_pieces(group: Group, positions: Tensor, documents: int) -> tuple[Tensor, ...]:
@@ -42,7 +43,9 @@ def _mask_of_pieces(group: Group, positions: Tensor, documents: int) -> tuple[Te
     return *early, *late
 
 
-def _attend(group: Group, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
+def _attend(
+    group: Group, attend: Callable, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor
+) -> Tensor:
     # [ranks, k or v, batch, seq / ranks, heads, head_dim], in one collective
     gathered = AllGatherToRegion.apply(torch.stack([k, v])[None], 0, group)
     early, late = zip(*(own.chunk(2, dim=2) for own in gathered.unbind()), strict=True)
@@ -50,5 +53,5 @@ def _attend(group: Group, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Ten
     outputs, indices = [], _pieces_of(group.rank, group.size)
     for queries, index, own in zip(q.chunk(2, dim=1), indices, (mask[:2], mask[2:]), strict=True):
         end = (index + 1) * queries.shape[1]
-        outputs.append(causal_attention(queries, keys[:, :end], values[:, :end], *own))
+        outputs.append(attend(queries, keys[:, :end], values[:, :end], *own))
     return torch.cat(outputs, dim=1)

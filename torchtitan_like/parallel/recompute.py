@@ -23,6 +23,7 @@ _COSTLY = {
     _aten._scaled_dot_product_flash_attention_for_cpu.default,
     _aten._scaled_dot_product_efficient_attention.default,
     _aten._efficient_attention_forward.default,
+    torch.ops.torchtitan_like.varlen_attention.default,
     torch.ops._c10d_functional.reduce_scatter_tensor.default,
 }
 

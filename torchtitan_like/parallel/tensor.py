@@ -26,16 +26,17 @@ from torchtitan_like.cluster.collectives import (
 )
 from torchtitan_like.cluster.shards import local, region
 from torchtitan_like.config.schema import Parallelism
-from torchtitan_like.config.weights import BLOCK, ENDS
+from torchtitan_like.config.weights import BLOCK, ENDS, OPTIONAL
 from torchtitan_like.errors import UserError
 from torchtitan_like.model import Llama
 
 # By module name. A weight is [out, in]; one that is not listed is replicated.
 PLAN = {
     spec.module.rpartition(".")[2]: Shard(spec.tp_dim)
-    for spec in (*BLOCK, *ENDS)
-    if spec.tp_dim is not None
+    for spec in (*BLOCK, *OPTIONAL, *ENDS)
+    if spec.tp_dim is not None and spec.kind != "bias"
 }
+REPLICATED = {spec.module.rpartition(".")[2] for spec in (*BLOCK, *OPTIONAL, *ENDS)} - PLAN.keys()
 SPLIT_LAYERS = ("attention", "feed_forward")
 
 
@@ -75,10 +76,12 @@ def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, layout: Parallelism) -
         if not held:
             continue
         known = {"weight", "bias"} if isinstance(module, nn.Linear) else {"weight"}
-        if not known.issuperset(held) or not (name in PLAN or isinstance(module, nn.RMSNorm)):
+        is_listed = name in PLAN or (name in REPLICATED and isinstance(module, nn.Linear))
+        if not known.issuperset(held) or not (is_listed or isinstance(module, nn.RMSNorm)):
             raise UserError(
                 f"Tensor parallelism has no plan for {path or 'the model'} ({', '.join(held)}). "
-                "Add a row to config/weights.py, or set parallelism.tensor_parallel_degree = 1."
+                "Keep the weight in an nn.Linear with a row in config/weights.py, whose tp_dim may "
+                "be None (docs/forking.md), or set parallelism.tensor_parallel_degree = 1."
             )
         splits_inputs = PLAN.get(name) == Shard(1)
         for key in held:
@@ -88,10 +91,11 @@ def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, layout: Parallelism) -
             setattr(module, key, nn.Parameter(shard))
         if splits_inputs:
             vars(module)["summed_over"] = tp.group
+        if name not in PLAN and (layout.sequence_parallel or set(parents) & set(SPLIT_LAYERS)):
+            # A replica that serves only some tokens, or some features, gets part of its gradient.
+            vars(module)["partial_over"] = tp.group
         if isinstance(module, nn.RMSNorm):
-            # A norm that sees only some tokens, or some heads, gets only part of its gradient.
-            sees_part = layout.sequence_parallel or any(p in SPLIT_LAYERS for p in parents)
-            _override(module, _norm, summed_over=tp.group if sees_part else None)
+            _override(module, _norm)
         elif isinstance(module, nn.Embedding):
             module.forward = partial(_embed, module, tp)
         elif type(module) is nn.Linear:  # the output layer and FP8 ones take their shard themselves
@@ -119,24 +123,27 @@ def _split_layer(module: Any, x: Tensor, *rest: Any) -> Tensor:
 
 
 def _linear(module: nn.Linear, x: Tensor) -> Tensor:
-    return F.linear(x, local(module.weight), local_bias(module))
+    return F.linear(x, local_weight(module), local_bias(module))
+
+
+def local_weight(module: nn.Module, name: str = "weight") -> Tensor:
+    """Return this rank's values of a parameter, through which it gets its whole gradient."""
+    weight, group = local(getattr(module, name)), getattr(module, "partial_over", None)
+    # Summed at once, so a gradient is never left partial for clipping or FSDP to misread.
+    return weight if group is None else CopyToRegion.apply(weight, group)
 
 
 def local_bias(module: nn.Linear) -> Tensor | None:
     """Return what this rank adds of a linear layer's bias."""
     group = getattr(module, "summed_over", None)
     if module.bias is None or group is None:
-        return None if module.bias is None else local(module.bias)
+        return None if module.bias is None else local_weight(module, "bias")
     # The ranks' results are summed, so only the first one adds it. All need its gradient.
     return CopyToRegion.apply(local(module.bias), group) * (group.rank == 0)
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:
-    weight = local(module.weight)
-    if module.summed_over is not None:
-        # Summed at once, so a gradient is never left partial for clipping or FSDP to misread.
-        weight = CopyToRegion.apply(weight, module.summed_over)
-    return F.rms_norm(x, module.normalized_shape, weight, module.eps)
+    return F.rms_norm(x, module.normalized_shape, local_weight(module), module.eps)
 
 
 def _embed(module: nn.Embedding, tp: TpRegion, ids: Tensor) -> Tensor:

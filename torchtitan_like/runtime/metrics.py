@@ -20,6 +20,7 @@ from torchtitan_like.checkpoint.history import History
 from torchtitan_like.cluster import machine
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
+from torchtitan_like.data import Batch
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
 
@@ -42,6 +43,7 @@ class Metrics:
         self.peak_memory_gib = 0.0  # of all ranks, as their flags have told it
         self._tokens_logged = self.history.tokens
         self.flops_per_token = estimate.flops_per_token(config.model, config.training.seq_len)
+        self._flops = 0.0  # since the last line
         self.peak_flops = estimate.peak_flops(machine.device_name(world.device))
         self.color = sys.stderr.isatty() and not config.metrics.disable_color_printing
         self.first_step = step + 1
@@ -60,16 +62,24 @@ class Metrics:
         yield
         self.last_time += time.perf_counter() - start
 
-    def memory_flags(self) -> list[float]:
-        """Put this rank's peak memory in its own place of a list, which a sum then gathers."""
-        flags = [0.0] * self.world.size
-        flags[self.world.rank] = machine.peak_memory(self.world.device) / estimate.GIB
-        return flags
+    def flags(self, batch: Batch) -> list[float]:
+        """Give this rank's terms of the sums that `add` takes: padding, FLOPs and peak memory."""
+        world, lengths = self.world, batch.document_lengths()
+        work = (
+            batch.tokens.numel() - sum(lengths),
+            estimate.document_flops(self.config.model, lengths),
+        )
+        share = world.dp_size / (1 if world.fake else world.size)  # several ranks have this batch
+        memory = [0.0] * world.size  # each rank has its own place, so that the sum gathers them
+        memory[world.rank] = machine.peak_memory(world.device) / estimate.GIB
+        return [each * share for each in work] + memory
 
-    def add(self, step: int, loss: float, grad_norm: float, peak_memory_gib: float) -> None:
+    def add(self, step: int, loss: float, grad_norm: float, summed_flags: list[float]) -> None:
         """Note a step that was trained, whether or not it is logged."""
-        training, self.peak_memory_gib = self.config.training, peak_memory_gib
-        self.history.add(step, loss, grad_norm, training.global_batch_size * training.seq_len)
+        training, (padding, flops, *memory) = self.config.training, summed_flags
+        self.peak_memory_gib, self._flops = max(memory), self._flops + flops
+        tokens = training.global_batch_size * training.seq_len - round(padding)
+        self.history.add(step, loss, grad_norm, tokens)
 
     def log(self, step: int, **values: float) -> None:
         self.measure(step, **values)
@@ -88,7 +98,8 @@ class Metrics:
         record = {"step": step, **values, "tokens_per_second": speed, "step_seconds": seconds}
         record |= {"peak_memory_gib": memory, "tokens": history.tokens, "time": time.time()}
         if self.peak_flops is not None:
-            record["mfu"] = speed * self.flops_per_token / self.peak_flops
+            record["mfu"] = speed * (self._flops / tokens or self.flops_per_token) / self.peak_flops
+        self._flops = 0.0
         history.held_line = record | history.summarise()
 
     def write(self, **more: float) -> None:
@@ -101,6 +112,13 @@ class Metrics:
 
     def _line(self, record: Record) -> str:
         steps = self.config.training.steps
+        validated = ", ".join(
+            f"{name[9:] or 'validation loss'} {value:.4f}"
+            for name, value in sorted(record.items())
+            if name.startswith("val_loss")
+        )
+        if not record["step"]:
+            return f"before the first step: {validated}"
         left = timedelta(seconds=round((steps - record["step"]) * record["step_seconds"]))
         spike = record.get("loss_max", 0) > 1.25 * record.get("loss_mean", 0)
         fields = [  # each with its ANSI colour
@@ -116,7 +134,7 @@ class Metrics:
                 31,
                 "spike of {loss_max:.4f} at step {loss_max_step}".format(**record) if spike else "",
             ),
-            (32, f"validation loss {record['val_loss']:.4f}" if "val_loss" in record else ""),
+            (32, validated),
         ]
         return "  ".join(
             f"\033[{c}m{text}\033[0m" if self.color else text for c, text in fields if text

@@ -1,21 +1,25 @@
 """Setting a run up: the checks that need the machine, the data, and the run's folder."""
 
 import gc
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from torchtitan_like import estimate
 from torchtitan_like.checkpoint import Saver, Start, find_start, lock_folder, open_saver
+from torchtitan_like.checkpoint.resume import inherit_start_token
+from torchtitan_like.checkpoint.state import parameter_shapes
 from torchtitan_like.cluster import machine
 from torchtitan_like.cluster.world import World, join_world, open_world
-from torchtitan_like.config import Config, to_toml
+from torchtitan_like.config import Config, fp8_rules, to_toml
+from torchtitan_like.config.hub import with_revisions
 from torchtitan_like.data import Corpus, HeldOut, open_corpus, open_validation
+from torchtitan_like.data.corpus import by_name
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.fp8.support import check_fp8
 from torchtitan_like.log import log
@@ -33,6 +37,12 @@ class Run:
     held_out: HeldOut | None  # None unless validation is on
     start: Start
     saver: Saver
+    config: Config = None  # type: ignore[assignment]  # with what only the data could decide
+    named_validations: dict[str, HeldOut] = field(default_factory=dict)  # in place of `held_out`
+
+    @property
+    def validations(self) -> dict[str, HeldOut]:
+        return {"": self.held_out} if self.held_out else self.named_validations
 
 
 @contextmanager
@@ -47,18 +57,27 @@ def open_run(config: Config) -> Iterator[Run]:
     ):
         stack.enter_context(_process_settings(config))
         _check_machine(config, world)
+        with world.sync_errors():
+            config = with_revisions(config)
         _introduce(config, world)
-        corpus, held_out = _open_data(config, world)
+        config = inherit_start_token(config, world)
+        corpus, validations = _open_data(config, world)
+        config = _with_steps(config, corpus)
+        _describe_length(config)
         run_id = _lock(config, world, stack)
         start = find_start(config, world, corpus)
+        corpus = start.corpus or corpus
         saver = stack.enter_context(open_saver(config, world, corpus, run_id, start.progress.step))
-        saver.history = start.history
+        saver.history, saver.source_files = start.history, start.source_files(config)
+        start.history.chat |= corpus.has_chat
+        start.history.start_token |= corpus.has_start_tokens
         with world.sync_errors(), writing(folder):
             if world.rank == 0:
                 (folder / "config.toml").write_text(to_toml(config), encoding="utf-8")
                 note_start(folder, config, start.progress, corpus)
         try:
-            yield Run(world, folder, corpus, held_out, start, saver)
+            held_out, masked = validations.pop("", None), _with_chat_masked(config, corpus)
+            yield Run(world, folder, corpus, held_out, start, saver, masked, validations)
         except torch.OutOfMemoryError as error:
             facts = ". ".join(str(error).split(". ")[:3])
             advice = memory.after_out_of_memory(config, world)
@@ -113,12 +132,12 @@ def _lock(config: Config, world: World, stack: ExitStack) -> str:
     return world.gather(run_id)[0]
 
 
-def _open_data(config: Config, world: World) -> tuple[Corpus, HeldOut | None]:
+def _open_data(config: Config, world: World) -> tuple[Corpus, dict[str, HeldOut]]:
     # Rank 0 goes first, so that the others find its text tokenized even where flock does nothing.
     for its_turn in (world.rank == 0, world.rank > 0):
         with world.sync_errors():
             if its_turn:
-                corpus, held_out = _open_own_data(config)
+                corpus, validations = _open_own_data(config)
     fingerprints = world.gather(corpus.fingerprint)
     for rank, fingerprint in enumerate(fingerprints):
         if fingerprint != fingerprints[0]:
@@ -126,21 +145,45 @@ def _open_data(config: Config, world: World) -> tuple[Corpus, HeldOut | None]:
                 f"Rank {rank} has other training data than rank 0. Give every node the same files "
                 "at training.dataset_path and the same tokenizer (or, for builtin, one Python)."
             )
-    return corpus, held_out
+    return corpus, validations
 
 
-def _open_own_data(config: Config) -> tuple[Corpus, HeldOut | None]:
+def _open_own_data(config: Config) -> tuple[Corpus, dict[str, HeldOut]]:
+    """Open the corpus, and each validation set by its name. A single one has none."""
     corpus = open_corpus(config.model, config.training, config.data, seed=config.debug.seed)
-    if not config.validation.enable:
-        return corpus, None
-    return corpus, open_validation(
-        corpus,
-        config.model,
-        config.data,
-        config.validation.dataset_path,
-        seq_len=config.validation_seq_len,
-        max_samples=config.validation_samples,
-    )
+    settings = config.validation
+    paths: dict = by_name(settings.datasets) or {"": settings.dataset_path}
+    return corpus, {
+        name: open_validation(
+            corpus,
+            config.model,
+            config.data,
+            path,
+            seq_len=config.validation_seq_len,
+            max_samples=config.validation_samples,
+            masked=config.training.document_mask,
+            key="validation.datasets" if name else "validation.dataset_path",
+        )
+        for name, path in paths.items()
+        if settings.enable
+    }
+
+
+def _with_steps(config: Config, corpus: Corpus) -> Config:
+    """Turn training.epochs into the fewest steps that cover them."""
+    training = config.training
+    if training.epochs is None:
+        return config
+    samples = training.epochs * sum(split.samples(training.seq_len) for split in corpus.training)
+    steps = max(1, math.ceil(round(samples / training.global_batch_size, 6)))
+    return replace(config, training=replace(training, steps=steps, epochs=None))
+
+
+def _with_chat_masked(config: Config, corpus: Corpus) -> Config:
+    """Have the model built for a mask if there are conversations, which always have one."""
+    if config.training.document_mask or not corpus.has_chat:
+        return config
+    return fp8_rules.resolve(replace(config, training=replace(config.training, document_mask=True)))
 
 
 def _introduce(config: Config, world: World) -> None:
@@ -148,6 +191,8 @@ def _introduce(config: Config, world: World) -> None:
         log.info(config.job.description)
     if config.job.print_config:
         log.info(f"resolved config:\n{to_toml(config)}")
+    if world.fake:
+        log.warning("comm.mode is fake_backend: one rank, no communication, meaningless losses")
     model, training, layout = config.model, config.training, config.parallelism
     degrees = {
         "PP": layout.pipeline_parallel_degree,
@@ -158,10 +203,16 @@ def _introduce(config: Config, world: World) -> None:
     }
     split = " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1)
     dtype = str(machine.compute_dtype(training, world.device)).removeprefix("torch.")
+    name = model.hf_assets_path if model.flavor == "hf" else f"{model.name} {model.flavor}"
+    count = sum(map(math.prod, parameter_shapes(model).values()))
     log.info(
-        f"{model.name} {model.flavor}, {estimate.parameter_count(model):,} parameters, in {dtype} "
+        f"{name}, {count:,} parameters, in {dtype} "
         f"on {world.size} x {machine.device_name(world.device)}" + (f" as {split}" if split else "")
     )
+
+
+def _describe_length(config: Config) -> None:
+    training = config.training
     log.info(
         f"{training.steps:,} steps of {training.global_batch_size:,} samples x "
         f"{training.seq_len:,} tokens, into {config.job.dump_folder}"
@@ -173,8 +224,6 @@ def _introduce(config: Config, world: World) -> None:
     wanted = profiling.enable_profiling or profiling.enable_memory_snapshot
     if wanted and profiling.profile_freq > training.steps:
         log.warning("the run ends before profiling.profile_freq steps, so nothing is profiled")
-    if world.fake:
-        log.warning("comm.mode is fake_backend: one rank, no communication, meaningless losses")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ STARTS, VERSION = "starts.jsonl", 1
 
 def note_start(folder: Path, config: Config, progress: Progress, corpus: Corpus) -> None:
     line = {"version": VERSION, "step": progress.step, "samples": progress.samples_consumed}
-    line |= {"data": corpus.fingerprint, "config": to_toml(config)}  # type: ignore[dict-item]
+    line |= {"data": corpus.fingerprint, "places": corpus.places, "config": to_toml(config)}  # type: ignore[dict-item]
     with (folder / STARTS).open("a") as file:
         file.write(f"\n{json.dumps(line)}" if file.tell() else json.dumps(line))
 

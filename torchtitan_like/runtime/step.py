@@ -36,7 +36,7 @@ class Step:
         # gradients, with which FP8 calibrates its first scales.
         self.prepare: Callable[[Callable[[], None]], None] = lambda calibration_pass: None
         # Values of this rank's that travel with the loss's all-reduce, and their sums afterwards.
-        self.flags: Callable[[], list[float]] = list
+        self.flags: Callable[[Batch], list[float]] = lambda batch: []
         self.summed_flags = torch.zeros(0, device=world.device)
         for part in parts.values():
             part.register_forward_hook(lambda *_: heartbeat.tick())
@@ -51,21 +51,26 @@ class Step:
         normaliser = self._count_tokens(inputs)
         self.prepare(partial(self._calibration_pass, inputs[0], normaliser))
         loss = self._run(inputs, normaliser)
-        flags = torch.tensor(self.flags(), dtype=loss.dtype).to(loss.device, non_blocking=True)
+        flags = torch.tensor(self.flags(batch), dtype=loss.dtype).to(loss.device, non_blocking=True)
         sums = self.world.sum(torch.cat([loss[None], flags]))
         self.summed_flags = sums[1:]
         return sums[0] / self.world.tp.size()
 
-    @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """Return the mean loss over all ranks' batches."""
+        loss, count = self.summed_loss(batches)
+        return loss / max(count, 1)
+
+    @torch.no_grad()
+    def summed_loss(self, batches: Iterable[Batch]) -> tuple[float, int]:
+        """Return the loss and the count of labels, each summed over all ranks' batches."""
         total = torch.zeros(2, dtype=torch.float64, device=self.world.device)
         for loss, labels in self._evaluate(batches):
             total += torch.stack([loss, (labels != IGNORE).sum()])
         for part in self.parts.values():
             reshard(part)
-        loss, count = self.world.sum(total).tolist()  # tensor-parallel ranks add to both alike
-        return loss / max(count, 1)
+        loss, count = (self.world.sum(total) / self.world.tp.size()).tolist()
+        return loss, round(count)
 
     def warm_up(self, training: Batch, validation: Batch | None) -> None:
         """Compile the graphs for batches like these, now and on all pipeline stages at once."""
@@ -103,7 +108,7 @@ class Step:
         else:
             positions = batch.positions.to(device, non_blocking=True)
             # The most that any forward can have, counted here because this copy is on the host.
-            in_sample = (batch.positions == 0).sum(dim=1)
+            in_sample = (batch.positions == 0).sum(dim=1).clamp(min=1)
             documents = int(in_sample.topk(size).values.sum())
         for part in self.parts.values():
             part.max_documents = documents
@@ -118,7 +123,8 @@ class Step:
 
     def _count_tokens(self, inputs: list[Inputs]) -> Tensor:
         ours = torch.stack([(each.labels != IGNORE).sum() for each in inputs]).sum()
-        return self.world.sum(ours) // (self.world.tp.size() * self.world.pp.size())
+        count = self.world.sum(ours) // (self.world.tp.size() * self.world.pp.size())
+        return count.clamp(min=1)  # a step of chat may have no label, and then has a loss of 0
 
 
 class PipelineStep(Step):

@@ -1,5 +1,6 @@
 """Runs validations, and compiles their graphs at the start, beside training's."""
 
+import time
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -19,20 +20,24 @@ class Validator:
     metrics: Metrics
 
     def start(self) -> None:
-        """Finish the line of a run that was stopped between a save and its validation."""
+        """Validate at step 0, or where a run was stopped between a save and its validation."""
+        if self.config.validation.at_start and not self.of.start.progress.step:
+            self.metrics.history.held_line = {"step": 0, "tokens": 0, "time": time.time()}
         if self.metrics.history.held_line:
             self.run()
 
     def run(self) -> None:
         """Validate, and write the step's line with the result."""
-        world, losses = self.of.world, {}
+        world, size = self.of.world, self.config.validation_local_batch_size
         with self.metrics.paused():
-            if held_out := self.of.held_out:
-                size = self.config.validation_local_batch_size
-                losses["val_loss"] = self.step.evaluate(
-                    held_out.batches(size, world.dp_rank, world.dp_size)
-                )
-        self.metrics.write(**losses)
+            sums = {
+                name: self.step.summed_loss(data.batches(size, world.dp_rank, world.dp_size))
+                for name, data in self.of.validations.items()
+            }
+        if sums:
+            sums[""] = sum(loss for loss, _ in sums.values()), sum(n for _, n in sums.values())
+        keys = {name: f"val_loss/{name}" if name else "val_loss" for name in sums}
+        self.metrics.write(**{keys[name]: loss / max(n, 1) for name, (loss, n) in sums.items()})
 
 
 def warm_up(step: Step, scales: dict[str, Tensor], run: Run, config: Config, start: int) -> None:
@@ -43,8 +48,10 @@ def warm_up(step: Step, scales: dict[str, Tensor], run: Run, config: Config, sta
     with closing(run.corpus.batches(0, *share)) as batches:
         training = next(batches)
     size = config.validation_local_batch_size
-    validation = next(run.held_out.batches(size, *share)) if run.held_out else None
+    firsts = (next(data.batches(size, *share)) for data in run.validations.values())
+    kinds = {batch.positions is None: batch for batch in firsts}  # with a mask, and without
     before = {name: values.clone() for name, values in scales.items()}
-    step.warm_up(training, validation)
+    for validation in kinds.values() or [None]:
+        step.warm_up(training, validation)
     for name, values in scales.items():  # FP8's scales must not learn from made-up activations
         values.copy_(before[name])

@@ -10,10 +10,11 @@ from torchtitan_like.log import start_logging
 COMMANDS = {
     "ablate": "run the variants of a study, and compare them",
     "benchmark": "time the trainer on a named workload",
+    "evaluate": "measure a model's loss on datasets",
     "export_hf": "write a checkpoint as a Hugging Face folder",
-    "generate": "sample text from a checkpoint",
+    "generate": "sample text from a model, or chat with it",
     "plan": "rank a job's layouts on some GPUs, without having them",
-    "prepare_data": "tokenize text into a token store",
+    "prepare_data": "tokenize text or chat into a token store",
     "show_samples": "print the samples that a step trains on",
 }
 

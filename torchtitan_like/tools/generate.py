@@ -1,7 +1,10 @@
-"""Sample text from a checkpoint, on one GPU or the CPU."""
+"""Sample text from a model, or chat with it, on one GPU or the CPU."""
 
-from collections.abc import Iterator
-from itertools import islice
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from itertools import islice, takewhile
 
 import torch
 from torch import Tensor
@@ -9,6 +12,8 @@ from torch import Tensor
 from torchtitan_like.cluster import machine
 from torchtitan_like.config.schema import Training
 from torchtitan_like.data import Tokenizer
+from torchtitan_like.data.chat import ChatTemplate
+from torchtitan_like.data.readers.tokenizers import with_template_file
 from torchtitan_like.errors import UserError
 from torchtitan_like.estimate import GIB, parameter_count
 from torchtitan_like.log import log
@@ -19,7 +24,10 @@ from torchtitan_like.tools.trained import Trained, open_trained, parser_for_chec
 def main(argv: list[str]) -> None:
     parser = parser_for_checkpoint("generate", __doc__)
     add = parser.add_argument
-    add("--prompt", required=True, metavar="TEXT", help="the text to continue; it may be empty")
+    add("--prompt", metavar="TEXT", help="the text to continue, or with --chat the user's turn")
+    add("--chat", action="store_true", help="answer --prompt, or else each line of the input")
+    add("--system", metavar="TEXT", help="a system prompt for --chat")
+    add("--chat-template", metavar="PATH", help="a Jinja file, in place of the tokenizer's own")
     add("--max-tokens", type=int, default=100, metavar="N", help="new ones (default: %(default)s)")
     add("--temperature", type=float, default=0.8, help="0 is greedy (default: %(default)s)")
     add("--top-k", type=int, default=0, metavar="K", help="only the likeliest (default: all)")
@@ -28,27 +36,66 @@ def main(argv: list[str]) -> None:
     for name in ("max_tokens", "temperature", "top_k", "seed"):
         if not 0 <= (value := getattr(args, name)) < 2**63:
             parser.error(f"--{name.replace('_', '-')} is {value}, but must be from 0 to 2^63")
+    if args.prompt is None and not args.chat:
+        parser.error("give --prompt, which may be empty, or --chat")
+    if not args.chat and (args.system is not None or args.chat_template):
+        parser.error("--system and --chat-template need --chat")
 
     trained = open_trained(args.checkpoint, args.tokenizer)
     if (tokenizer := trained.tokenizer) is None:
         raise UserError(
-            f"{trained.stored.folder} has no tokenizer, because its run read token files. Give "
-            "the one that wrote them as --tokenizer."
+            f"{trained.stored.folder} has no tokenizer, as after a run on token files. Give the "
+            "model's own as --tokenizer."
         )
-    ids = _prompt_ids(args.prompt, tokenizer)
-    if len(ids) + args.max_tokens > trained.seq_len + 1:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if args.chat:
+        template = ChatTemplate(with_template_file(tokenizer, args.chat_template))
+        return _chat(load_model(trained, device), template, _stop_ids(trained), args)
+    ids = _prompt_ids(args.prompt, tokenizer, trained.starts_texts)
+    if trained.settings and len(ids) + args.max_tokens > trained.seq_len + 1:
         log.warning(f"The text may run past the {trained.seq_len} tokens of the training samples.")
-    model = load_model(trained, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    model, stops = load_model(trained, device), _stop_ids(trained)
     samples = sample(model, ids, tokenizer, args.temperature, args.top_k, args.seed)
+    samples = takewhile(lambda id: id not in stops, samples)
     print(tokenizer.decode([*ids, *islice(samples, args.max_tokens)]))
 
 
-def _prompt_ids(prompt: str, tokenizer: Tokenizer) -> list[int]:
+def _chat(model: Llama, template: ChatTemplate, stops: set[int], args: Namespace) -> None:
+    tokenizer, end = template.tokenizer, template.end_of_turn()
+    messages = [] if args.system is None else [{"role": "system", "content": _valid(args.system)}]
+    for turn in filter(str.strip, sys.stdin) if args.prompt is None else [args.prompt]:
+        content = turn.rstrip("\n") if args.prompt is None else turn
+        messages.append({"role": "user", "content": _valid(content)})
+        prompt, ids = template.prompt(messages), []
+        samples = sample(model, prompt, tokenizer, args.temperature, args.top_k, args.seed)
+        for id in islice(samples, args.max_tokens):
+            if id in stops or id == tokenizer.specials.get(end):
+                break
+            ids.append(id)
+            if end and end in tokenizer.decode(ids):  # a template may end a turn with plain text
+                break
+        answer = tokenizer.decode(ids).partition(end or "\ud800")[0]
+        messages.append({"role": "assistant", "content": answer})
+        print(answer, flush=True)
+
+
+def _stop_ids(trained: Trained) -> set[int]:
+    """Return the ids at which the Hugging Face model that this one is, or began as, stops."""
+    same = {each.fingerprint for each in trained.stored.source_tokenizers()}
+    if trained.tokenizer is None or trained.tokenizer.fingerprint not in same:
+        return set()
+    content = trained.stored.source_files().get("generation_config.json", b"{}")
+    ids = json.loads(content).get("eos_token_id")
+    return set(ids if isinstance(ids, list) else [ids])
+
+
+def _valid(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+def _prompt_ids(prompt: str, tokenizer: Tokenizer, starts_texts: bool) -> list[int]:
     """Encode the prompt as a document began in training: after a start or an end token."""
-    ids = tokenizer.encode(prompt.encode(errors="replace").decode())
-    if tokenizer.bos_id not in (None, tokenizer.eos_id):
-        return [tokenizer.bos_id or 0, *ids]
-    if ids:
+    if ids := tokenizer.start_ids(starts_texts) + tokenizer.encode(_valid(prompt)):
         return ids
     if tokenizer.eos_id is None:
         raise UserError("--prompt is empty, and the tokenizer has no start token. Give some text.")
@@ -74,14 +121,15 @@ def load_model(trained: Trained, device: torch.device) -> Llama:
 class CachedAttention:
     """Keeps the keys and values: it is given the prompt once, and then a token at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, uncached: Callable = causal_attention) -> None:
+        self.uncached = uncached
         self.past: tuple[Tensor, Tensor] | None = None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if self.past is not None:
             k, v = torch.cat([self.past[0], k], dim=1), torch.cat([self.past[1], v], dim=1)
         self.past = (k, v)
-        return causal_attention(q, k, v)
+        return self.uncached(q, k, v)
 
 
 def sample(
@@ -90,7 +138,8 @@ def sample(
     """Yield the ids that follow, until the model ends the document."""
     for module in model.modules():
         if isinstance(module, Attention):
-            module.attend = CachedAttention().attend  # type: ignore[assignment]
+            uncached = vars(module).setdefault("uncached", module.attend)
+            module.attend = CachedAttention(uncached).attend
     device, generator = model.norm.weight.device, torch.Generator().manual_seed(seed)
     new, seen = prompt, 0
     while True:

@@ -1,13 +1,21 @@
-"""Print the samples that a step trains on, decoded, each with its dataset."""
+"""Print the samples that a step trains on, decoded, each with its dataset.
+
+In conversations, the tokens that count in the loss are between [[ and ]].
+"""
 
 import os
 import re
 import tempfile
+from itertools import groupby
 from pathlib import Path
+
+import numpy as np
 
 from torchtitan_like.config import Config, load_config
 from torchtitan_like.config.load import read_config
-from torchtitan_like.data import Corpus, open_corpus
+from torchtitan_like.data import IGNORE, Corpus, Tokenizer, open_corpus
+from torchtitan_like.data.order import Place
+from torchtitan_like.data.splits import ChatSplit, Row
 from torchtitan_like.errors import UserError
 from torchtitan_like.runtime.starts import start_before
 from torchtitan_like.tools.arguments import Parser, split_flags
@@ -39,6 +47,10 @@ def main(argv: list[str]) -> None:
             f"The data is not what step {args.step} of {args.run} trained on. Run this where the "
             "job was started, or give the same data and tokenizer with the trainer's flags."
         )
+    places: dict = start.get("places") or {}  # type: ignore[assignment]
+    corpus = (
+        corpus.going_on_from({key: Place(*at) for key, at in places.items()}) if places else corpus
+    )
     size = config.training.global_batch_size
     first = start["samples"] + (args.step - 1 - start["step"]) * size  # type: ignore[operator]
     for row, (dataset, index) in enumerate(corpus.picks(first, min(args.samples or size, size))):
@@ -62,12 +74,31 @@ def _decoded(corpus: Corpus, dataset: int, index: int) -> str:
     ids = corpus.training[dataset].sample(index, corpus.seq_len).tolist()
     if (tokenizer := corpus.tokenizer) is None:
         return " ".join(map(str, ids))
+    if isinstance(corpus.training[dataset], ChatSplit):
+        return _marked(corpus.training[dataset].row(index, corpus.seq_len), tokenizer)
     documents: list[list[int]] = [[]]
     for id in ids:
         documents[-1].append(id)
         if id == tokenizer.eos_id:
             documents.append([])
     return "<end of document>\n".join(map(tokenizer.decode, documents))
+
+
+def _marked(row: Row, tokenizer: Tokenizer) -> str:
+    """Spell a sample's conversations out, with their special tokens and their labels marked."""
+    names, texts = {id: name for name, id in tokenizer.specials.items()}, []
+    counted = np.append(False, row.labels[:-1] != IGNORE)  # a label is the next token
+    tokens = zip(row.tokens.tolist(), (row.positions == 0).cumsum(), counted, strict=True)
+    for _, conversation in groupby(tokens, key=lambda token: token[1]):
+        for is_counted, run in groupby(conversation, key=lambda token: token[2]):
+            stretches = groupby((id for id, _, _ in run), key=names.__contains__)
+            text = "".join(
+                "".join(names[id] for id in ids) if special else tokenizer.decode(list(ids))
+                for special, ids in stretches
+            )
+            texts.append(f"[[{text}]]" if is_counted else text)
+        texts.append("<end of conversation>\n")
+    return "".join(texts).rstrip("\n")
 
 
 def _printable(text: str) -> str:

@@ -1,17 +1,20 @@
-"""A checkpoint as the commands see it: a model that needs no config file and no training data."""
+"""A trained model as the commands see it: one that needs no config file and no training data."""
 
 import argparse
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from torchtitan_like.checkpoint.compatible import check_model
+from torchtitan_like.checkpoint.compatible import Source, check_model
 from torchtitan_like.checkpoint.folder import locate
+from torchtitan_like.checkpoint.hugging_face import HuggingFaceFolder
 from torchtitan_like.checkpoint.state import parameter_shapes
 from torchtitan_like.checkpoint.stored import CONFIG, MANIFEST, Stored
 from torchtitan_like.config import load_config
-from torchtitan_like.config.load import as_flags
-from torchtitan_like.config.schema import Model
+from torchtitan_like.config.hub import local_path
+from torchtitan_like.config.load import as_flags, read_config
+from torchtitan_like.config.schema import Model, Training
 from torchtitan_like.data import Tokenizer, load_tokenizer
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
@@ -20,48 +23,72 @@ from torchtitan_like.tools.arguments import Parser
 
 @dataclass(frozen=True)
 class Trained:
-    stored: Stored
+    stored: Source
     model: Model
     shapes: dict[str, tuple[int, ...]]  # of the weights, in the model's order
     seq_len: int
     tokenizer: Tokenizer | None
+    flags: tuple[str, ...] = ()  # those that give this model and length
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.stored.settings if isinstance(self.stored, Stored) else {}
+
+    @property
+    def starts_texts(self) -> bool:
+        """Tell whether the model has learnt to expect its tokenizer's start token before a text."""
+        learnt = self.stored.history.start_token if isinstance(self.stored, Stored) else False
+        return bool(self.tokenizer and self.tokenizer.start_ids(learnt or None))
 
 
-def open_trained(path: str | Path, tokenizer_path: str | None = None) -> Trained:
-    path = Path(os.path.expanduser(path))
-    if (folder := locate(path)) is None:
-        cause = f"has no {MANIFEST} and no step-N folder" if path.exists() else "does not exist"
+def open_trained(
+    path: str | Path, tokenizer_path: str | None = None, flags: Sequence[str] = ()
+) -> Trained:
+    """Open a checkpoint, a run's latest, or a Hugging Face model. `flags` may change [model]."""
+    stored = _open(path)
+    settings = stored.settings if isinstance(stored, Stored) else {"model.flavor": "hf"}
+    shape = {f"model.{name}": value for name, value in stored.shape.items()}
+    shape["training.seq_len"] = settings.get("training.seq_len", Training.seq_len)
+    ours = as_flags(shape | ({"model.flavor": "hf"} if settings["model.flavor"] == "hf" else {}))
+    try:
+        config = load_config(ours, world_size=1)
+    except UserError as error:
+        raise UserError(f"{stored.folder / CONFIG} does not describe a model: {error}") from None
+    model = read_config([*ours, *flags]).model if flags else config.model
+    check_model(stored, model)
+    given = tokenizer_path or model.tokenizer_path or model.hf_assets_path
+    tokenizer = load_tokenizer(given) if given else next(stored.tokenizers(), None)
+    if given and tokenizer and tokenizer.vocab_size > model.vocab_size:
         raise UserError(
-            f"{path} {cause}. Give a checkpoint, or the folder of a run with checkpoint.enable."
+            f"The tokenizer has {tokenizer.vocab_size} ids, but the model only {model.vocab_size}. "
+            "Give the one that the model was trained with."
+        )
+    shapes = parameter_shapes(model)
+    return Trained(stored, model, shapes, config.training.seq_len, tokenizer, tuple(ours))
+
+
+def _open(given: str | Path) -> Source:
+    path = local_path(str(given), weights=True)
+    if (path / "config.json").is_file():
+        return HuggingFaceFolder(path)
+    if (folder := locate(path)) is None:
+        has = f"has no {MANIFEST}, step-N folder or config.json"
+        raise UserError(
+            f"{path} {has if path.exists() else 'does not exist'}. Give a checkpoint, the folder "
+            "of a run with checkpoint.enable, or a Hugging Face model."
         )
     log.info(f"Checking {folder}.")
     stored = Stored(folder)
     stored.verify(weights_only=True)
-    flags = as_flags({f"model.{name}": value for name, value in stored.shape.items()})
-    if stored.settings.get("model.flavor") == "hf":
-        flags.append("--model.flavor=hf")
-    seq_len = stored.settings.get("training.seq_len")
-    try:
-        config = load_config([*flags, f"--training.seq_len={seq_len}"], world_size=1)
-    except UserError as error:
-        raise UserError(f"{folder / CONFIG} does not describe a model: {error}") from None
-    model = config.model
-    check_model(stored, model)
-    tokenizer = (
-        load_tokenizer(tokenizer_path) if tokenizer_path else next(stored.tokenizers(), None)
-    )
-    if tokenizer is not None and tokenizer.vocab_size > model.vocab_size:
-        raise UserError(
-            f"The tokenizer has {tokenizer.vocab_size} ids, but the model only {model.vocab_size}. "
-            "Give --tokenizer the one that the model was trained with."
-        )
-    return Trained(stored, model, parameter_shapes(model), config.training.seq_len, tokenizer)
+    return stored
 
 
 def parser_for_checkpoint(command: str, description: str | None) -> argparse.ArgumentParser:
     parser = Parser(prog=command, description=description, allow_abbrev=False)
     parser.add_argument(
-        "checkpoint", metavar="CHECKPOINT_DIR", help="a step-N folder, or a run's for its latest"
+        "checkpoint",
+        metavar="MODEL",
+        help="a step-N folder, a run's folder for its latest, or a Hugging Face folder or name",
     )
     parser.add_argument(
         "--tokenizer", metavar="PATH", help="for a run on token files, whose checkpoint has none"

@@ -1,19 +1,17 @@
 """Import, export and sampling, each against `transformers`: a round trip would hide two errors."""
 
 import json
-from contextlib import closing
-from copy import deepcopy
 from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 
-from tests.support import ROOT, flags, keys, read_metrics, run_python
+from tests.support import flags, keys, read_metrics, run_python
+from tests.theirs import batch_of, importing, their_loss, their_model
 from tests.unit.checkpoint.helpers import checkpoints, flip, run, small_pieces, truncate
 from tests.unit.data.helpers import prose
 from torchtitan_like.config import load_config
-from torchtitan_like.data import load_tokenizer, open_corpus
+from torchtitan_like.data import load_tokenizer
 from torchtitan_like.errors import UserError
 from torchtitan_like.tools import export_hf, generate
 from torchtitan_like.tools.export_hf.tokenizer import write_tokenizer
@@ -32,33 +30,9 @@ LLAMA3_ROPE = dict(
 TEXTS = [prose(3000, seed=1), "  two  spaces ", "\nÿ\x00 🦙 ﬁ 1234567", "a<sep>b <sep>", " ", ""]
 
 
-def their_model(folder, **changes):
-    """GQA, with weights so large that a wrong RoPE or a swapped pair changes the loss."""
-    shape = dict(hidden_size=48, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
-    shape |= dict(head_dim=16, intermediate_size=80, vocab_size=257, initializer_range=0.3)
-    torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(**shape | deepcopy(changes))
-    ).eval()
-    for name, parameter in model.named_parameters():
-        if "norm" in name:
-            parameter.data.uniform_(0.5, 1.5)
-    model.save_pretrained(folder, max_shard_size="60KB")
-    return model
-
-
-def importing(job, folder):
-    job = {name: value for name, value in job.items() if not name.startswith("model.")}
-    return job | keys(model__flavor="hf", checkpoint__initial_load_path=folder, training__steps=2)
-
-
 @torch.no_grad()
 def their_loss_on_the_first_batch(model, job):
-    config = load_config(flags(job), 1)
-    corpus = open_corpus(config.model, config.training, config.data, seed=config.debug.seed)
-    with closing(corpus.batches(0, 0, 1)) as batches:
-        batch = next(batches)
-    return F.cross_entropy(model(batch.tokens).logits.flatten(0, 1), batch.labels.flatten()).item()
+    return their_loss(model, batch_of(job)).item()
 
 
 @torch.no_grad()
@@ -92,10 +66,9 @@ def test_import_train_and_export(job, tmp_path, changes):
     assert logits_error(trainer, tmp_path / "out", ids) < 1e-4
     assert logits_error(trainer, tmp_path / "in", ids) > 1e-2  # it was trained in between
 
-    theirs = json.loads((tmp_path / "out/config.json").read_text())  # as transformers 4 spells it
-    assert theirs["rope_theta"] == changes["rope_theta"]
-    assert theirs["rope_scaling"] == changes.get("rope_scaling")
-    assert theirs["max_position_embeddings"] == 96  # the model's, though it was tuned on 32
+    theirs = json.loads((tmp_path / "out/config.json").read_text())
+    source = json.loads((tmp_path / "in/config.json").read_text())
+    assert theirs == source | {"torch_dtype": "float32"}  # its context too, though tuned on 32
     shapes = [load_config(flags(importing(job, tmp_path / x)), 1).model for x in ("in", "out")]
     assert vars(shapes[0]) | {"hf_assets_path": str(tmp_path / "out")} == vars(shapes[1])
 
@@ -111,16 +84,15 @@ def edit_config(**changes):
 @pytest.mark.parametrize(
     ("spoil", "match"),
     [
-        (lambda folder: transformers.Qwen2Config().save_pretrained(folder), "architecture.*qwen2"),
-        (edit_config(architectures=["LlamaModel"]), "architecture.*LlamaModel"),
-        (edit_config(attention_bias=True), "attention_bias = True"),
-        (edit_config(rope_scaling={"type": "yarn", "factor": 2}), "type 'yarn'"),
+        (lambda folder: transformers.GemmaConfig().save_pretrained(folder), "architecture.*gemma"),
+        (edit_config(architectures=["LlamaForTokenClassification"]), "architecture.*ForToken"),
+        (edit_config(attention_bias=True), r"wq.bias .* absent there"),
+        (edit_config(hidden_act="gelu"), "hidden_act = 'gelu'"),
+        (edit_config(rope_scaling={"type": "dynamic", "factor": 2}), "type 'dynamic'"),
         (edit_config(quantization_config={"bits": 4}), "quantized"),
         (edit_config(hidden_size=None), "has no hidden_size"),
         (edit_config(hidden_size="48"), "must be a whole number"),
         (edit_config(num_hidden_layers=3), r"layers.2.* absent there"),
-        (edit_config(num_hidden_layers=1), r"layers.1.* absent here"),
-        (edit_config(tie_word_embeddings=True), "lm_head.weight differs"),
         (lambda folder: truncate(folder / "config.json"), "not a model's config"),
         (lambda folder: truncate(next(folder.glob("*.safetensors"))), "Download it again"),
         (lambda folder: next(folder.glob("*.safetensors")).unlink(), "safetensors cannot be read"),
@@ -223,28 +195,3 @@ def test_the_commands_refuse_bad_input(saved, tmp_path):
         with pytest.raises(UserError, match=match):
             main(words)
     assert not Path(out).exists()
-
-
-def test_smollm2(job, tmp_path):
-    from huggingface_hub import snapshot_download
-
-    wanted = ["config.json", "model.safetensors", "tokenizer*.json", "special_tokens_map.json"]
-    try:
-        folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted)
-    except Exception as error:
-        pytest.skip(f"SmolLM2-135M-Instruct cannot be downloaded: {type(error).__name__}")
-    text = ROOT / "docs/checkpoints.md"
-    job = importing(job, folder) | keys(training__dataset_path=text, optimizer__lr=1e-4)
-    job |= keys(training__global_batch_size=2, batch=2, checkpoint__last_save_model_only=True)
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    before = their_loss_on_the_first_batch(load(folder, dtype=torch.float32), job)
-    trainer = run(job)
-    loss = read_metrics(job["job.dump_folder"])[0]["loss"]
-    export_hf.main([job["job.dump_folder"], str(tmp_path / "out")])
-    words = text.read_text(encoding="utf-8")
-    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "out").encode(words)
-    error = logits_error(trainer, tmp_path / "out", torch.tensor([ids[:64]]))
-    after = their_loss_on_the_first_batch(load(tmp_path / "out"), job)
-    print(f"loss {loss} against {before}, then {after}; logits within {error}")
-    assert loss == pytest.approx(before, abs=1e-4) and after < before - 0.1
-    assert ids == load_tokenizer(folder).encode(words) and error < 1e-4

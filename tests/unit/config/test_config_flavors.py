@@ -15,6 +15,14 @@ PUBLISHED = {
     ("llama3", "70B"): 70_553_706_496,
     ("llama3", "405B"): 405_853_388_800,
     ("llama3", "debugmodel"): 6_163_712,  # torchtitan v0.2.2's
+    # Qwen3's, with a tied table counted once.
+    ("qwen3", "0.6B"): 596_049_920,
+    ("qwen3", "1.7B"): 1_720_574_976,
+    ("qwen3", "4B"): 4_022_468_096,
+    ("qwen3", "8B"): 8_190_735_360,
+    ("qwen3", "14B"): 14_768_307_200,
+    ("qwen3", "32B"): 32_762_123_264,
+    ("qwen3", "debugmodel"): 8 * (6144 * 256 + 3 * 3072 * 256 + 2 * 256 + 2 * 128) + 2049 * 256,
 }
 
 
@@ -29,6 +37,11 @@ def test_the_head_size_and_kv_heads_follow_an_overridden_shape():
     assert (model.head_dim, model.n_kv_heads) == (24, 4)
     model = load("--model.flavor 8B --model.n_heads 16 --model.head_dim 64").model
     assert (model.head_dim, model.n_kv_heads) == (64, 8)
+
+
+@pytest.mark.parametrize("flavor", ["8B_flex", "8B_varlen"])
+def test_torchtitans_masked_flavors_are_the_8b_with_the_mask(flavor):
+    assert load(f"--model.flavor {flavor}") == load("--model.flavor 8B --training.document_mask")
 
 
 def test_a_shape_that_cannot_be_is_refused():

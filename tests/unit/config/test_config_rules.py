@@ -17,6 +17,7 @@ ASYNC = f"{P}enable_async_tensor_parallel --compile.enable"
 BY_OP = "--activation_checkpoint.mode=selective --activation_checkpoint.selective_ac_option=op"
 NATIVE, TE = "--model.block=native", "--model.block=te_modules"
 FP8, FP32 = "--fp8.enable", "--training.mixed_precision_param=float32"
+YARN = "--model.rope_scaling=yarn"
 UNFOLDED = f"{P}no-fold_batch_sequence"
 
 # On two ranks: (flags, part of the message, mend)
@@ -29,6 +30,17 @@ ROWS = [
     ("--model.rope_low_freq_factor=4", "rope_low_freq_factor", "--model.rope_high_freq_factor=5"),
     ("--training.global_batch_size=24", "global_batch_size (24)", "--training.local_batch_size=4"),
     ("--training.global_batch_size=0", "global_batch_size (0)", "--training.global_batch_size=16"),
+    ("--model.rope_beta_slow=40", "rope_beta_slow must not", "--model.rope_beta_slow=1"),
+    (f"{YARN} --model.rope_theta=1", "rope_theta above 1", "--model.rope_theta=2"),
+    ("--model.rope_beta_fast=16", "model.rope_beta_fast is for", YARN),
+    ("--model.window_layers=1", "needs model.sliding_window", "--model.sliding_window=4"),
+    ("--model.sliding_window=4 --model.window_layers=6", "from 0 to 5", "--model.n_layers=7"),
+    (
+        "--validation.datasets=a --validation.dataset_path=b",
+        "both name the data",
+        "--validation.dataset_path=",
+    ),
+    ("--validation.at_start", "needs validation.enable", "--validation.enable"),
     ("--training.skip_steps=0", "steps count from 1", "--training.skip_steps=1"),
     ("--validation.steps=0", "validation.steps is 0", "--validation.steps=1"),
     (f"{CP} --training.seq_len=34", "training.seq_len (34) does not", "--training.seq_len=36"),

@@ -25,8 +25,16 @@ def cached_store(name: str, files: Sequence[Path], tokenizer: Tokenizer, data: D
     try:
         cache.mkdir(parents=True, exist_ok=True)
         formats = [format_of(path) for path in files]
-        identity = digest(_content(files, cache), formats, data.text_field)
-        job = Job(file_inputs(files, data.text_field), identity, tokenizer)
+        reading = (data.text_field, *["chat"] * data.prefer_chat)
+        inputs = file_inputs(files, data.text_field, data.prefer_chat)
+        identity = digest(_content(files, cache), formats, *reading)
+        job = Job(
+            inputs,
+            identity,
+            tokenizer,
+            special_tokens=data.special_tokens,
+            start_token=data.start_token is not False,
+        )
         folder = cache / job.recipe[:32]
         if not (folder / MANIFEST).exists():
             log.info(f"Tokenizing {name} ({tokenizer.kind}) into {folder}. Later runs reuse it.")

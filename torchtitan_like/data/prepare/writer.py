@@ -4,14 +4,18 @@ Two processes may write one store at once. They put the same bytes at the same o
 file short of its final size, and replace the small files atomically.
 """
 
+import copy
 import hashlib
 import itertools
 import json
+import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,8 +24,8 @@ import numpy as np
 from tqdm import tqdm
 
 from torchtitan_like.data import store
-from torchtitan_like.data.prepare.encode import Encoded, Piece, encode_all, pieces
-from torchtitan_like.data.readers.documents import Input, StreamBroke
+from torchtitan_like.data.prepare.encode import Encoded, Piece, encode_all, pieces, reading_specials
+from torchtitan_like.data.readers.documents import Input, Part, StreamBroke
 from torchtitan_like.data.tokenizer import Tokenizer, write_atomically
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import heartbeat, log
@@ -38,11 +42,30 @@ class Job:
     holdout_fraction: float = 0.0
     max_tokens: int | None = None
     notes: Sequence[str] = ()
+    special_tokens: bool = False
+    start_token: bool = True
+
+    @cached_property
+    def is_chat(self) -> bool:
+        """Tell from the first record whether the inputs are conversations."""
+        level = log.level
+        log.setLevel(logging.ERROR)  # reading them in earnest gives the same warnings
+        try:
+            parts = (part for source in self.inputs for part in source.read())
+            first = next((part for part in parts if part.conversation or part.text), None)
+        finally:
+            log.setLevel(level)
+        return bool(first and first.conversation)
 
     @property
     def recipe(self) -> str:
         options = (self.tokenizer.fingerprint, self.holdout_fraction, self.max_tokens)
-        return store.digest(store.STORE_VERSION, READER_VERSION, self.identity, options)
+        more: list[object] = [True] if self.special_tokens else []
+        more += ["no start"] if self.tokenizer.start_ids() and not self.start_token else []
+        if self.is_chat:
+            more = [self.tokenizer.chat_templates, self.tokenizer.named_specials]
+        # Text has the recipe that it had in a store of version 1, so those are still found.
+        return store.digest(1, READER_VERSION, self.identity, options, *more)
 
     @property
     def dtype(self) -> np.dtype:
@@ -60,6 +83,7 @@ class _Progress:
     documents: int = 0
     empty: int = 0
     unknown: int = 0
+    counts: dict[str, int] = field(default_factory=dict)
 
 
 @contextmanager
@@ -100,10 +124,15 @@ def prepare(job: Job, folder: Path) -> store.Manifest:
     """Make `folder` the job's store: start it, go on with it, or find it finished."""
     if not (folder / store.MANIFEST).exists():
         check_folder(folder)
+        chat = None
+        if job.is_chat:
+            from torchtitan_like.data.chat import ChatTemplate
+
+            chat = ChatTemplate(job.tokenizer).encode
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder / ".lock", f"tokenizing into {folder}"):
             if not (folder / store.MANIFEST).exists():
-                _write(job, folder)
+                _write(job, folder, chat)
     manifest = store.read_manifest(folder)
     if manifest.recipe != job.recipe:
         raise UserError(
@@ -113,15 +142,19 @@ def prepare(job: Job, folder: Path) -> store.Manifest:
     return manifest
 
 
-def _write(job: Job, folder: Path) -> None:
+def _sizes(job: Job, done: _Progress) -> dict[str, int]:
+    sizes = {store.TOKENS: done.tokens * job.dtype.itemsize, store.DOCUMENTS: done.documents * 8}
+    return sizes | ({store.ROLES: done.tokens} if job.is_chat else {})
+
+
+def _write(job: Job, folder: Path, chat: Callable | None) -> None:
     done = _resume(job, folder)
     _write_json(folder / store.UNFINISHED, done)
     try:
-        with (
-            _open_at(folder / store.TOKENS, done.tokens * job.dtype.itemsize) as ids,
-            _open_at(folder / store.DOCUMENTS, done.documents * 8) as ends,
-        ):
-            _tokenize(job, folder, done, ids, ends)
+        with ExitStack() as stack:
+            sizes = _sizes(job, done).items()
+            files = [stack.enter_context(_open_at(folder / name, size)) for name, size in sizes]
+            _tokenize(job, folder, done, files, chat)
         if not done.documents:
             more = f" and {len(job.inputs) - 1:,} more" if len(job.inputs) > 1 else ""
             raise UserError(
@@ -132,7 +165,7 @@ def _write(job: Job, folder: Path) -> None:
         raise
     except UserError:
         # Mending the input changes the recipe, so none of this could be used again.
-        for name in (store.TOKENS, store.DOCUMENTS, store.UNFINISHED):
+        for name in (*_sizes(job, done), store.UNFINISHED):
             (folder / name).unlink(missing_ok=True)
         raise
     job.tokenizer.save(folder / store.TOKENIZER)
@@ -145,6 +178,8 @@ def _write(job: Job, folder: Path) -> None:
         tokenizer=job.tokenizer.fingerprint,
         recipe=job.recipe,
         notes=[*job.notes, *_notes(job, done)],
+        roles_sha256=sha256_of(folder / store.ROLES) if chat else None,
+        text_bytes=done.counts.get("bytes") if not done.counts.get("inexact") else None,
     )
     _write_json(folder / store.MANIFEST, manifest)
     (folder / store.UNFINISHED).unlink(missing_ok=True)
@@ -174,11 +209,10 @@ def _resume(job: Job, folder: Path) -> _Progress:
         return _Progress(job.recipe)
     try:
         done = _Progress(**json.loads((folder / store.UNFINISHED).read_bytes()))
-        if (
-            done.recipe == job.recipe
-            and (folder / store.TOKENS).stat().st_size >= done.tokens * job.dtype.itemsize
-            and (folder / store.DOCUMENTS).stat().st_size >= done.documents * 8
-        ):
+        sizes = _sizes(job, done).items()
+        if done.recipe == job.recipe and all((folder / f).stat().st_size >= n for f, n in sizes):
+            if done.tokens and not done.counts:  # version 1 began it
+                done.counts["inexact"] = 1
             log.info(f"Resuming {folder} after {done.tokens:,} tokens.")
             return done
     except (FileNotFoundError, ValueError, TypeError):
@@ -187,18 +221,33 @@ def _resume(job: Job, folder: Path) -> _Progress:
     return _Progress(job.recipe)
 
 
-def _remaining(job: Job, first_input: int, pieces_done: int) -> Iterator[Piece]:
+def _of_one_kind(job: Job, source: Input) -> Iterator[Part]:
+    for part in source.read():
+        if (part.conversation or part.text) and bool(part.conversation) != job.is_chat:
+            where = part.conversation.where if part.conversation else source.name
+            raise UserError(
+                f"{where}: there are both conversations and plain text in this dataset. Put them "
+                "in separate files, and list the two in data.mixture."
+            )
+        yield part
+
+
+def _remaining(
+    job: Job, tokenizer: Tokenizer, first_input: int, pieces_done: int
+) -> Iterator[Piece]:
     for number in range(first_input, len(job.inputs)):
-        stream = pieces(job.inputs[number].read(), job.tokenizer, number)
+        stream = pieces(_of_one_kind(job, job.inputs[number]), tokenizer, number)
         # An archive cannot seek, and reading up to the place is far quicker than tokenizing was.
         for _ in itertools.islice(stream, pieces_done if number == first_input else 0):
             heartbeat.tick()
         yield from stream
 
 
-def _tokenize(job: Job, folder: Path, done: _Progress, ids: BinaryIO, ends: BinaryIO) -> None:
+def _tokenize(
+    job: Job, folder: Path, done: _Progress, files: list[BinaryIO], chat: Callable | None
+) -> None:
     def save() -> None:
-        for file in (ids, ends):
+        for file in files:
             file.flush()
             os.fsync(file.fileno())
         with suppress(FileNotFoundError):
@@ -209,13 +258,18 @@ def _tokenize(job: Job, folder: Path, done: _Progress, ids: BinaryIO, ends: Bina
     starts = [0, *itertools.accumulate(source.size for source in job.inputs)]
     total, unit = (starts[-1], "B") if job.max_tokens is None else (job.max_tokens, " tokens")
     saved = logged = time.monotonic()
-    results = encode_all(_remaining(job, done.input, done.pieces), job.tokenizer, job.dtype)
+    tokenizer = reading_specials(job.tokenizer) if job.special_tokens else job.tokenizer
+    if not job.start_token:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.bos_id = None
+    stream = _remaining(job, tokenizer, done.input, done.pieces)
+    results = encode_all(stream, tokenizer, job.dtype, chat)
     bar = tqdm(desc="Tokenizing", total=total, unit=unit, unit_scale=True, disable=None, delay=0.5)
     with bar, closing(results):
-        for result in results if done.tokens != job.max_tokens else ():
-            _append(job, result, done, ids, ends)
+        for result in () if _is_full(job, done) else results:
+            _append(job, result, done, files)
             heartbeat.tick()
-            if done.tokens == job.max_tokens:
+            if _is_full(job, done):
                 break
             position = starts[done.input] + result.place[2] if unit == "B" else done.tokens
             bar.update(position - bar.n)
@@ -230,13 +284,23 @@ def _tokenize(job: Job, folder: Path, done: _Progress, ids: BinaryIO, ends: Bina
     save()
 
 
-def _append(job: Job, result: Encoded, done: _Progress, ids: BinaryIO, ends: BinaryIO) -> None:
+def _is_full(job: Job, done: _Progress) -> bool:
+    return job.max_tokens is not None and done.tokens >= job.max_tokens
+
+
+def _append(job: Job, result: Encoded, done: _Progress, files: list[BinaryIO]) -> None:
     kept, boundaries = result.ids, result.ends
     if job.max_tokens is not None and done.tokens + len(kept) >= job.max_tokens:
-        kept = kept[: job.max_tokens - done.tokens]
-        boundaries = [end for end in boundaries if end < len(kept)] + [len(kept)]
-    ids.write(kept.tobytes())
-    ends.write((np.array(boundaries, "<u8") + np.uint64(done.tokens)).tobytes())
+        size = job.max_tokens - done.tokens
+        if job.is_chat:  # finish the conversation
+            size = next(end for end in boundaries if end >= size)
+        kept, boundaries = kept[:size], [end for end in boundaries if end < size] + [size]
+        done.counts["inexact"] = 1
+    files[0].write(kept.tobytes())
+    files[1].write((np.array(boundaries, "<u8") + np.uint64(done.tokens)).tobytes())
+    if result.roles is not None:
+        files[2].write(result.roles[: len(kept)].tobytes())
+    done.counts = dict(result.counts + Counter(done.counts))
     done.input, done.pieces = result.place[:2]
     done.tokens += len(kept)
     done.documents += len(boundaries)
@@ -250,9 +314,26 @@ def _notes(job: Job, done: _Progress) -> Iterator[str]:
         yield f"Skipped {done.empty:,} of {done.empty + done.documents:,} documents as empty."
     if done.unknown:
         yield f"{done.unknown:,} tokens are unknown: the tokenizer cannot spell that text."
-    if done.tokens == job.max_tokens:
+    if (count := done.counts.get("specials")) and not job.special_tokens:
+        yield (
+            f"The text spells a special token {count:,} time(s), and is tokenized as characters. "
+            "To read them as tokens, set data.special_tokens, or prepare_data's --special-tokens."
+        )
+    if count := done.counts.get("unanswered"):
+        yield f"{count:,} conversation(s) have no assistant's turn to train on."
+    if count := done.counts.get("lost_calls"):
+        yield (
+            f"{count:,} conversation(s) have tool calls that the chat template leaves out. Set "
+            "data.chat_template to one that shows them."
+        )
+    if _is_full(job, done):
         yield f"Stopped at the limit of {job.max_tokens:,} tokens."
-    if job.tokenizer.eos_id is None and job.tokenizer.bos_id is None and done.documents > 1:
+    if (
+        job.tokenizer.eos_id is None
+        and job.tokenizer.bos_id is None
+        and done.documents > 1
+        and not job.is_chat
+    ):
         yield "The tokenizer has no start or end token, so nothing separates the documents."
 
 

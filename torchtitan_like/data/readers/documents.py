@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchtitan_like.data.readers import text
+from torchtitan_like.data.readers.conversations import Conversation
 from torchtitan_like.data.readers.fields import DEFAULT_FIELD
 from torchtitan_like.data.readers.find import FORMATS, format_of
 from torchtitan_like.data.readers.json_records import json_documents
@@ -21,11 +22,19 @@ class StreamBroke(UserError):
 
 
 class Part(NamedTuple):
-    """A document, or a stretch of a long one."""
+    """A document, a stretch of a long one, or a conversation."""
 
     text: str
     last: bool
     bytes_read: int  # of the input so far, for the progress bar
+    conversation: Conversation | None = None
+
+    @staticmethod
+    def of(record: str | Conversation, bytes_read: int) -> "Part":
+        if isinstance(record, str):
+            return Part(record, True, bytes_read)
+        contents = "\n".join(message["content"] for message in record.messages)
+        return Part(contents, True, bytes_read, record)
 
 
 @dataclass(frozen=True)
@@ -35,18 +44,22 @@ class Input:
     read: Callable[[], Iterator[Part]]
 
 
-def file_inputs(paths: Sequence[Path], field: str | None) -> list[Input]:
+def file_inputs(paths: Sequence[Path], field: str | None, prefer_chat: bool = False) -> list[Input]:
     if field is not None and all(format_of(path) == "text" for path in paths):
         log.warning(
             f"The text field {field!r} does not apply to {paths[0]}, which is read as plain text. "
             f"Files with fields end in {', '.join(FORMATS)}."
         )
     field = field or DEFAULT_FIELD
-    return [Input(str(path), path.stat().st_size, partial(_read, path, field)) for path in paths]
+    return [
+        Input(str(path), path.stat().st_size, partial(_read, path, field, prefer_chat))
+        for path in paths
+    ]
 
 
-def _read(path: Path, field: str) -> Iterator[Part]:
-    kind, bytes_read, document = format_of(path), 0, None
+def _read(path: Path, field: str, prefer_chat: bool) -> Iterator[Part]:
+    kind, bytes_read = format_of(path), 0
+    document: str | Conversation | None = None
 
     def pieces() -> Iterator[str]:
         nonlocal bytes_read
@@ -61,11 +74,13 @@ def _read(path: Path, field: str) -> Iterator[Part]:
                 yield Part(document, last, bytes_read)
         elif kind == "parquet":
             size = path.stat().st_size
-            for document, share in parquet_documents(path, field):
-                yield Part(document, True, int(size * share))
+            for document, share in parquet_documents(path, field, prefer_chat):
+                yield Part.of(document, int(size * share))
+        elif kind == "json":
+            for document in json_documents(path, pieces(), field, prefer_chat):
+                yield Part.of(document, bytes_read)
         else:
-            parse = json_documents if kind == "json" else csv_documents
-            for document in parse(path, pieces(), field):
+            for document in csv_documents(path, pieces(), field):
                 yield Part(document, True, bytes_read)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from None

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_like.data.readers import text
-from torchtitan_like.data.readers.fields import BadRecord, as_text, field_index
+from torchtitan_like.data.readers.conversations import Conversation, as_conversation, chat_fields
+from torchtitan_like.data.readers.fields import DEFAULT_FIELD, BadRecord, as_text, field_index
 from torchtitan_like.errors import UserError
 
 _SPACE = re.compile(r"[ \t\n\ufeff]*")  # files joined with cat keep their byte-order marks
@@ -20,18 +21,26 @@ _DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=float)
 _LONGEST_ATOM = 16  # more than -Infinity, or a pair of \u escapes
 
 
-def json_documents(path: Path, pieces: Iterator[str], field: str) -> Iterator[str]:
-    window, usual_names, index = _Window(path, pieces), None, 0
+def json_documents(
+    path: Path, pieces: Iterator[str], field: str, prefer_chat: bool = False
+) -> Iterator[str | Conversation]:
+    window, usual_names, index, chat = _Window(path, pieces), None, 0, []
     try:
         for record in _array(window) if window.peek() == "[" else _sequence(window):
-            if isinstance(record, tuple):
-                if (names := [name for name, _ in record]) != usual_names:
-                    usual_names, index = names, field_index(names, field)
-                record = record[index][1]
-            elif not isinstance(record, str):
+            if isinstance(record, str):
+                yield as_text(record, field)
+                continue
+            if not isinstance(record, tuple):
                 raise BadRecord(f'the record is no object or string. Write {{"{field}": "..."}}.')
-            yield as_text(record, field)
-    except BadRecord as error:
+            if (names := [name for name, _ in record]) != usual_names:
+                usual_names, chat = names, chat_fields(names, field, prefer_chat)
+                index, *_ = (field_index(names, name) for name in chat or [field])
+            if chat or (isinstance(record[index][1], list) and field != DEFAULT_FIELD):
+                whole = json.loads(window.text[window.start : window.end])  # with its numbers
+                yield as_conversation(whole, chat or [names[index]], window.where())
+            else:
+                yield as_text(record[index][1], field)
+    except (BadRecord, ValueError) as error:
         raise UserError(f"{window.where()}: {error}") from None
 
 
@@ -42,9 +51,11 @@ class _Window:
         self.path, self.pieces = path, pieces
         self.text, self.first_line = "", 1
         self.start = self.end = 0  # of what was last looked at
+        self.counted = 0  # `first_line` is the line at this place
 
     def where(self) -> str:
-        return f"{self.path}, line {self._line(self.start)}"
+        self.first_line, self.counted = self._line(self.start), self.start
+        return f"{self.path}, line {self.first_line}"
 
     def peek(self) -> str:
         """Return the next character that is not white space, or nothing at the file's end."""
@@ -92,11 +103,11 @@ class _Window:
         if more:
             self.first_line = self._line(self.start)
             self.text = "".join([self.text[self.start :], *more])
-            self.start = self.end = 0
+            self.start = self.end = self.counted = 0
         return bool(more)
 
     def _line(self, position: int) -> int:
-        return self.first_line + self.text.count("\n", 0, position)
+        return self.first_line + self.text.count("\n", self.counted, position)
 
 
 def _sequence(window: _Window) -> Iterator[Any]:

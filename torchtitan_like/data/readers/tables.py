@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torchtitan_like.data.readers import text
-from torchtitan_like.data.readers.fields import BadRecord, as_text, field_index, matching
+from torchtitan_like.data.readers.conversations import Conversation, chat_fields, row_document
+from torchtitan_like.data.readers.fields import BadRecord, field_index, matching
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
@@ -97,7 +98,9 @@ def _find_header(head: list[str], field: str) -> tuple[int, str]:
     return likeliest
 
 
-def parquet_documents(path: Path, field: str) -> Iterator[tuple[str, float]]:
+def parquet_documents(
+    path: Path, field: str, prefer_chat: bool = False
+) -> Iterator[tuple[str | Conversation, float]]:
     """Yield each document, and the share of the file that is read by then."""
     try:
         import pyarrow
@@ -109,14 +112,14 @@ def parquet_documents(path: Path, field: str) -> Iterator[tuple[str, float]]:
         # Without these, pyarrow loads a whole row group, which may be the whole file.
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             names, rows = file.schema_arrow.names, file.metadata.num_rows
-            name = names[field_index(names, field)]
-            for batch in file.iter_batches(256, columns=[name], use_threads=False):
-                for cell in batch.column(0):
+            is_chat = chat_fields(names, field, prefer_chat)
+            names = names if is_chat else [names[field_index(names, field)]]
+            for batch in file.iter_batches(256, columns=names, use_threads=False):
+                for cells in zip(*batch.columns, strict=True):
                     done += 1
                     where = f"{path}, row {done}"
-                    value = cell.as_py()
-                    value = value.decode() if isinstance(value, bytes) else value
-                    yield as_text(value, field), done / rows
+                    row = {name: cell.as_py() for name, cell in zip(names, cells, strict=True)}
+                    yield row_document(row, field, prefer_chat, where), done / rows
     except BadRecord as error:
         raise UserError(f"{where}: {error}") from None
     except UnicodeDecodeError:

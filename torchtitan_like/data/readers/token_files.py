@@ -14,6 +14,7 @@ from torchtitan_like.log import heartbeat
 # as int32, each one's byte offset as int64, and the documents' boundaries as int64.
 _IDX_HEADER = struct.Struct("<9sQBQQ")
 _IDX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_INT64 = np.dtype("<i8")
 
 
 def is_token_file(path: Path) -> bool:
@@ -75,4 +76,6 @@ def _megatron(index: Path) -> TokenFile:
             f"{data} has {data.stat().st_size:,} bytes, but {index.name} describes {expected:,}. "
             "It is cut off, or they are not a pair. Copy both again."
         )
-    return TokenFile(data.resolve(), dtype, expected // dtype.itemsize)
+    firsts = TokenFile(index.resolve(), _INT64, documents, _IDX_HEADER.size + 12 * sequences)
+    offsets = TokenFile(index.resolve(), _INT64, sequences, _IDX_HEADER.size + 4 * sequences)
+    return TokenFile(data.resolve(), dtype, expected // dtype.itemsize, index=(firsts, offsets))

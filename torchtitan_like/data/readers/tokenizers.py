@@ -4,16 +4,27 @@ import base64
 import json
 import os
 import re
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from torchtitan_like.data.tokenizer import BYTES_CONTENT, COMPANIONS, FILES, Bytes, Tokenizer
+from torchtitan_like.config.hub import local_path
+from torchtitan_like.config.sources import SHIPPED_CONFIGS
+from torchtitan_like.data.tokenizer import (
+    BYTES_CONTENT,
+    COMPANIONS,
+    FILES,
+    TEMPLATE_FILE,
+    Bytes,
+    Tokenizer,
+)
 from torchtitan_like.errors import UserError
 
-MAX_FILE_BYTES = 2**28
+MAX_FILE_BYTES, _MAX_TEMPLATE_BYTES = 2**28, 2**20
+_STEMS = ("tokenizer", "byte_tokenizer")  # of the files that have companions
 
 
 class SentencePiece(Tokenizer):
@@ -29,6 +40,8 @@ class SentencePiece(Tokenizer):
         self.bos_id, self.eos_id, self.unk_id = (
             id if id >= 0 else None for id in (model.bos_id(), model.eos_id(), model.unk_id())
         )
+        control = filter(model.is_control, range(self.vocab_size))
+        self.specials = {model.id_to_piece(id): id for id in control}
 
     def encode_batch(self, texts: list[str]) -> list[Any]:
         if len(texts) == 1:  # the batched call starts a thread, which costs more than a short text
@@ -43,8 +56,6 @@ class HuggingFace(Tokenizer):
     kind, file_name = "huggingface", "tokenizer.json"
 
     def __init__(self, content: bytes, companions: dict[str, bytes]) -> None:
-        import tokenizers
-
         super().__init__(content, companions)
         spec = json.loads(content)
         self._canonical = json.dumps(spec, sort_keys=True).encode()
@@ -58,23 +69,43 @@ class HuggingFace(Tokenizer):
         self.eos_id = _special_id(
             "eos_token", ids, companions, "<|end_of_text|>", "</s>", "<|endoftext|>", "<eos>"
         )
+        self.adds_start = _starts_with(spec.get("post_processor"), self.bos_id)
         # These suit a model's input. Here they would cut documents short, or vary their ids.
         spec["truncation"] = spec["padding"] = None
         if "dropout" in model:
             model["dropout"] = None
+        self._strips = {t["content"]: (t.get("lstrip"), t.get("rstrip")) for t in added}
         for token in added:
             token["special"] |= token["id"] in (self.bos_id, self.eos_id)
+            if token["special"]:
+                self.specials[token["content"]] = token["id"]
             if unigram and token["special"] and token["id"] < len(model["vocab"]):
                 # A unigram model matches its own pieces, special or not. No text has this name.
                 token["content"] = model["vocab"][token["id"]][0] = f"\0\uffff{token['id']}"
-        self._encode: Any
-        self._model: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        if hasattr(self._model, "compile"):  # tokenizers 1.0 encodes with a compiled copy
-            self._model = self._model.compile()
-            self._encode = partial(self._model.encode_batch, encode_special_tokens=True)
-        else:
-            self._model.encode_special_tokens = True
-            self._encode = self._model.encode_batch_fast
+        self._model, self._encode = self._compiled(spec)
+        # Some add a space before a text's first word only, and not after a special token.
+        split = json.dumps(spec.get("pre_tokenizer"))
+        later = split.replace('"prepend_scheme": "first"', '"prepend_scheme": "never"')
+        self._encode_later = self._encode
+        if later != split:
+            _, self._encode_later = self._compiled(spec | {"pre_tokenizer": json.loads(later)})
+
+    @staticmethod
+    def _compiled(spec: dict[str, Any]) -> tuple[Any, Any]:
+        import tokenizers
+
+        model: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        if hasattr(model, "compile"):  # tokenizers 1.0 encodes with a compiled copy
+            model = model.compile()
+            return model, partial(model.encode_batch, encode_special_tokens=True)
+        model.encode_special_tokens = True
+        return model, model.encode_batch_fast
+
+    def _encode_between(self, text: str, before: str | None, after: str | None) -> list[int]:
+        text = text.lstrip() if before and self._strips[before][1] else text
+        text = text.rstrip() if after and self._strips[after][0] else text
+        encode = self._encode_later if before else self._encode
+        return list(encode([text], add_special_tokens=False)[0].ids) if text else []
 
     def encode_batch(self, texts: list[str]) -> list[Any]:
         rows = self._encode(texts, add_special_tokens=False)
@@ -86,6 +117,16 @@ class HuggingFace(Tokenizer):
 
     def _identity(self) -> bytes:
         return self._canonical  # the same after an editor or git has changed the line ends
+
+
+def _starts_with(processor: dict[str, Any] | None, id: int | None) -> bool:
+    """Tell whether tokenizer.json's post-processor puts this id before a text."""
+    processor = processor or {}
+    first = (processor.get("single") or [{}])[0].get("SpecialToken")
+    if first and id in processor["special_tokens"][first["id"]]["ids"]:
+        return True
+    inner = (_starts_with(each, id) for each in processor.get("processors", ()))
+    return id in processor.get("cls", ()) or any(inner)
 
 
 def _special_id(
@@ -113,6 +154,15 @@ class Tiktoken(Tokenizer):
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
         r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
+    SPECIALS = tuple(
+        f"<|{name}|>"
+        for name in (
+            *("begin_of_text", "end_of_text", "reserved_special_token_0"),
+            *("reserved_special_token_1", "finetune_right_pad_id", "reserved_special_token_2"),
+            *("start_header_id", "end_header_id", "eom_id", "eot_id", "python_tag"),
+            *(f"reserved_special_token_{number}" for number in range(3, 248)),
+        )
+    )
 
     def __init__(self, content: bytes, companions: dict[str, bytes]) -> None:
         import tiktoken
@@ -132,6 +182,7 @@ class Tiktoken(Tokenizer):
             raise ValueError("it lacks some of the 256 single bytes")
         self._ordinary = len(ranks)
         self.vocab_size, self.bos_id, self.eos_id = len(ranks) + 256, len(ranks), len(ranks) + 1
+        self.specials = {name: id for id, name in enumerate(self.SPECIALS, len(ranks))}
         self._model = tiktoken.Encoding(
             "llama3", pat_str=self.PATTERN, mergeable_ranks=ranks, special_tokens={}
         )
@@ -150,11 +201,16 @@ def tokenizer_file_in(folder: Path) -> Path | None:
     return next((folder / name for name in FILES if os.path.isfile(folder / name)), None)
 
 
+def tokenizers_in(folder: Path) -> Iterator[Tokenizer]:
+    """Yield a folder's tokenizer in each format that it has, as a run may use any."""
+    return (load_tokenizer(folder / name) for name in FILES if os.path.isfile(folder / name))
+
+
 def load_tokenizer(path: str | Path | None) -> Tokenizer:
     """Load the tokenizer in this file or folder, whatever its kind. None gives bytes."""
     if path is None:
         return Bytes()
-    path = Path(os.path.expanduser(path))
+    path = local_path(str(path))
     try:
         file = tokenizer_file_in(path) if path.is_dir() else path
         if file is None:
@@ -162,7 +218,7 @@ def load_tokenizer(path: str | Path | None) -> Tokenizer:
         if file.stat().st_size > MAX_FILE_BYTES:
             raise UserError(f"{file} is over 256 MiB, too large for a tokenizer. Check the path.")
         content = file.read_bytes()
-        beside = [file.with_name(name) for name in COMPANIONS if file.stem == "tokenizer"]
+        beside = [file.with_name(name) for name in COMPANIONS if file.stem in _STEMS]
         companions = {other.name: other.read_bytes() for other in beside if other.is_file()}
     except OSError as error:
         raise UserError(
@@ -180,6 +236,28 @@ def load_tokenizer(path: str | Path | None) -> Tokenizer:
         ) from None
 
 
+def with_template_file(tokenizer: Tokenizer, name: str | None) -> Tokenizer:
+    """Give the tokenizer the chat template in this file, if one is named."""
+    if name is None:
+        return tokenizer
+    from torchtitan_like.data.readers.text import chunks
+
+    path = Path(os.path.expanduser(name))
+    path = (
+        SHIPPED_CONFIGS / name if not path.exists() and (SHIPPED_CONFIGS / name).is_file() else path
+    )
+    try:
+        if path.stat().st_size > _MAX_TEMPLATE_BYTES:
+            raise UserError(f"{path} is over 1 MiB, too large for a chat template. Check the path.")
+        with path.open("rb") as file:
+            return tokenizer.with_chat_template("".join(chunks(path, file)))
+    except OSError as error:
+        raise UserError(
+            f"The chat template {path} cannot be read: {error.strerror}. Set data.chat_template "
+            "to a Jinja file."
+        ) from None
+
+
 def _from_content(content: bytes, companions: dict[str, bytes]) -> Tokenizer:
     if content.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")):  # an editor has saved it
         content = content.decode(json.detect_encoding(content)).encode()
@@ -188,7 +266,8 @@ def _from_content(content: bytes, companions: dict[str, bytes]) -> Tokenizer:
     if content.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer, which `git lfs pull` replaces with the file")
     if content.split() == BYTES_CONTENT.split():
-        return Bytes()
+        template = companions.get(TEMPLATE_FILE)
+        return Bytes().with_chat_template(template.decode()) if template else Bytes()
     if re.match(rb'\s*\{\s*["}]', content):
         return HuggingFace(content, companions)
     if re.match(rb"\s*[A-Za-z0-9+/]+=* \d+\s", content):

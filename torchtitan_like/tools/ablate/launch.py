@@ -70,6 +70,7 @@ def read_finished(variant: Variant, folder: Path) -> Outcome | None:
     try:
         facts = json.loads((folder / "collectives.json").read_bytes())
         steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
+        steps = [line for line in steps if line["step"]]  # not validation.at_start's
         whole = [line["step"] for line in steps] == [*range(1, variant.config.training.steps + 1)]
         return Outcome("finished", "", steps, facts) if whole and facts["ranks"] else None
     except (OSError, ValueError, KeyError, TypeError):

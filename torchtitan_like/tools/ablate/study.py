@@ -228,6 +228,8 @@ def _with_jobs(
     jobs = (_with_job(variant, common).config for variant in ordered)
     first, level = next(filter(None, jobs), None), log.level
     if first is not None:
+        if first.training.epochs:
+            raise UserError("A study counts in steps, not training.epochs. Give training.steps.")
         if first.training.steps <= options.untimed_steps:
             raise UserError(
                 f"training.steps is {first.training.steps}, but a study does not time the first "

@@ -19,11 +19,16 @@ from torchtitan_like.errors import UserError, writing
 from torchtitan_like.estimate import GIB
 from torchtitan_like.log import log
 from torchtitan_like.tools.arguments import Parser, split_flags
+from torchtitan_like.tools.benchmark.text import DOCUMENT_TOKENS, write_documents
 from torchtitan_like.tools.processes import tied_to_us, trainer_environment
 
 _8B = "--model.flavor 8B --training.seq_len 8192"
 WORKLOADS = {
     "8b-l8": f"{_8B} --model.n_layers 8 --training.local_batch_size 2",
+    "8b-l8-docs": f"{_8B} --model.n_layers 8 --training.local_batch_size 2 "
+    "--training.document_mask",
+    "qwen-1.7b": "--model.name qwen3 --model.flavor 1.7B --training.seq_len 4096 "
+    "--training.local_batch_size 4",
     "1b": "--model.flavor 1B --model.no-tie_embeddings --training.seq_len 8192 "
     "--training.local_batch_size 4",
     "8b": f"{_8B} --training.local_batch_size 1 --training.global_batch_size 16 "
@@ -42,6 +47,7 @@ VARIANTS = {
     "te_modules-fp8": "--fp8.enable --model.block te_modules",
     "te_layer-fp8": "--fp8.enable --model.block te_layer",
     "fp8-output": "--fp8.enable --fp8.output",
+    "fp8-params": "--fp8.enable --fp8.output --fp8.params",
     "fp8-all": "--fp8.enable --fp8.output --fp8.params --fp8.attention dpa",
 }
 _EVERY_RUN = "--compile.enable --optimizer.lr 3e-4 --metrics.log_freq 5 --training.steps 20"
@@ -103,7 +109,7 @@ def main(argv: list[str]) -> None:
                 results.append(result)
     if results:
         speed = f"{'tokens/s':>9}  {'(range)':<18}"
-        print(f"{'workload':<10}{'trainer':<20}{speed}peak GiB  host GiB  last loss")
+        print(f"{'workload':<12}{'trainer':<24}{speed}peak GiB  host GiB  last loss")
         print("\n".join(_row(result) for result in results))
     if not all(result.speeds for result in results):
         raise UserError("Not every run finished. The end of each one's log is above.")
@@ -117,6 +123,10 @@ def _run_workload(
     for name in variants:
         flags = [*f"{_EVERY_RUN} {WORKLOADS[workload]} {VARIANTS[name]}".split(), *overrides]
         config = load_config(flags, 1)
+        if config.training.document_mask and not config.training.dataset_path:
+            with writing(folder):  # one of a document's tokens is its end
+                text = write_documents(folder / "documents.jsonl", DOCUMENT_TOKENS - 1)
+            flags.append(f"--training.dataset_path={text}")
         warm_up = config.metrics.log_freq
         if config.training.steps <= warm_up:
             raise UserError(f"training.steps must be above {warm_up}, which only warm up.")
@@ -125,7 +135,10 @@ def _run_workload(
         ours[name] = ("torchtitan_like.train", flags, warm_up)
         if with_peer and (peer := _peer(config)) and importlib.util.find_spec(peer):
             label = f"{peer}-{'fp8' if config.fp8.enable else 'bf16'}"
-            peers.setdefault(label, (f"{__name__}.{peer}_peer", flags, warm_up))
+            is_masked = peer == "torchtitan" and config.training.document_mask
+            for kernel in ("varlen", "flex") if is_masked else ("",):
+                run = (f"{__name__}.{peer}_peer", [kernel] * is_masked + flags, warm_up)
+                peers.setdefault(f"{label}-{kernel}".rstrip("-"), run)
     for name, run in (ours | peers).items():
         yield _run(workload, name, *run, folder.resolve() / f"{workload}-{name}")
 
@@ -167,10 +180,10 @@ def _run(
 
 def _row(result: Result) -> str:
     if not result.speeds:
-        return f"{result.workload:<10}{result.trainer:<20}{'failed':>9}"
+        return f"{result.workload:<12}{result.trainer:<24}{'failed':>9}"
     spread = f"({min(result.speeds):,.0f} - {max(result.speeds):,.0f})"
     loss = "not finite" if result.last_loss is None else f"{result.last_loss:.3f}"
     return (
-        f"{result.workload:<10}{result.trainer:<20}{statistics.median(result.speeds):>9,.0f}  "
+        f"{result.workload:<12}{result.trainer:<24}{statistics.median(result.speeds):>9,.0f}  "
         f"{spread:<18}{result.peak_memory_gib:>8.1f}{result.host_memory_gib:>10.1f}{loss:>11}"
     )

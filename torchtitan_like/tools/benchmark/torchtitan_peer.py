@@ -8,21 +8,24 @@ import json
 import os
 import socket
 import sys
-import sysconfig
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from torchtitan_like.config import Config, load_config
+from torchtitan_like.tools.benchmark.text import DOCUMENT_TOKENS, write_documents
 
 _DOCUMENT_CHARACTERS = 4000  # it tokenizes between steps, and should never wait long for that
 
 
 def main() -> None:
+    kernel = "sdpa" if sys.argv[1].startswith("-") else sys.argv.pop(1)  # or varlen, or flex
     config = load_config(sys.argv[1:])
     folder = Path(config.job.dump_folder)
-    _write_assets(folder)
+    _write_tokenizer(folder)
+    characters = _DOCUMENT_CHARACTERS if kernel == "sdpa" else DOCUMENT_TOKENS - 2  # two specials
+    write_documents(folder / "text" / "data.json", characters)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = str(free.getsockname()[1])
@@ -33,20 +36,8 @@ def main() -> None:
     sys.argv[1:] = _flags(config, folder)  # it takes a copy as it is imported
     from torchtitan import train
     from torchtitan.components.metrics import BaseLogger
-    from torchtitan.models.llama3 import TransformerModelArgs, llama3_args
 
-    shape = config.model
-    llama3_args["workload"] = TransformerModelArgs(
-        dim=shape.dim,
-        n_layers=shape.n_layers,
-        n_heads=shape.n_heads,
-        n_kv_heads=shape.n_kv_heads,
-        vocab_size=shape.vocab_size,
-        rope_theta=shape.rope_theta,
-        # It rounds its width up to this, so a tiny multiplier makes this the width.
-        multiple_of=shape.ffn_dim,
-        ffn_dim_multiplier=0.1,
-    )
+    _add_flavor(config, kernel)
 
     def record(_logger: Any, metrics: dict[str, float], step: int) -> None:
         line = {
@@ -63,11 +54,34 @@ def main() -> None:
     train.main(train.Trainer)
 
 
+def _add_flavor(config: Config, kernel: str) -> None:
+    from torchtitan.models.llama3 import TransformerModelArgs, llama3_args
+    from torchtitan.models.qwen3 import Qwen3ModelArgs, qwen3_args
+
+    shape = config.model
+    names = ("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "rope_theta")
+    both = {name: getattr(shape, name) for name in names}
+    both |= {
+        "attn_type": kernel,
+        "attn_mask_type": "causal" if kernel == "sdpa" else "block_causal",
+    }
+    # It rounds its width up to `multiple_of`, so a tiny multiplier makes that the width.
+    llama3_args["workload"] = TransformerModelArgs(
+        **both, multiple_of=shape.ffn_dim, ffn_dim_multiplier=0.1
+    )
+    qwen3_args["workload"] = Qwen3ModelArgs(
+        **both,
+        head_dim=shape.head_dim,
+        hidden_dim=shape.ffn_dim,
+        enable_weight_tying=shape.tie_embeddings,
+    )
+
+
 def _flags(config: Config, folder: Path) -> list[str]:
     training = config.training
     settings = {
         "job.dump_folder": folder,
-        "model.name": "llama3",
+        "model.name": "qwen3" if config.model.qk_norm else "llama3",
         "model.flavor": "workload",
         "model.hf_assets_path": folder / "tokenizer",
         "training.dataset": "c4_test",
@@ -89,8 +103,8 @@ def _flags(config: Config, folder: Path) -> list[str]:
     return flags + (["--compile.enable"] if config.compile.enable else [])
 
 
-def _write_assets(folder: Path) -> None:
-    """Write a tokenizer of single bytes, and the standard library's source as JSON lines."""
+def _write_tokenizer(folder: Path) -> None:
+    """Write a tokenizer of single bytes."""
     (folder / "tokenizer").mkdir(exist_ok=True)
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<s>", "</s>"]
     tokenizer = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, []))
@@ -98,13 +112,6 @@ def _write_assets(folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer" / "tokenizer.json"))
     specials = {"bos_token": "<s>", "eos_token": "</s>"}
     (folder / "tokenizer" / "tokenizer_config.json").write_text(json.dumps(specials))
-
-    (folder / "text").mkdir(exist_ok=True)
-    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    text = "".join(source.read_text(encoding="utf-8") for source in sources)
-    with (folder / "text" / "data.json").open("w") as file:
-        for start in range(0, len(text), _DOCUMENT_CHARACTERS):
-            file.write(json.dumps({"text": text[start : start + _DOCUMENT_CHARACTERS]}) + "\n")
 
 
 if __name__ == "__main__":

@@ -13,12 +13,9 @@ from tqdm import tqdm
 from torchtitan_like.checkpoint.folder import clear_scratch, scratch_path
 from torchtitan_like.checkpoint.hugging_face import INDEX, WEIGHTS, their_names
 from torchtitan_like.checkpoint.state import row_blocks
-from torchtitan_like.config.hugging_face import FIXED, ROPE_SCALING_NAMES, SHAPE_NAMES
-from torchtitan_like.config.schema import Model
 from torchtitan_like.errors import UserError, writing
-from torchtitan_like.log import log
 from torchtitan_like.model.reference import check_is_llama
-from torchtitan_like.tools.export_hf.tokenizer import write_tokenizer
+from torchtitan_like.tools.export_hf.settings import write_json, write_settings
 from torchtitan_like.tools.trained import Trained, open_trained, parser_for_checkpoint
 
 FILE_BYTES = 5 * 10**9
@@ -43,43 +40,17 @@ def main(argv: list[str]) -> None:
 
 def export(trained: Trained, output: Path, dtype: str, file_bytes: int = FILE_BYTES) -> None:
     check_is_llama(trained.model, trained.seq_len)
-    scratch, tokenizer = scratch_path(output), trained.tokenizer
-    ids = {f"{role}_token_id": getattr(tokenizer, f"{role}_id", None) for role in ("bos", "eos")}
-    config = config_json(trained.model, trained.seq_len) | ids | {"torch_dtype": dtype}
+    scratch = scratch_path(output)
     try:
         with writing(output):
             scratch.mkdir(parents=True)
-            if tokenizer is None:
-                log.warning("The run had only token files. --tokenizer adds their tokenizer.")
-            else:
-                write_tokenizer(tokenizer, scratch)
+            write_settings(trained, scratch, dtype)
             _write_weights(trained, scratch, dtype, file_bytes)
-            _write_json(scratch / "generation_config.json", ids)
-            _write_json(scratch / "config.json", config)
             # config.json goes last: without it, nothing takes the folder for a model.
             for path in sorted(scratch.iterdir(), key=lambda path: path.name == "config.json"):
                 path.rename(output / path.name)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-def config_json(model: Model, seq_len: int) -> dict[str, Any]:
-    """Describe the model in the spelling of transformers 4, which 5 reads too."""
-    theirs = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", **FIXED}
-    theirs |= {name: getattr(model, ours) for ours, name in SHAPE_NAMES.items()}
-    theirs |= {"max_position_embeddings": seq_len, "rope_scaling": None}
-    if model.flavor == "hf":  # tuning on short samples does not shorten its context
-        theirs["max_position_embeddings"] = max(seq_len, model.rope_original_seq_len)
-    if model.rope_scaling_factor != 1:
-        scaling = {name: getattr(model, ours) for ours, name in ROPE_SCALING_NAMES.items()}
-        stretched = round(model.rope_original_seq_len * model.rope_scaling_factor)
-        theirs["rope_scaling"] = {"rope_type": "llama3", **scaling}
-        theirs["max_position_embeddings"] = max(seq_len, stretched)
-    return theirs
-
-
-def _write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n")
 
 
 def _write_weights(trained: Trained, folder: Path, dtype: str, file_bytes: int) -> None:
@@ -88,7 +59,9 @@ def _write_weights(trained: Trained, folder: Path, dtype: str, file_bytes: int) 
     groups: list[dict[str, int]] = []
     for name, size in sizes.items():
         if name not in names:
-            raise UserError(f"{name} has no name in Hugging Face's Llama.")
+            raise UserError(
+                f"{name} has no name in Hugging Face's model. Give it a row in config/weights.py."
+            )
         if not groups or sum(groups[-1].values()) + size > file_bytes:
             groups.append({})
         groups[-1][name] = size
@@ -100,7 +73,7 @@ def _write_weights(trained: Trained, folder: Path, dtype: str, file_bytes: int) 
     if len(files) > 1:
         where = {names[n]: file for file, group in zip(files, groups, strict=True) for n in group}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
-        _write_json(folder / INDEX, index)
+        write_json(folder / INDEX, index)
 
 
 def _write_safetensors(

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torchtitan_like.data.readers.tokenizers import Tiktoken
+from torchtitan_like.data.readers.tokenizers import Tiktoken, load_tokenizer
 from torchtitan_like.data.tokenizer import Tokenizer
 from torchtitan_like.errors import UserError
 
@@ -45,6 +45,21 @@ def write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
         if (id := getattr(tokenizer, f"{role}_id")) is not None:
             config[f"{role}_token"] = _name(spec, id)
     _write_json(path, config)
+
+
+def add_start_token(tokenizer: Tokenizer, folder: Path) -> None:
+    """Have the folder's tokenizer.json start a text as training did."""
+    if load_tokenizer(folder / "tokenizer.json").adds_start or not tokenizer.start_ids():
+        return
+    spec = json.loads((folder / "tokenizer.json").read_bytes())
+    steps = [
+        spec.get("post_processor"),
+        _starting_with(_name(spec, tokenizer.bos_id), tokenizer.bos_id),
+    ]
+    spec["post_processor"] = {"type": "Sequence", "processors": list(filter(None, steps))}
+    _write_json(folder / "tokenizer.json", spec)
+    if (path := folder / "tokenizer_config.json").exists():  # some classes go by this instead
+        _write_json(path, json.loads(path.read_bytes()) | {"add_bos_token": True})
 
 
 def _write_json(path: Path, value: Spec) -> None:
@@ -109,10 +124,9 @@ def _tiktoken(content: bytes) -> Spec:
     words = content.split()
     ranked = sorted(zip(map(int, words[1::2]), map(base64.b64decode, words[::2]), strict=True))
     names = [_spell(token) for _, token in ranked]
-    special = ["<|begin_of_text|>", "<|end_of_text|>", *(f"<|reserved_{n}|>" for n in range(254))]
     steps = [_isolate(Tiktoken.PATTERN), _BYTE_LEVEL]
     return {
-        "added_tokens": _special(dict(enumerate(special, len(names)))),
+        "added_tokens": _special(dict(enumerate(Tiktoken.SPECIALS, len(names)))),
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "model": _bpe(names, names, ignore_merges=True),
         "decoder": _BYTE_LEVEL,

@@ -4,7 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchtitan_like.config.weights import BLOCK, FINAL_NORM, OUTPUT, WeightSpec
+from torchtitan_like.config.weights import (
+    BLOCK_MATRICES,
+    FINAL_NORM,
+    OUTPUT,
+    WeightSpec,
+    block_weights,
+)
 from torchtitan_like.estimate.rank_plan import BlockKind, RankPlan
 
 AXES = ("fsdp", "replicate", "tp", "cp", "pp")
@@ -42,8 +48,8 @@ def _data(share: RankPlan) -> Iterator[Transfer]:
         rows, *columns = spec.shape(config.model, layout.tensor_parallel_degree)
         return -(-rows // shards) * shards * math.prod(columns)
 
-    matrices = sum(padded(spec) for spec in BLOCK if spec.kind == "matrix")
-    vectors = sum(map(padded, BLOCK)) - matrices
+    matrices = sum(map(padded, BLOCK_MATRICES))
+    vectors = sum(map(padded, block_weights(config.model))) - matrices
     norm, table = padded(FINAL_NORM), padded(OUTPUT)
     pipeline = layout.pipeline_parallel_degree > 1
     # A pipeline gathers once for each run of its schedule, unless it is told to reshard.
@@ -130,7 +136,7 @@ def _context(share: RankPlan) -> Iterator[Transfer]:
     for part in share.parts:
         for kind, count in part.blocks:
             # TE's ring passes keys and values round again in its backward.
-            gathers = 1 + kind.recomputed + share.te
+            gathers = 1 + kind.recomputed + (share.te and not share.config.needs_varlen)
             yield Transfer("cp", "all_gather", passes * count * gathers, whole)
             yield Transfer("cp", "reduce_scatter", passes * count, whole)
 

@@ -1,4 +1,4 @@
-"""Tokenize text into a token store, on all cores. After an interruption, run it again to resume."""
+"""Tokenize text or chat into a token store, on all cores. If interrupted, run it again."""
 
 import argparse
 import os
@@ -7,13 +7,13 @@ import time
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 
-from torchtitan_like.config.schema import Data
+from torchtitan_like.config.schema import KEYS, Data
 from torchtitan_like.data.prepare.cache import file_states
 from torchtitan_like.data.prepare.writer import Job, check_folder, prepare
 from torchtitan_like.data.readers.documents import Input, file_inputs
 from torchtitan_like.data.readers.find import find_files
 from torchtitan_like.data.readers.token_files import is_token_file
-from torchtitan_like.data.readers.tokenizers import load_tokenizer
+from torchtitan_like.data.readers.tokenizers import load_tokenizer, with_template_file
 from torchtitan_like.data.store import digest
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
@@ -26,15 +26,16 @@ def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
     output, started = Path(os.path.expanduser(args.output)), time.monotonic()
     try:
-        inputs, identity, notes = _inputs(args.inputs, args.text_field)
+        inputs, identity, notes = _inputs(args.inputs, args.text_field, args.prefer_chat)
         check_folder(output)
         if args.train_tokenizer is None:
             tokenizer = load_tokenizer(args.tokenizer)
         else:
             log.info(f"Training a tokenizer of {args.train_tokenizer:,} ids.")
             tokenizer = train_tokenizer(inputs, args.train_tokenizer)
-        job = Job(inputs, identity, tokenizer, args.holdout_fraction, args.max_tokens, notes)
-        store = prepare(job, output)
+        tokenizer = with_template_file(tokenizer, args.chat_template)
+        options = (args.holdout_fraction, args.max_tokens, notes, args.special_tokens, args.start)
+        store = prepare(Job(inputs, identity, tokenizer, *options), output)
     except OSError as error:
         raise UserError(
             f"--output {output} cannot be written: {error}. Make room or give another folder, "
@@ -43,7 +44,7 @@ def main(argv: list[str]) -> None:
     except KeyboardInterrupt:
         raise UserError("Interrupted. The same command goes on from where it stopped.") from None
     print(f"Prepared {output} in {time.monotonic() - started:.1f} s")
-    print(f"  documents  {store.documents:,}")
+    print(f"  documents  {store.documents:,}" + " conversations" * bool(store.roles_sha256))
     print(f"  tokens     {store.tokens:,}, of which {store.holdout_tokens:,} are for validation")
     print(f"  tokenizer  {tokenizer}")
     for note in store.notes or ["Nothing was skipped."]:
@@ -54,21 +55,24 @@ def main(argv: list[str]) -> None:
     )
 
 
-def _inputs(names: list[str], field: str | None) -> tuple[list[Input], str, list[str]]:
+def _inputs(
+    names: list[str], field: str | None, prefer_chat: bool
+) -> tuple[list[Input], str, list[str]]:
     """Return the inputs (files first, then streams), a hash of them, and what was skipped."""
     streams = [name for name in names if name.startswith(hub.PREFIX)]
-    inputs = [hub.hub_input(name, field) for name in streams]
+    reading = (field, *["chat"] * prefer_chat)
+    inputs = [hub.hub_input(name, field, prefer_chat) for name in streams]
     patterns = [name for name in names if name not in streams]
     if not patterns:
-        return inputs, digest(streams, field), []
+        return inputs, digest(streams, *reading), []
     found = find_files(patterns, "prepare_data")
     if tokens := next(filter(is_token_file, found.files), None):
         raise UserError(
             f"{tokens} holds tokens, which need no preparing. Give it as training.dataset_path, "
             "and leave it out here."
         )
-    identity = digest(file_states(found.files), streams, field)
-    return file_inputs(found.files, field) + inputs, identity, found.notes
+    identity = digest(file_states(found.files), streams, *reading)
+    return file_inputs(found.files, field, prefer_chat) + inputs, identity, found.notes
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -86,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
         "--tokenizer",
         metavar="PATH",
         help="a SentencePiece model, a tokenizer.json, Llama 3's tokenizer.model, or a folder "
-        "with one (default: bytes)",
+        "or Hub name with one (default: bytes)",
     )
     either.add_argument(
         "--train-tokenizer",
@@ -96,6 +100,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument(
         "--text-field", metavar="NAME", help="the field or column with the text (default: text)"
+    )
+    parser.add_argument("--chat-template", metavar="PATH", help=KEYS["data.chat_template"].help)
+    for name in ("prefer_chat", "special_tokens"):
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(flag, action="store_true", help=KEYS[f"data.{name}"].help)
+    parser.add_argument(
+        "--no-start-token", dest="start", action="store_false", help="put none before a text"
     )
     parser.add_argument(
         "--max-tokens", type=_count, metavar="N", help="stop after this many, such as 1e9"

@@ -4,19 +4,24 @@ from collections.abc import Iterator
 from functools import partial
 
 from torchtitan_like.data.prepare.advice import PREFIX
+from torchtitan_like.data.readers.conversations import row_document
 from torchtitan_like.data.readers.documents import Input, Part, StreamBroke
-from torchtitan_like.data.readers.fields import DEFAULT_FIELD, BadRecord, as_text, field_index
+from torchtitan_like.data.readers.fields import DEFAULT_FIELD, BadRecord
 from torchtitan_like.errors import UserError
 
 
-def hub_input(spec: str, field: str | None) -> Input:
+def hub_input(spec: str, field: str | None, prefer_chat: bool = False) -> Input:
     name, config, split, *extra = [*spec.removeprefix(PREFIX).split(":"), "", ""]
     if not name or name.startswith("//") or any(extra):
         raise UserError(f"{spec} is not hf:NAME[:CONFIG[:SPLIT]], such as hf:allenai/c4:en:train.")
-    return Input(spec, 0, partial(_read, spec, name, config, split, field or DEFAULT_FIELD))
+    return Input(
+        spec, 0, partial(_read, spec, name, config, split, field or DEFAULT_FIELD, prefer_chat)
+    )
 
 
-def _read(spec: str, name: str, config: str, split: str, field: str) -> Iterator[Part]:
+def _read(
+    spec: str, name: str, config: str, split: str, field: str, prefer_chat: bool
+) -> Iterator[Part]:
     try:
         import datasets
     except ImportError:
@@ -25,8 +30,7 @@ def _read(spec: str, name: str, config: str, split: str, field: str) -> Iterator
     try:
         stream = datasets.load_dataset(name, config or None, split=split or "train", streaming=True)
         for record in stream:
-            names = list(record)
-            yield Part(as_text(record[names[field_index(names, field)]], field), True, 0)
+            yield Part.of(row_document(record, field, prefer_chat, f"{spec}, row {row}"), 0)
             row += 1
     except BadRecord as error:
         raise UserError(f"{spec}, row {row}: {error}") from None

@@ -1,0 +1,155 @@
+"""Opens datasets by name, each as a store or as token files, with the tokenizer that they share."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torchtitan_like.config.hub import local_path
+from torchtitan_like.config.schema import Data, Model
+from torchtitan_like.data.readers.find import builtin_files, find_files
+from torchtitan_like.data.readers.token_files import is_token_file, open_token_files
+from torchtitan_like.data.readers.tokenizers import (
+    load_tokenizer,
+    tokenizer_file_in,
+    with_template_file,
+)
+from torchtitan_like.data.store import Store, digest, is_store, open_store
+from torchtitan_like.data.tokenizer import Tokenizer
+from torchtitan_like.data.tokens import Tokens
+from torchtitan_like.errors import UserError
+from torchtitan_like.log import log
+
+BUILTIN = "builtin"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    tokens: Tokens
+    content: str  # a hash of the tokens
+    tokenizer: Tokenizer | None
+    own_holdout: int | None = None  # a prepared store's
+    roles: Tokens | None = None  # None unless it has conversations
+    text_bytes: int | None = None
+
+
+def configured_tokenizer(model: Model) -> Tokenizer | None:
+    key = "model.tokenizer_path" if model.tokenizer_path else "model.hf_assets_path"
+    given = model.tokenizer_path or model.hf_assets_path
+    if given is None:
+        return None
+    path = local_path(given)
+    if not os.path.exists(path):
+        raise UserError(
+            f'{key} is {given}, which cannot be found. Correct it, or set it to "" to read text '
+            "as bytes."
+        )
+    if not model.tokenizer_path and path.is_dir() and not tokenizer_file_in(path):
+        return None
+    return load_tokenizer(path)
+
+
+def open_datasets(
+    key: str, names: Sequence[str | None], tokenizer: Tokenizer | None, model: Model, data: Data
+) -> tuple[list[Dataset], Tokenizer | None]:
+    """Open the datasets, and the one tokenizer that they share."""
+    # Stores come first: where the config names no tokenizer, text is read with theirs.
+    folders = {name: Path(os.path.expanduser(name)) for name in names if name is not None}
+    stores = {name: open_store(folder) for name, folder in folders.items() if is_store(folder)}
+    for name, store in stores.items():
+        tokenizer = tokenizer or store.tokenizer
+        if store.tokenizer.fingerprint != tokenizer.fingerprint:
+            raise UserError(
+                f"{key}: {name} was prepared with one tokenizer ({store.tokenizer}), but the run "
+                f"uses another ({tokenizer}). Prepare it again with the run's, or unset "
+                "model.tokenizer_path and model.hf_assets_path to use the store's own."
+            )
+    if tokenizer is not None:
+        _check_fits(tokenizer, model)
+        tokenizer = with_template_file(tokenizer, data.chat_template)
+    for name, store in stores.items():
+        if store.roles is not None:  # its conversations are rendered, so the run takes its template
+            assert tokenizer is not None
+            if data.chat_template and tokenizer.chat_templates != store.tokenizer.chat_templates:
+                raise UserError(
+                    f"{key}: {name} was prepared with another template than data.chat_template. "
+                    "Unset that key, or prepare it again with --chat-template."
+                )
+            tokenizer = store.tokenizer
+    datasets = [
+        _from_store(name, stores[name], model, prepared=True)
+        if name in stores
+        else _from_files(key, name, tokenizer, model, data)
+        for name in names
+    ]
+    if tokenizer is None and len({dataset.tokenizer is None for dataset in datasets}) > 1:
+        raise UserError(
+            f"{key} puts text beside token files whose tokenizer is unknown, so their ids would "
+            "mean different things. Set model.tokenizer_path to the one that wrote the token files."
+        )
+    return datasets, tokenizer or datasets[0].tokenizer
+
+
+def _from_store(name: str, store: Store, model: Model, *, prepared: bool) -> Dataset:
+    for note in store.manifest.notes:
+        say = log.warning if " data." in note else log.info  # it names a key to set
+        say(f"{name}: {note}")
+    manifest = store.manifest
+    content = digest(manifest.sha256, store.tokens.survey(model.vocab_size))
+    own_holdout = manifest.holdout_tokens if prepared else None
+    return Dataset(
+        name, store.tokens, content, store.tokenizer, own_holdout, store.roles, manifest.text_bytes
+    )
+
+
+def _from_files(
+    key: str, name: str | None, tokenizer: Tokenizer | None, model: Model, data: Data
+) -> Dataset:
+    if name is None:
+        name, files = BUILTIN, builtin_files()
+        if not files:
+            raise UserError("This Python has no library source. Set training.dataset_path.")
+    else:
+        if not os.path.exists(name):
+            from torchtitan_like.data.prepare.advice import KNOWN, PREFIX, not_on_disk
+
+            if name.startswith(PREFIX) or name.lower() in KNOWN:
+                section = "validation" if key.startswith("validation") else "training"
+                raise not_on_disk(section, name, model, data.text_field)
+        found = find_files([name], key)
+        files = found.files
+        for note in found.notes:
+            log.warning(note)
+    texts = [path for path in files if not is_token_file(path)]
+    if not texts:
+        tokens = open_token_files(files)
+        return Dataset(name, tokens, tokens.survey(model.vocab_size), tokenizer)
+    if len(texts) < len(files):
+        raise UserError(
+            f"{key}: {name} has both tokens ({next(filter(is_token_file, files))}) and text "
+            f"({texts[0]}). Choose one kind with a glob, or list both in data.mixture."
+        )
+    if tokenizer is None:
+        if model.hf_assets_path is not None:
+            raise UserError(
+                f"model.hf_assets_path ({model.hf_assets_path}) has no tokenizer.json or "
+                f"tokenizer.model to read the text of {name} with. Set model.tokenizer_path. From "
+                "a vocab.json, transformers' save_pretrained makes a tokenizer.json."
+            )
+        tokenizer = with_template_file(load_tokenizer(None), data.chat_template)
+        _check_fits(tokenizer, model)
+    from torchtitan_like.data.prepare.cache import cached_store
+
+    if data.start_token is None:
+        data = replace(data, start_token=tokenizer.adds_start or model.flavor != "hf")
+    store = replace(cached_store(name, files, tokenizer, data), tokenizer=tokenizer)
+    return _from_store(name, store, model, prepared=False)
+
+
+def _check_fits(tokenizer: Tokenizer, model: Model) -> None:
+    if tokenizer.vocab_size > model.vocab_size:
+        raise UserError(
+            f"The tokenizer ({tokenizer.kind}) has {tokenizer.vocab_size} ids, but "
+            f"model.vocab_size is {model.vocab_size}. Set it to {tokenizer.vocab_size} or more."
+        )

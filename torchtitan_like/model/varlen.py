@@ -1,0 +1,92 @@
+"""Attention over documents of varying length on a GPU, as one op that torch.compile leaves whole.
+
+The op takes its kernel by name. FlashAttention-2 comes with torch, and `fp8/te_attention.py` adds
+cuDNN's. torch's own binding of that one gives wrong gradients with fewer key heads (2.11).
+
+Queries are [tokens, heads, head_dim], and keys and values may have fewer heads. A document's last
+query lines up with its last key. A `window` includes the token itself, and 0 is none.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+FLASH = "FlashAttention-2"
+
+
+class Documents(NamedTuple):
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+    window: int
+
+
+class Kernel(NamedTuple):
+    forward: Callable  # (q, k, v, documents) -> the result, and each query's log-sum-exp
+    backward: Callable  # (grad, q, k, v, result, log-sum-exp, documents) -> three gradients
+
+
+def _flash_window(window: int) -> dict[str, int]:
+    return {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+
+
+def _flash_forward(q: Tensor, k: Tensor, v: Tensor, of: Documents) -> tuple[Tensor, ...]:
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, *of[:4], 0.0, True, False, **_flash_window(of.window)
+    )[:2]
+
+
+def _flash_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, of: Documents
+) -> tuple[Tensor, ...]:
+    lse, no_dropout = lse.view(q.shape[1], -1), [q.new_empty(2, dtype=torch.uint64)] * 2
+    return torch.ops.aten._flash_attention_backward(
+        grad, q, k, v, out, lse, *of[:4], 0.0, True, *no_dropout, **_flash_window(of.window)
+    )
+
+
+KERNELS = {FLASH: Kernel(_flash_forward, _flash_backward)}
+_REST = "Tensor cu_q, Tensor cu_k, int max_q, int max_k, int window, str kernel"
+
+
+@torch.library.custom_op(
+    "torchtitan_like::varlen_attention",
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k, Tensor v, {_REST}) -> (Tensor, Tensor)",
+)
+def varlen_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    """Return attention's result, and the log-sum-exp that its backward needs."""
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    out, lse = KERNELS[rest[-1]].forward(q, k, v, Documents(*rest[:-1]))
+    return out, lse.view(q.shape[0] * q.shape[1])  # flat, since each kernel has its own order
+
+
+@torch.library.custom_op(
+    "torchtitan_like::varlen_attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor[] tensors, {_REST}) -> (Tensor, Tensor, Tensor)",
+)
+def _varlen_backward(tensors: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
+    tensors = [each.contiguous() for each in tensors]
+    return tuple(KERNELS[rest[-1]].backward(*tensors, Documents(*rest[:-1])))
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:5])
+    ctx.rest = inputs[5:]
+    ctx.mark_non_differentiable(output[1])
+
+
+def _backward(ctx: Any, grad: Tensor, _lse_grad: Tensor) -> tuple[Tensor | None, ...]:
+    *tensors, cu_q, cu_k = ctx.saved_tensors
+    return *_varlen_backward([grad, *tensors], cu_q, cu_k, *ctx.rest), *[None] * 6
+
+
+varlen_attention.register_autograd(_backward, setup_context=_save)
+varlen_attention.register_fake(
+    lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[0] * q.shape[1], dtype=torch.float32))
+)
+_varlen_backward.register_fake(lambda saved, *_: tuple(x.new_empty(x.shape) for x in saved[1:4]))

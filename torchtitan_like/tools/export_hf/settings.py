@@ -1,0 +1,103 @@
+"""The files beside an export's weights: those of the model that the run began with, as far as the
+run has left them true, and otherwise new ones."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from torchtitan_like.checkpoint.stored import Stored
+from torchtitan_like.config.hugging_face import describe_model, shape_of
+from torchtitan_like.config.schema import Model
+from torchtitan_like.data.chat import ChatTemplate
+from torchtitan_like.data.tokenizer import TEMPLATE_FILE
+from torchtitan_like.log import log
+from torchtitan_like.tools.export_hf.tokenizer import add_start_token, write_tokenizer
+from torchtitan_like.tools.trained import Trained
+
+CONFIG, GENERATION = "config.json", "generation_config.json"
+_LLAMA3_CONTEXT = 131072  # of Llama 3.1 and 3.2, which scale 8,192 by 8 and by 32
+# Keys that describe the maths, and may contradict a new description if they are left behind.
+_MATHS = ("rope_parameters", "layer_types", "sliding_window", "use_sliding_window", "auto_map")
+
+
+def write_settings(trained: Trained, folder: Path, dtype: str) -> None:
+    source, tokenizer = trained.stored.source_files(), trained.tokenizer
+    config = _config(trained, json.loads(source.pop(CONFIG, b"{}")))
+    config |= dict.fromkeys({"torch_dtype"} | config.keys() & {"dtype"}, dtype)
+    ids = {name: value for name, value in config.items() if name.endswith("_token_id")}
+    generation = json.loads(source.pop(GENERATION, b"null"))
+    theirs = {each.fingerprint for each in trained.stored.source_tokenizers()}
+    if (tokenizer is None and theirs) or (tokenizer and tokenizer.fingerprint in theirs):
+        for name, content in source.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+    elif tokenizer:  # the source's ids mean nothing to this one
+        ids = dict.fromkeys(ids) | {"bos_token_id": tokenizer.bos_id}
+        ids["eos_token_id"] = tokenizer.eos_id
+        config, generation = config | ids, generation and generation | ids
+    else:
+        log.warning("The run had only token files. --tokenizer adds their tokenizer.")
+    generation = ids if generation is None else generation
+    if tokenizer:
+        if not (folder / "tokenizer.json").exists():
+            write_tokenizer(tokenizer, folder)
+        if trained.starts_texts:
+            add_start_token(tokenizer, folder)
+        _write_template(tokenizer.chat_templates, folder)
+        if isinstance(trained.stored, Stored) and trained.stored.history.chat:
+            stops = generation.get("eos_token_id", ids.get("eos_token_id"))
+            stops = stops if isinstance(stops, list) else [stops] * (stops is not None)
+            end = tokenizer.specials.get(ChatTemplate(tokenizer).end_of_turn())
+            if end is not None and end not in stops:
+                generation["eos_token_id"] = [*stops, end]
+    write_json(folder / GENERATION, generation)
+    write_json(folder / CONFIG, config)
+
+
+def _config(trained: Trained, source: dict[str, Any]) -> dict[str, Any]:
+    model, new = trained.model, config_json(trained.model, trained.seq_len)
+    if not source:
+        return new
+    old = Model(**shape_of(source, Path(CONFIG)))
+    if _stretch(model) == _stretch(old):
+        context = source.get("max_position_embeddings") or new["max_position_embeddings"]
+        tuned = trained.seq_len if isinstance(trained.stored, Stored) else 0
+        new["max_position_embeddings"] = max(context, tuned)
+    before = config_json(old, 0) | {
+        "max_position_embeddings": source.get("max_position_embeddings")
+    }
+    changed = {name: value for name, value in new.items() if before.get(name) != value}
+    if changed.keys() <= {"vocab_size", "max_position_embeddings"}:
+        kept = ("tie_word_embeddings", *["rope_scaling"] * ("max_position_embeddings" in changed))
+        return source | changed | {name: new[name] for name in kept if new[name] is not None}
+    return {name: value for name, value in source.items() if name not in _MATHS} | new
+
+
+def _stretch(model: Model) -> tuple[float, int]:
+    return model.rope_scaling_factor, model.rope_original_seq_len
+
+
+def config_json(model: Model, seq_len: int) -> dict[str, Any]:
+    """Describe the model, with the longest context that it was trained or scaled for."""
+    context = 0
+    if model.rope_scaling == "llama3" and _stretch(model) in ((8, 8192), (32, 8192)):
+        context = _LLAMA3_CONTEXT
+    elif model.rope_scaling_factor != 1 or model.flavor == "hf":
+        context = round(math.prod(_stretch(model)))
+    return describe_model(model) | {"max_position_embeddings": max(seq_len, context)}
+
+
+def _write_template(templates: dict[str, str], folder: Path) -> None:
+    """Write the run's template, unless the folder has it, where transformers 4 and 5 look."""
+    path, own = folder / "tokenizer_config.json", folder / TEMPLATE_FILE
+    config = json.loads(path.read_bytes()) if path.exists() else {}
+    there = own.read_text("utf-8-sig") if own.exists() else config.get("chat_template")
+    if len(templates) == 1 and there != (template := next(iter(templates.values()))):
+        own.write_text(template, encoding="utf-8")
+        (folder / "chat_template.json").unlink(missing_ok=True)
+        write_json(path, config | {"chat_template": template})
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
