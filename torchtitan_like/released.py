@@ -18,7 +18,6 @@ MOVED = {
     "collectives": "cluster.collectives",
     "config.checkpoint": "config.schema",
     "config.command_line": "runtime.command_line",
-    "config.data": "config.schema",
     "config.fp8": "config.schema",
     "config.toml_file": "config.sources",
     "config.torchtitan.tables": "config.help",

@@ -13,6 +13,7 @@ from tests.support import (
     read_metrics,
     run_python,
     small_job,
+    write_documents,
     write_tokens,
 )
 
@@ -28,6 +29,8 @@ JOB = keys(
 )
 FP8 = keys(fp8__enable=True, fp8__emulate=True, model__block="native")
 BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="op")
+# Each step has other boundaries, and another number of them.
+MASKED = keys(training__document_mask=True, data__eos_id=0, training__steps=5)
 # name -> (graphs, settings)
 LAYOUTS = {
     "fsdp-fp8": (1, FP8),
@@ -36,6 +39,8 @@ LAYOUTS = {
     "tp-recompute-some": (2, keys(tp=2, recompute="selective", model__n_layers=4)),
     "tp-validate": (2, keys(tp=2, validation__enable=True, data__holdout_fraction=0.1)),
     "cp": (1, keys(cp=2)),
+    "fsdp-documents": (1, MASKED),
+    "cp-documents": (1, MASKED | keys(cp=2, recompute="full")),
     "pp": (1, keys(pp=2, schedule="Interleaved1F1B", model__n_layers=4)),
     "fp8-tp": (1, FP8 | keys(tp=2, recompute="full")),
 }
@@ -48,6 +53,8 @@ def outcomes(tmp_path_factory):
         name: Case(small_job(folder / name, JOB | settings), "tests.faults:compiled_graphs")
         for name, (_, settings) in LAYOUTS.items()
     }
+    for case in cases.values():
+        write_documents(case.settings["training.dataset_path"])
     return launch(2, cases, folder)
 
 
@@ -74,6 +81,7 @@ def test_the_large_configs_run(tmp_path, file, ranks, layers):
         model__ffn_dim=64,
         model__vocab_size=256,
         training__dataset_path=write_tokens(tmp_path / "tokens.npy", count=50_000),
+        data__eos_id=0,
         training__seq_len=16,
         training__steps=1,
         training__global_batch_size=-1,

@@ -4,7 +4,6 @@ import os
 import re
 import time
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -103,23 +102,6 @@ def _read_grown(source: Source, shard: Shard) -> None:
             source.tensors.read(shard.name, block, values := torch.empty(*map(len, block)))
             total += values.sum(dim=0, dtype=torch.float64)
         shard.values[len(kept) :] = total / count
-
-
-def inherit_start_token(config: Config, world: World) -> Config:
-    """Have a run go on with start tokens if it has them from a release that always added them."""
-    if config.data.start_token is not None or config.model.flavor != "hf" or world.fake:
-        return config
-    inherited = False
-    with suppress(UserError):  # `find_start` reports a damaged checkpoint
-        if world.rank == 0 and (latest := folders.locate(config.checkpoint_folder)):
-            stored = Stored(latest)
-            inherited = stored.settings.get("data.start_token", stored.places is None)
-            tokenizer = next(stored.tokenizers(), None)
-            inherited &= bool(tokenizer and tokenizer.start_ids() and not tokenizer.adds_start)
-    if not world.gather(inherited)[0]:
-        return config
-    log.warning("Texts keep the start token that this run began with, which its tokenizer omits.")
-    return replace(config, data=replace(config.data, start_token=True))
 
 
 def _extras_fit(stored: Stored, state: State, world: World) -> bool:

@@ -16,7 +16,7 @@ from torchtitan_like.config.schema import (
 from torchtitan_like.estimate import activations, constants
 from torchtitan_like.estimate.rank_plan import RankPlan, distinct_ranks, plan_rank
 
-STATE_BYTES = 12  # of a parameter: an fp32 master and two candidates
+STATE_BYTES = 12  # of a parameter: an fp32 master and two moments
 
 
 @dataclass(frozen=True)

@@ -5,26 +5,30 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from torchtitan_like.checkpoint import Saver, Start, find_start, lock_folder, open_saver
-from torchtitan_like.checkpoint.resume import inherit_start_token
 from torchtitan_like.checkpoint.state import parameter_shapes
 from torchtitan_like.cluster import machine
 from torchtitan_like.cluster.world import World, join_world, open_world
-from torchtitan_like.config import Config, fp8_rules, to_toml
+from torchtitan_like.config import Config, to_toml
 from torchtitan_like.config.hub import with_revisions
-from torchtitan_like.data import Corpus, HeldOut, open_corpus, open_validation
-from torchtitan_like.data.corpus import by_name
+from torchtitan_like.data import Corpus, HeldOut
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.fp8.support import check_fp8
 from torchtitan_like.log import log
 from torchtitan_like.parallel.compile import check_compile
 from torchtitan_like.runtime import memory
+from torchtitan_like.runtime.datasets import (
+    inherit_start_token,
+    open_data,
+    with_chat_masked,
+    with_steps,
+)
 from torchtitan_like.runtime.profiling import check_profiling
 from torchtitan_like.runtime.starts import note_start
 
@@ -61,8 +65,8 @@ def open_run(config: Config) -> Iterator[Run]:
             config = with_revisions(config)
         _introduce(config, world)
         config = inherit_start_token(config, world)
-        corpus, validations = _open_data(config, world)
-        config = _with_steps(config, corpus)
+        corpus, validations = open_data(config, world)
+        config = with_steps(config, corpus)
         _describe_length(config)
         run_id = _lock(config, world, stack)
         start = find_start(config, world, corpus)
@@ -76,7 +80,7 @@ def open_run(config: Config) -> Iterator[Run]:
                 (folder / "config.toml").write_text(to_toml(config), encoding="utf-8")
                 note_start(folder, config, start.progress, corpus)
         try:
-            held_out, masked = validations.pop("", None), _with_chat_masked(config, corpus)
+            held_out, masked = validations.pop("", None), with_chat_masked(config, corpus)
             yield Run(world, folder, corpus, held_out, start, saver, masked, validations)
         except torch.OutOfMemoryError as error:
             facts = ". ".join(str(error).split(". ")[:3])
@@ -130,60 +134,6 @@ def _lock(config: Config, world: World, stack: ExitStack) -> str:
             if elsewhere and config.checkpoint.enable and not world.fake:
                 stack.enter_context(lock_folder(checkpoints, "checkpoint.folder"))
     return world.gather(run_id)[0]
-
-
-def _open_data(config: Config, world: World) -> tuple[Corpus, dict[str, HeldOut]]:
-    # Rank 0 goes first, so that the others find its text tokenized even where flock does nothing.
-    for its_turn in (world.rank == 0, world.rank > 0):
-        with world.sync_errors():
-            if its_turn:
-                corpus, validations = _open_own_data(config)
-    fingerprints = world.gather(corpus.fingerprint)
-    for rank, fingerprint in enumerate(fingerprints):
-        if fingerprint != fingerprints[0]:
-            raise UserError(
-                f"Rank {rank} has other training data than rank 0. Give every node the same files "
-                "at training.dataset_path and the same tokenizer (or, for builtin, one Python)."
-            )
-    return corpus, validations
-
-
-def _open_own_data(config: Config) -> tuple[Corpus, dict[str, HeldOut]]:
-    """Open the corpus, and each validation set by its name. A single one has none."""
-    corpus = open_corpus(config.model, config.training, config.data, seed=config.debug.seed)
-    settings = config.validation
-    paths: dict = by_name(settings.datasets) or {"": settings.dataset_path}
-    return corpus, {
-        name: open_validation(
-            corpus,
-            config.model,
-            config.data,
-            path,
-            seq_len=config.validation_seq_len,
-            max_samples=config.validation_samples,
-            masked=config.training.document_mask,
-            key="validation.datasets" if name else "validation.dataset_path",
-        )
-        for name, path in paths.items()
-        if settings.enable
-    }
-
-
-def _with_steps(config: Config, corpus: Corpus) -> Config:
-    """Turn training.epochs into the fewest steps that cover them."""
-    training = config.training
-    if training.epochs is None:
-        return config
-    samples = training.epochs * sum(split.samples(training.seq_len) for split in corpus.training)
-    steps = max(1, math.ceil(round(samples / training.global_batch_size, 6)))
-    return replace(config, training=replace(training, steps=steps, epochs=None))
-
-
-def _with_chat_masked(config: Config, corpus: Corpus) -> Config:
-    """Have the model built for a mask if there are conversations, which always have one."""
-    if config.training.document_mask or not corpus.has_chat:
-        return config
-    return fp8_rules.resolve(replace(config, training=replace(config.training, document_mask=True)))
 
 
 def _introduce(config: Config, world: World) -> None:

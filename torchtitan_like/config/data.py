@@ -1,0 +1,67 @@
+"""The [data] section of the schema."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torchtitan_like.config.keys import key
+from torchtitan_like.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    """How data is read. Which data to train on is training.dataset_path."""
+
+    text_field: str | None = key(
+        None, "Field or column with the text, in JSON, CSV and Parquet. Default: text."
+    )
+    special_tokens: bool = key(
+        False, "Read text that spells a special token as that token. Never inside a chat message."
+    )
+    start_token: bool | None = key(
+        None,
+        "Put the tokenizer's start token before each text. Default: yes, except for a Hugging Face "
+        "model whose tokenizer does not.",
+    )
+    eos_id: int | None = key(
+        None, "The id that ends a document in .npy files. Default: the tokenizer's.", at_least=0
+    )
+    prefer_chat: bool = key(False, "Read a record that has both text and a conversation as chat.")
+    chat_template: str | None = key(None, "A Jinja file, in place of the tokenizer's template.")
+    train_on: Literal["assistant", "last", "all"] = key(
+        "assistant",
+        "The tokens of a conversation that count: each assistant turn's content and end-of-turn "
+        "token, those of the last such turn, or all.",
+    )
+    overlong: Literal["cut", "drop"] = key(
+        "cut", "What becomes of a conversation that is longer than a sample."
+    )
+    mixture: tuple[str, ...] = key(
+        (), "Several datasets to draw from, in place of training.dataset_path and named as there."
+    )
+    mixture_weights: tuple[float, ...] = key(
+        (), "Each dataset's share of the samples, in any unit. Default: equal shares."
+    )
+    holdout_fraction: float = key(
+        0.01,
+        "Share of the data, from its end, that is kept for validation and never trained on.",
+        at_least=0,
+        below=1,
+    )
+    cache_folder: str | None = key(
+        None, "Where tokenized text is kept. Default: torchtitan_like in the user's cache folder."
+    )
+
+    def __post_init__(self) -> None:
+        weights = self.mixture_weights
+        if weights and len(weights) != len(self.mixture):
+            raise UserError(
+                f"data.mixture_weights has {len(weights)} weights, but data.mixture has "
+                f"{len(self.mixture)} datasets. Give one for each."
+            )
+        if any(weight <= 0 for weight in weights):
+            raise UserError(
+                f"data.mixture_weights has {min(weights)}, but each must be above 0. To leave a "
+                "dataset out, remove it from data.mixture."
+            )
+        if "" in self.mixture:
+            raise UserError("data.mixture has an empty path. Remove it.")

@@ -1,0 +1,85 @@
+"""Opens a run's data on all ranks, and settles the keys that depend on it."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+from torchtitan_like.checkpoint.folder import locate
+from torchtitan_like.checkpoint.stored import Stored
+from torchtitan_like.cluster.world import World
+from torchtitan_like.config import Config, fp8_rules
+from torchtitan_like.data import Corpus, HeldOut, open_corpus, open_validation
+from torchtitan_like.data.corpus import by_name
+from torchtitan_like.errors import UserError
+from torchtitan_like.log import log
+
+
+def inherit_start_token(config: Config, world: World) -> Config:
+    """Have a run go on with start tokens if it has them from a release that always added them."""
+    if config.data.start_token is not None or config.model.flavor != "hf" or world.fake:
+        return config
+    inherited = False
+    with suppress(UserError):  # `find_start` reports a damaged checkpoint
+        if world.rank == 0 and (latest := locate(config.checkpoint_folder)):
+            stored = Stored(latest)
+            inherited = stored.settings.get("data.start_token", stored.places is None)
+            tokenizer = next(stored.tokenizers(), None)
+            inherited &= bool(tokenizer and tokenizer.start_ids() and not tokenizer.adds_start)
+    if not world.gather(inherited)[0]:
+        return config
+    log.warning("Texts keep the start token that this run began with, which its tokenizer omits.")
+    return replace(config, data=replace(config.data, start_token=True))
+
+
+def open_data(config: Config, world: World) -> tuple[Corpus, dict[str, HeldOut]]:
+    # Rank 0 goes first, so that the others find its text tokenized even where flock does nothing.
+    for its_turn in (world.rank == 0, world.rank > 0):
+        with world.sync_errors():
+            if its_turn:
+                corpus, validations = _open_own_data(config)
+    fingerprints = world.gather(corpus.fingerprint)
+    for rank, fingerprint in enumerate(fingerprints):
+        if fingerprint != fingerprints[0]:
+            raise UserError(
+                f"Rank {rank} has other training data than rank 0. Give every node the same files "
+                "at training.dataset_path and the same tokenizer (or, for builtin, one Python)."
+            )
+    return corpus, validations
+
+
+def _open_own_data(config: Config) -> tuple[Corpus, dict[str, HeldOut]]:
+    """Open the corpus, and each validation set by its name. A single one has none."""
+    corpus = open_corpus(config.model, config.training, config.data, seed=config.debug.seed)
+    settings = config.validation
+    paths: dict = by_name(settings.datasets) or {"": settings.dataset_path}
+    return corpus, {
+        name: open_validation(
+            corpus,
+            config.model,
+            config.data,
+            path,
+            seq_len=config.validation_seq_len,
+            max_samples=config.validation_samples,
+            masked=config.training.document_mask,
+            key="validation.datasets" if name else "validation.dataset_path",
+        )
+        for name, path in paths.items()
+        if settings.enable
+    }
+
+
+def with_steps(config: Config, corpus: Corpus) -> Config:
+    """Turn training.epochs into the fewest steps that cover them."""
+    training = config.training
+    if training.epochs is None:
+        return config
+    samples = training.epochs * sum(split.samples(training.seq_len) for split in corpus.training)
+    steps = max(1, math.ceil(round(samples / training.global_batch_size, 6)))
+    return replace(config, training=replace(training, steps=steps, epochs=None))
+
+
+def with_chat_masked(config: Config, corpus: Corpus) -> Config:
+    """Have the model built for a mask if there are conversations, which always have one."""
+    if config.training.document_mask or not corpus.has_chat:
+        return config
+    return fp8_rules.resolve(replace(config, training=replace(config.training, document_mask=True)))
