@@ -3,8 +3,9 @@
 #
 #   scripts/test.sh              lint, types and all tests
 #   scripts/test.sh quick        the tests that take under a minute together
-#   scripts/test.sh parity [--section.key=value ...]
-#                                every layout against one process, with these settings in each
+#   scripts/test.sh parity [--ranks N] [--section.key=value ...]
+#                                every layout of at most N ranks against one process, with these
+#                                settings in each
 #   scripts/test.sh ARGS...      pytest ARGS..., such as tests/gpu
 set -euo pipefail
 ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
@@ -15,7 +16,15 @@ cd "$ROOT"
 if [[ "${1:-}" == quick ]]; then
     exec "$PYTHON" -m pytest -q -n 2 --dist loadfile -m "not slow" --ignore tests/gpu "${@:2}"
 elif [[ "${1:-}" == parity ]]; then
-    PARITY_FLAGS="$(printf '%s\n' "${@:2}")" exec "$PYTHON" -m pytest -q --tb=short \
+    shift
+    if [[ "${1:-}" == --ranks || "${1:-}" == --ranks=* ]]; then
+        [[ "$1" == *=* ]] || { shift; set -- "--ranks=${1:-}" "${@:2}"; }
+        export PARITY_RANKS="${1#*=}"
+        shift
+        [[ "$PARITY_RANKS" =~ ^[1-9][0-9]*$ ]] ||
+            { echo "error: --ranks takes a number from 1 up, such as 2." >&2; exit 2; }
+    fi
+    PARITY_FLAGS="$(printf '%s\n' "$@")" exec "$PYTHON" -m pytest -q --tb=short \
         --maxfail=5 tests/distributed/test_layouts.py::test_matches_one_process
 elif [[ $# -gt 0 ]]; then
     exec "$PYTHON" -m pytest "$@"

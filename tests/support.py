@@ -193,23 +193,30 @@ def assert_same_training(outcome, reference, tolerance=1e-5):
 
     Adam hides a gradient of the wrong scale from the loss and the weights, but not from the last.
     """
-    assert_ran(outcome)
+    assert not any(outcome.errors), next(filter(None, outcome.errors))
     assert_ran(reference)
-    assert [line["step"] for line in outcome.metrics] == [
-        line["step"] for line in reference.metrics
-    ]
+    steps = [[line["step"] for line in each.metrics] for each in (outcome, reference)]
+    assert steps[0] == steps[1]
+    assert outcome.tensors["master"].keys() == reference.tensors["master"].keys()
+    found = [f"unequal replicas of {name}" for name in outcome.tensors.get("unequal replicas", ())]
+    found = found[:4]
     for ours, theirs in zip(outcome.metrics, reference.metrics, strict=True):
         gaps = {key: ours.get(key, 0) - theirs.get(key, 0) for key in ("loss", "val_loss")}
         gaps["grad_norm"] = ours["grad_norm"] / theirs["grad_norm"] - 1
-        for key, gap in gaps.items():
-            assert abs(gap) <= tolerance, f"{key} of step {ours['step']} differs by {gap:.1e}"
-    assert outcome.tensors["master"].keys() == reference.tensors["master"].keys()
+        found += [
+            f"{key} of step {ours['step']} differs by {gap:.1e}"
+            for key, gap in gaps.items()
+            if not abs(gap) <= tolerance
+        ]
     for kind, tensors in reference.tensors.items():
+        gaps = {}
         for name, theirs in tensors.items():
             ours = outcome.tensors[kind][name]
             if kind == "master":
-                gap = (ours - theirs).abs().max().item()
-                assert gap <= tolerance, f"{name} differs by up to {gap:.1e}"
+                gaps[name] = (ours - theirs).abs().max().item()
             elif not ours.equal(theirs):  # state that a fork leaves at zero has no relative error
-                gap = relative_error(ours, theirs)
-                assert gap <= 2 * tolerance, f"{kind} of {name} differs by {gap:.1e} of its size"
+                gaps[name] = relative_error(ours, theirs)
+        limit, unit = (tolerance, "") if kind == "master" else (2 * tolerance, " of its size")
+        worst = sorted((name for name in gaps if not gaps[name] <= limit), key=lambda x: -gaps[x])
+        found += [f"{kind} of {name} differs by {gaps[name]:.1e}{unit}" for name in worst[:4]]
+    assert not found, "\n".join([f"Beyond {tolerance:g}, the worst of each kind first:", *found])

@@ -18,10 +18,16 @@ from tests.support import (
     run_python,
     small_job,
 )
+from tests.theirs import batch_of, their_loss
 
 pytestmark = pytest.mark.slow
 
-CHANGES = ["--model.qk_norm", "--training.z_loss=1e-2", "--optimizer.name=Muon"]
+CHANGES = [
+    "--model.gate_rank=16",
+    "--model.residual_scale=0.3",
+    "--training.z_loss=1e-2",
+    "--optimizer.ademamix",
+]
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +58,24 @@ def test_each_change_takes_effect_and_a_layout_still_matches(fork, tmp_path, mon
     all_but = {x: case(x, [change for change in CHANGES if change != x]) for x in CHANGES}
     one = launch(1, all_but | {"all": case("all", CHANGES)}, tmp_path / "one")
     split = case("split", CHANGES, tp=2, batch=2, optimizer__offload="cpu")
-    assert_same_training(launch(4, {"split": split}, tmp_path / "four")["split"], one["all"])
+    plain = case("plain", CHANGES, tp=2, batch=4, sp=False)
+    for outcome in launch(4, {"split": split, "plain": plain}, tmp_path / "four").values():
+        assert_same_training(outcome, one["all"])
     for name in CHANGES:
-        assert abs(one[name].metrics[-1]["loss"] - one["all"].metrics[-1]["loss"]) > 1e-4, name
+        assert abs(one[name].metrics[-1]["loss"] - one["all"].metrics[-1]["loss"]) > 1e-5, name
+
+
+def test_the_extended_export_has_the_forks_loss_in_transformers(fork, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    job = small_job(tmp_path, keys(checkpoint__enable=True, optimizer__lr=0, training__steps=1))
+    done = python(fork, "train.py", *flags(job), "--model.residual_scale=9")
+    assert done.returncode == 0, done.stderr
+    done = python(fork, "scripts/export_hf.py", tmp_path / "run", tmp_path / "exported")
+    assert done.returncode == 0, done.stderr
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exported")
+    assert type(theirs).__name__ == "GraniteForCausalLM"
+    loss = their_loss(theirs, batch_of(job)).item()
+    assert read_metrics(tmp_path / "run")[0]["loss"] == pytest.approx(loss, abs=1e-5)
 
 
 def test_the_fork_resumes_and_samples_but_is_not_exported_as_a_llama(fork, tmp_path):
@@ -69,16 +90,16 @@ def test_the_fork_resumes_and_samples_but_is_not_exported_as_a_llama(fork, tmp_p
     done = python(fork, "scripts/generate.py", tmp_path / "run", "--prompt=1 2", "--max-tokens=3")
     assert done.stdout.startswith("1 2"), done.stderr
     done = python(fork, "scripts/export_hf.py", tmp_path / "run", tmp_path / "exported")
-    assert "layers.0 differs in attention.k_norm.weight" in done.stderr
+    assert "layers.0 differs in its result" in done.stderr
     assert not (tmp_path / "exported").exists()
     done = python(fork, "train.py", *flags(job), "--training.steps=4")
     assert "absent here" in done.stderr
-    assert "model.qk_norm is False here and True there" in done.stderr
+    assert "model.gate_rank is not a key here and 16 there" in done.stderr
 
 
 def test_a_forks_key_comes_back_unset_and_is_not_ignored_by_other_code(fork, tmp_path):
     own = shutil.copytree(fork, tmp_path / "own")
-    schema, field = own / "torchtitan_like/config/schema.py", "    qk_norm: bool"
+    schema, field = own / "torchtitan_like/config/schema.py", "    gate_rank: int"
     cap = '    cap: float | None = key(2.0, "A cap.")\n'
     schema.write_text(schema.read_text().replace(field, cap + field))
     job = flags(small_job(tmp_path, keys(checkpoint__enable=True)))
@@ -87,4 +108,4 @@ def test_a_forks_key_comes_back_unset_and_is_not_ignored_by_other_code(fork, tmp
         assert done.returncode == 0, done.stderr
     assert "trained otherwise" not in done.stderr
     done = run_python("scripts/export_hf.py", tmp_path / "run", tmp_path / "exported")
-    assert re.search(r"model\.(cap|qk_norm) .* not a known key", done.stderr)
+    assert re.search(r"model\.(cap|gate_rank|residual_scale) .* not a known key", done.stderr)

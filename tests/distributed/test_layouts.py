@@ -176,6 +176,9 @@ LAYOUTS = {
     },
 }
 
+MOST_RANKS = int(os.environ.get("PARITY_RANKS", max(LAYOUTS)))
+LAYOUTS = {ranks: layouts for ranks, layouts in LAYOUTS.items() if ranks <= MOST_RANKS}
+
 
 def depth(layout):
     """Only a pipeline needs more than two layers."""

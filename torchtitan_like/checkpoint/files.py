@@ -80,14 +80,14 @@ def reading(path: Path) -> Iterator[None]:
     """Report a missing file as damage. Other errors may pass, so they discard no checkpoint."""
     try:
         yield
-    except (FileNotFoundError, NotADirectoryError):
+    except (FileNotFoundError, NotADirectoryError, UserError) as error:
         steps = [each for each in path.parents if each.name.startswith("step-")]
         if steps and not steps[0].exists():
             raise UserError(
                 f"{steps[0]} was removed while it was being read, most likely by its run, which "
                 "keeps only checkpoint.keep_latest_k. Try again, or copy a checkpoint first."
             ) from None
-        raise Damaged(path, "is missing") from None
+        raise error if isinstance(error, UserError) else Damaged(path, "is missing") from None
     except OSError as error:
         raise UserError(
             f"{path} cannot be read: {error.strerror or error}. Check the disk and the "

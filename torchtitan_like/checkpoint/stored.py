@@ -108,8 +108,8 @@ class Stored:
     @cached_property
     def settings(self) -> dict[str, Any]:
         """Read the saved config under dotted names, unchecked: another version has other keys."""
-        path = self.folder / CONFIG
-        return dotted(read_toml(path), str(path))
+        with reading(path := self.folder / CONFIG):
+            return dotted(read_toml(path), str(path))
 
     @property
     def shape(self) -> dict[str, Any]:
@@ -166,7 +166,9 @@ class Stored:
     def tokenizers(self) -> Iterator[Tokenizer]:
         """Yield the run's tokenizer, unless it trained on bare token files."""
         if any(name.startswith(f"{TOKENIZER}/") for name in self.manifest.files):
-            yield load_tokenizer(self.folder / TOKENIZER)
+            with reading(self.folder / TOKENIZER):
+                tokenizer = load_tokenizer(self.folder / TOKENIZER)
+            yield tokenizer
 
 
 def _read_manifest(path: Path) -> Manifest:

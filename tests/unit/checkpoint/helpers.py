@@ -136,3 +136,15 @@ def counting_extras():
     ):
         yield (notes := {"said": said})
     notes |= {name: values.tolist() for name, values in extras.items()}
+
+
+@contextmanager
+def first_tokens():
+    seen, forward_backward = [], Step.forward_backward
+
+    def watched(self, batch):
+        seen.extend(batch.tokens[:, 0].tolist())
+        return forward_backward(self, batch)
+
+    with patch.object(Step, "forward_backward", watched):
+        yield seen

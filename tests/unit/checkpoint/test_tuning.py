@@ -4,7 +4,6 @@ import io
 import json
 import math
 import shutil
-from contextlib import contextmanager
 from unittest.mock import patch
 
 import numpy as np
@@ -15,13 +14,12 @@ import torch.nn.functional as F
 from tests.chats import conversations, write_records, write_tokenizer
 from tests.support import flags, keys, read_metrics, torchrun
 from tests.theirs import batch_of, importing, their_loss, their_model
-from tests.unit.checkpoint.helpers import checkpoints, masters, run
+from tests.unit.checkpoint.helpers import checkpoints, first_tokens, masters, run
 from tests.unit.data.helpers import prose, write_jsonl
 from torchtitan_like import estimate
 from torchtitan_like.checkpoint import save
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
-from torchtitan_like.runtime.step import Step
 from torchtitan_like.tools import evaluate, export_hf, generate, show_samples
 
 
@@ -208,18 +206,6 @@ def test_smollm2_instruct_has_the_loss_of_transformers_on_chat(job, tmp_path):
     assert their_loss(model, batch_of(job)).item() == pytest.approx(total / count, abs=1e-4)
     recorded = load_config([f"--job.config_file={job['job.dump_folder']}/config.toml"])
     assert len(recorded.checkpoint.initial_load_path.removeprefix(f"{name}@")) == 40
-
-
-@contextmanager
-def first_tokens():
-    seen, forward_backward = [], Step.forward_backward
-
-    def watched(self, batch):
-        seen.extend(batch.tokens[:, 0].tolist())
-        return forward_backward(self, batch)
-
-    with patch.object(Step, "forward_backward", watched):
-        yield seen
 
 
 @pytest.mark.parametrize("older_checkpoint", [False, True])
