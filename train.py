@@ -31,6 +31,7 @@ from torchtitan_like.model.loss import make_loss
 from torchtitan_like.optim import Optimizer, Weight, learning_rate, make_weights
 from torchtitan_like.parallel.compile import apply_compile
 from torchtitan_like.parallel.context import apply_context_parallel
+from torchtitan_like.parallel.expert import apply_expert_parallel
 from torchtitan_like.parallel.fsdp import apply_fsdp
 from torchtitan_like.parallel.pipeline import cut_to_stage
 from torchtitan_like.parallel.recompute import apply_recompute
@@ -72,6 +73,7 @@ def build(config: Config, world: World | None = None) -> Trainer:
     fp8.arrange_weights(models, config)
     casts = fp8.parameter_casts(models, config, world)
     optimizer = Optimizer(weights, models, casts, config, world)
+    optimizer.after_step += [step.balance.update_bias] if step.balance else []
     step.prepare, scales = fp8.delayed_scales(models, config)
     return Trainer(models, weights, step, optimizer, scales, fp8.state_tag(config))
 
@@ -80,6 +82,7 @@ def compose(config: Config, world: World) -> Step:
     """Apply each technique to this rank's stages, which stay on the meta device."""
     layout, dtype = config.parallelism, compute_dtype(config.training, world.device)
     plan = plan_stages(config.model, layout, config.training.seq_len)
+    experts = world.expert_mesh(layout.expert_parallel_degree) if config.model.n_experts else None
     parts = {}
     for stage in plan:
         if stage.rank != world.pp.get_local_rank():
@@ -91,9 +94,10 @@ def compose(config: Config, world: World) -> Step:
         fp8.apply_varlen_kernel(model, config, world)
         apply_tensor_parallel(model, world.tp, layout)
         apply_context_parallel(model, world.cp)
+        apply_expert_parallel(model, experts)
         apply_recompute(model, config.activation_checkpoint, world.tp.size() * world.cp.size() > 1)
         apply_compile(model, world, config.compile, layout)
-        apply_fsdp(model, world.fsdp, layout, config.training, dtype)
+        apply_fsdp(model, world.fsdp, layout, config.training, dtype, experts)
         parts[stage] = model
     return make_step(parts, plan, config, world, dtype)
 
@@ -159,11 +163,13 @@ def _train_on(
 ) -> tuple[dict[str, float], bool]:
     """Take a step. Return its report, and whether any rank has news for the saver."""
     training, optimizer = config.training, trainer.optimizer
-    values = torch.stack([trainer.step.forward_backward(batch), optimizer.grad_norm()])
+    values = {"loss": trainer.step.forward_backward(batch), "grad_norm": optimizer.grad_norm()}
+    values |= trainer.step.outputs
     # The step's one wait for the device. All of these are the same on every rank.
-    loss, norm, news, *flags = torch.cat([values, trainer.step.summed_flags]).tolist()
+    numbers = torch.cat([torch.stack([*values.values()]), trainer.step.summed_flags]).tolist()
+    (loss, norm), (news, *flags) = numbers[:2], numbers[len(values) :]
     lr = learning_rate(step, config.optimizer.lr, config.lr_scheduler, training.steps)
-    report = {"loss": loss, "grad_norm": norm, "lr": lr}
+    report = dict(zip(values, numbers, strict=False)) | {"lr": lr}
     metrics.add(step, loss, norm, flags)
     if config.metrics.layer_norms and (metrics.is_due(step) or not _is_finite(report)):
         report |= optimizer.layer_norms()

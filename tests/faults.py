@@ -24,7 +24,7 @@ from torchtitan_like.data import IGNORE
 from torchtitan_like.log import log
 from torchtitan_like.optim import initialize, offload
 from torchtitan_like.parallel import compile as compiling
-from torchtitan_like.runtime import run
+from torchtitan_like.runtime import datasets
 from torchtitan_like.runtime.step import Step
 
 
@@ -281,14 +281,14 @@ def device_syncs():
 
 @contextmanager
 def _rank_1_reads(path_for):
-    open_corpus = run.open_corpus
+    open_corpus = datasets.open_corpus
 
     def redirected(model, training, *args, **kwargs):
         if dist.get_rank() == 1:
             training = replace(training, dataset_path=str(path_for(Path(training.dataset_path))))
         return open_corpus(model, training, *args, **kwargs)
 
-    with patch.object(run, "open_corpus", redirected):
+    with patch.object(datasets, "open_corpus", redirected):
         yield
 
 

@@ -1,6 +1,7 @@
 """Hugging Face's names for the weights, and reading them from its files.
 
-Both sides pair RoPE's values in the same way, so only the names differ.
+Both sides pair RoPE's values in the same way, so only the names differ, and that each expert has
+tensors of its own there.
 """
 
 import json
@@ -8,14 +9,15 @@ import pickle
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from torchtitan_like.checkpoint.state import Shard, row_blocks
+from torchtitan_like.checkpoint.state import row_blocks
 from torchtitan_like.config.hub import small_files
 from torchtitan_like.config.hugging_face import read_shape
 from torchtitan_like.config.schema import Model
@@ -27,15 +29,30 @@ from torchtitan_like.log import heartbeat, log
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _PICKLED = "pytorch_model.bin"
+_MIXTRAL = {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 def their_names(n_layers: int) -> dict[str, str]:
-    """Map our name of each weight to theirs."""
+    """Map our name of each weight of a dense model to theirs."""
     return {spec.name: spec.hf_name for spec in ENDS} | {
         f"layers.{layer}.{spec.name}": f"model.layers.{layer}.{spec.hf_name}"
         for layer in range(n_layers)
         for spec in (*BLOCK, *OPTIONAL)
     }
+
+
+def their_parts(model: Model, model_type: str = "") -> dict[str, list[str]]:
+    """Map our name of each of the model's weights to their tensors, whose rows it stacks."""
+    parts = {spec.name: [spec.hf_name] for spec in ENDS}
+    for layer in range(model.n_layers):
+        for spec in block_weights(model, model.is_sparse(layer)):
+            name = f"model.layers.{layer}.{spec.hf_name}"
+            for qwens, mixtrals in _MIXTRAL.items() if model_type == "mixtral" else ():
+                name = name.replace(qwens, mixtrals)
+            count = model.n_experts if spec.kind == "expert" else 1
+            if spec.hf_module:
+                parts[f"layers.{layer}.{spec.name}"] = [name.format(n) for n in range(count)]
+    return parts
 
 
 class HuggingFaceFolder:
@@ -75,47 +92,81 @@ def _weight_files(folder: Path) -> list[Path]:
     raise UserError(f"{folder} has no {WEIGHTS}, {INDEX} or {_PICKLED}. Download them.")
 
 
+class _Place(NamedTuple):
+    """Where one of their matrices is: a whole tensor, or some rows of one expert in a fused one."""
+
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    expert: tuple[int, ...] = ()
+    top: int = 0
+
+
+def _places_in(path: Path) -> Iterator[tuple[str, _Place, torch.dtype]]:
+    """List a file's matrices. `transformers` 5 can also save a layer's experts as two tensors."""
+    with _opened(path) as tensors:
+        for name, stored in tensors.items():
+            shape = tuple(stored.shape if isinstance(stored, Tensor) else stored.get_shape())
+            dtype, (stem, _, last) = stored[:0].dtype, name.rpartition(".")
+            if not stem.endswith(".experts") or len(shape) != 3:
+                yield name, _Place(path, name, shape), dtype
+                continue
+            kinds = last.split("_")[:-1]  # gate and up, or down
+            rows = shape[1] // max(len(kinds), 1)
+            for expert, (half, kind) in product(range(shape[0]), enumerate(kinds)):
+                place = _Place(path, name, (rows, shape[2]), (expert,), half * rows)
+                yield f"{stem}.{expert}.{kind}_proj.weight", place, dtype
+
+
 class _Reader:
     def __init__(self, files: list[Path], model: Model) -> None:
-        rows = {spec.name for spec in (*block_weights(model), *ENDS)}
-        our_names = {
-            spelled: ours
-            for ours, theirs in their_names(model.n_layers).items()
+        parts = their_parts(model)
+        ours = {
+            spelled: (name, number)
+            for model_type in ("", "mixtral")
+            for name, names in their_parts(model, model_type).items()
+            for number, theirs in enumerate(names)
             for spelled in (theirs, theirs.removeprefix("model."))  # saved without its output layer
-            if ours in rows or ours.split(".", 2)[-1] in rows
         }
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._places: dict[str, tuple[Path, str]] = {}
+        self._places: dict[str, dict[int, _Place]] = {}
         unused = []
-        for path in files:
-            with _opened(path) as tensors:
-                for theirs, stored in tensors.items():
-                    if (name := our_names.get(theirs)) is None:
-                        unused += [theirs] * (not theirs.endswith(".inv_freq"))  # RoPE's
-                        continue
-                    if (dtype := stored[:0].dtype).itemsize < 2 or not dtype.is_floating_point:
-                        raise UserError(
-                            f"{path} holds {theirs} as {dtype}. Give a model that is not quantized."
-                        )
-                    is_whole = isinstance(stored, Tensor)
-                    self.shapes[name] = tuple(stored.shape if is_whole else stored.get_shape())
-                    self._places[name] = (path, theirs)
+        for theirs, place, dtype in chain.from_iterable(map(_places_in, files)):
+            if theirs not in ours:
+                unused += [theirs] * (not theirs.endswith(".inv_freq"))  # RoPE's
+            elif dtype.itemsize < 2 or not dtype.is_floating_point:
+                raise UserError(
+                    f"{place.path} holds {theirs} as {dtype}. Give a model that is not quantized."
+                )
+            else:
+                self._places.setdefault(ours[theirs][0], {})[ours[theirs][1]] = place
         if unused:
             log.warning(
                 f"{len(unused)} weight(s) in {files[0].parent} are no part of the model that its "
                 f"config.json describes, and are left out. The first is {min(unused)}."
             )
-        if model.tie_embeddings and OUTPUT.name in self.shapes:  # either may be the stored one
-            self.shapes.setdefault(EMBEDDING.name, self.shapes[OUTPUT.name])
+        if model.tie_embeddings and OUTPUT.name in self._places:  # either may be the stored one
             self._places.setdefault(EMBEDDING.name, self._places[OUTPUT.name])
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for name, places in self._places.items():
+            (rows, *columns), *others = {place.shape for place in places.values()}
+            if not others and len(places) == len(parts[name]):
+                self.shapes[name] = (rows * len(places), *columns)
 
     def read(self, name: str, region: tuple[range, ...], out: Tensor) -> None:
-        path, theirs = self._places[name]
-        for piece in Shard("weights", name, self.shapes[name], region, out).pieces():
-            with _opened(path, theirs) as tensors:  # mapped anew, so that its pages do not pile up
-                box = tuple(slice(each.start, each.stop) for each in piece.region)
-                piece.values.copy_(tensors[theirs][box])
-            heartbeat.tick()
+        (rows, *columns), places = region, self._places[name]
+        height = places[0].shape[0]
+        for number in range(rows.start // height, -(-rows.stop // height)):
+            place, first = places[number], number * height
+            own = range(max(rows.start, first), min(rows.stop, first + height))
+            for block in row_blocks((own, *columns)):
+                top, stop = block[0].start, block[0].stop
+                box = [slice(top - first + place.top, stop - first + place.top)]
+                box += [slice(each.start, each.stop) for each in columns]
+                # Mapped anew each time, so that its pages do not pile up.
+                with _opened(place.path, place.name) as tensors:
+                    values = tensors[place.name][(*place.expert, *box)]
+                    out[top - rows.start : stop - rows.start].copy_(values)
+                heartbeat.tick()
 
     def equal(self, name: str, other: str) -> bool:
         shape = self.shapes[name]

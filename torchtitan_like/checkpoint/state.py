@@ -27,6 +27,8 @@ class State(Protocol):
     """The part of train.py's Trainer that is saved."""
 
     @property
+    def parts(self) -> list[Llama]: ...
+    @property
     def weights(self) -> list[Weight]: ...
     @property
     def optimizer(self) -> Optimizer: ...
@@ -64,7 +66,10 @@ def row_blocks(region: tuple[range, ...]) -> Iterator[tuple[range, ...]]:
 
 def weight_shards(state: State) -> list[Shard]:
     state.optimizer.wait()
-    return [Shard("weights", w.name, w.shape, w.region, w.master) for w in state.weights]
+    buffers = (each for part in state.parts for each in part.named_buffers())
+    return [Shard("weights", w.name, w.shape, w.region, w.master) for w in state.weights] + [
+        Shard("weights", name, tuple(x.shape), tuple(map(range, x.shape)), x) for name, x in buffers
+    ]
 
 
 def optimizer_shards(state: State) -> list[Shard]:
@@ -90,5 +95,6 @@ def rule_names(config: Config) -> dict[str, str]:
 
 
 def parameter_shapes(model: Model) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of what is saved as weights: the parameters, and a router's bias."""
     with torch.device("meta"):
-        return {name: tuple(each.shape) for name, each in Llama(model).named_parameters()}
+        return {name: tuple(each.shape) for name, each in Llama(model).state_dict().items()}

@@ -49,10 +49,28 @@ class World:
     fake: bool  # one rank of many, with no communication
     exchange: Exchange | None = None  # None when there is nobody to talk to
     watchdog: Watchdog | None = None
+    _expert_meshes: dict[int, DeviceMesh] = field(default_factory=dict, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.exchange is None and self.size > 1 and not self.fake:
             object.__setattr__(self, "exchange", _new_exchange(Comm.init_timeout_seconds))
+
+    def expert_mesh(self, degree: int) -> DeviceMesh | None:
+        """Lay a stage's ranks out as (dp_replicate, fsdp, ep). All ranks call this together.
+
+        It is None where experts can be sharded like any other weight.
+        """
+        if degree * self.tp.size() > 1 and degree not in self._expert_meshes:
+            shape = (self.pp.size(), self.fsdp.size(0), self.fsdp.size(1) * self.tp.size())
+            names = ("pp", "dp_replicate", "fsdp", "ep")
+            mesh = init_device_mesh(
+                self.device.type, (*shape[:2], shape[2] // degree, degree), mesh_dim_names=names
+            )
+            self._expert_meshes[degree] = mesh[names[1:]]
+            if self.exchange:
+                self._set_group_timeouts(self.exchange.timeout or _WATCHED_SECONDS)
+                self._warm_groups()
+        return self._expert_meshes.get(degree)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Add a device tensor up over all ranks, in place."""
@@ -94,11 +112,18 @@ class World:
             self._set_group_timeouts(seconds)
 
     def _groups(self) -> list[dist.ProcessGroup]:
-        axes = (self.pp, self.fsdp, self.cp, self.tp, self.stage)
+        axes = (self.pp, self.fsdp, self.cp, self.tp, self.stage, *self._expert_meshes.values())
         groups = (dist.group.WORLD, *(group for axis in axes for group in axis.get_all_groups()))
         return [group for group in dict.fromkeys(groups) if group and group.size() > 1]
 
-    def _set_group_timeouts(self, seconds: int) -> None:
+    def _warm_groups(self) -> None:
+        # NCCL makes a group's communicator at its first use, and needs all of its ranks for that. A
+        # pipeline's first send has only two of them.
+        for group in self._groups():
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+            heartbeat.tick()
+
+    def _set_group_timeouts(self, seconds: float) -> None:
         for group in self._groups():
             _set_timeout(timedelta(seconds=seconds), group)
 
@@ -174,11 +199,8 @@ def join_world(layout: Parallelism, comm: Comm) -> World:
         fake=fake,
     )
     world.set_timeout(comm.init_timeout_seconds)
-    # NCCL makes a group's communicator at its first use, and needs all of its ranks for that. A
-    # pipeline's first send has only two of them.
-    for group in world._groups() if world.exchange else ():
-        dist.all_reduce(torch.zeros(1, device=device), group=group)
-        heartbeat.tick()
+    if world.exchange:
+        world._warm_groups()
     return world
 
 

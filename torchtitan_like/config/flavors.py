@@ -23,6 +23,8 @@ _LLAMA3_2 = _LLAMA3_1 | {"tie_embeddings": True, "rope_scaling_factor": 32.0}
 _QWEN3 = _LLAMA2 | {"vocab_size": 151936, "norm_eps": 1e-6, "rope_theta": 1e6, "qk_norm": True}
 _QWEN3 |= {"n_kv_heads": 8, "head_dim": 128, "rope_original_seq_len": 32768}
 _QWEN3_TIED = _QWEN3 | {"n_heads": 16, "tie_embeddings": True}
+_QWEN3_MOE = _QWEN3 | {"n_kv_heads": 4, "n_experts": 128, "experts_per_token": 8}
+_QWEN3_MOE |= {"expert_ffn_dim": 768}
 
 FLAVORS: dict[str, dict[str, dict[str, Any]]] = {
     "llama2": {
@@ -48,6 +50,11 @@ FLAVORS: dict[str, dict[str, dict[str, Any]]] = {
         "8B": dict(_QWEN3, dim=4096, n_layers=36, n_heads=32, ffn_dim=12288),
         "14B": dict(_QWEN3, dim=5120, n_layers=40, n_heads=40, ffn_dim=17408),
         "32B": dict(_QWEN3, dim=5120, n_layers=64, n_heads=64, ffn_dim=25600),
+        "debugmodel_moe": dict(_QWEN3_MOE, dim=256, n_layers=8, n_heads=16, ffn_dim=3072)
+        | dict(n_kv_heads=8, vocab_size=2048, n_experts=64),
+        "30B-A3B": dict(_QWEN3_MOE, dim=2048, n_layers=48, n_heads=32, ffn_dim=6144),
+        "235B-A22B": dict(_QWEN3_MOE, dim=4096, n_layers=94, n_heads=64, ffn_dim=12288)
+        | dict(expert_ffn_dim=1536, rope_theta=5e6),
     },
 }
 # torchtitan has these as flavors of their own, one for each of its kernels.

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from torchtitan_like.config.schema import Config, Fp8
+from torchtitan_like.config.weights import has_dense_layers
 from torchtitan_like.log import log
 
 _SIZE_MULTIPLE = {"block": 128, "mxfp8": 32}  # and 16 for the rest
@@ -15,7 +16,7 @@ def resolve(config: Config) -> Config:
     """Resolve each `auto`. The result never depends on what is installed."""
     fp8, block = config.fp8, config.model.block
     if block == "auto":
-        block = "te_modules" if fp8.enable else "native"
+        block = "te_modules" if fp8.enable and not config.model.n_experts else "native"
     if fp8.enable and fp8.recipe == "auto":
         fp8 = replace(fp8, recipe="current" if block == "native" else "delayed")
     if fp8.enable and fp8.format == "auto":
@@ -72,6 +73,7 @@ def _te_block(config: Config) -> Iterator[str]:
         'activation_checkpoint.selective_ac_option = "op": TE recomputes whole blocks': (
             config.activation_checkpoint.by_op
         ),
+        "model.n_experts: its feed-forward layer is dense": config.model.n_experts > 0,
         "model.ffn_bias: its feed-forward layer is built without biases": config.model.ffn_bias,
         "training.mixed_precision_param = float32: TE's fused attention needs BF16": (
             config.training.mixed_precision_param == "float32"
@@ -160,7 +162,8 @@ def _sizes(config: Config) -> Iterator[str]:
     multiple = _SIZE_MULTIPLE.get(fp8.recipe, 16)
     sizes = [
         ("model.dim", model.dim, multiple),
-        ("model.ffn_dim", model.ffn_dim / tp, multiple),
+        ("model.ffn_dim", model.ffn_dim / tp * has_dense_layers(model), multiple),
+        ("model.n_shared_experts x model.expert_ffn_dim", model.shared_dim / tp, multiple),
         ("model.n_heads x model.head_dim", model.q_dim / tp, multiple),
         ("model.n_kv_heads x model.head_dim", model.kv_dim / tp, 16),
         (

@@ -52,6 +52,7 @@ class Family(NamedTuple):
     switches: dict[str, tuple[str, ...]]  # its own, each with those of ours that it sets
     windows: str | None  # "all" layers have the window, or "some" do
     defaults: dict[str, Any]  # what `transformers` takes for a key that is absent
+    experts: tuple[str, ...] = ()  # its keys for the number of experts, and for their width
 
 
 _ATTENTION_BIAS: dict[str, tuple[str, ...]] = {"attention_bias": ("qkv_bias", "wo_bias")}
@@ -63,15 +64,32 @@ _MISTRAL |= {"num_key_value_heads": 8, "sliding_window": 4096}
 _QWEN = _LLAMA | {"intermediate_size": 22016, "max_position_embeddings": 32768}
 _QWEN |= {"vocab_size": 151936, "num_key_value_heads": 32}
 _QWEN |= {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
+_MIXTRAL = _MISTRAL | {"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+_MIXTRAL |= {"num_local_experts": 8, "num_experts_per_tok": 2}
+_QWEN_MOE = _QWEN | {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24}
+_QWEN_MOE |= {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8}
+_QWEN_MOE |= {"moe_intermediate_size": 768, "norm_topk_prob": False}
 FAMILIES = {  # by model_type. An export takes the first that computes the model.
     "llama": Family("Llama", (), _ATTENTION_BIAS | {"mlp_bias": ("ffn_bias",)}, None, _LLAMA),
     "mistral": Family("Mistral", (), {}, "all", _MISTRAL),
     "ministral": Family("Ministral", (), {}, "some", _MISTRAL),
     "qwen2": Family("Qwen2", ("qkv_bias",), {}, "some", _QWEN),
     "qwen3": Family("Qwen3", ("qk_norm",), _ATTENTION_BIAS, "some", _QWEN | {"head_dim": 128}),
+    "mixtral": Family(
+        "Mixtral", (), {}, "all", _MIXTRAL, ("num_local_experts", "intermediate_size")
+    ),
+    "qwen3_moe": Family(
+        "Qwen3Moe",
+        ("qk_norm",),
+        _ATTENTION_BIAS,
+        "all",
+        _QWEN_MOE,
+        ("num_experts", "moe_intermediate_size"),
+    ),
 }
 SWITCHES = ("qk_norm", "qkv_bias", "wo_bias", "ffn_bias")
 _OPTIONS = (*SWITCHES, "sliding_window", "window_layers", "rope_scaling")
+_OPTIONS += ("n_experts", "n_shared_experts", "router_scores")
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
@@ -108,6 +126,7 @@ def shape_of(written: dict[str, Any], path: Path) -> dict[str, Any]:
         if "max_position_embeddings" in theirs:  # without scaling, it only waits for an export
             theirs.setdefault("original_max_position_embeddings", theirs["max_position_embeddings"])
         shape = _NO_SCALING | _windows(family, theirs) | dict.fromkeys(family.always, True)
+        shape |= _experts(family, theirs, written) if family.experts else {}
         for switch, names_here in family.switches.items():
             shape |= dict.fromkeys(names_here, theirs.get(switch, False))
         if kind in ("yarn", "linear"):
@@ -164,8 +183,27 @@ def _refuse_what_we_lack(theirs: dict[str, Any], rope_type: str, path: Path) -> 
             f"{path} asks for {' and '.join(lacking)}, which this trainer does not compute. Give a "
             "model without that."
         )
-    if theirs.get("attention_dropout"):
-        log.warning(f"{path} has an attention_dropout, but this trainer trains without dropout.")
+    for noise in ("attention_dropout", "router_jitter_noise"):
+        if theirs.get(noise):
+            log.warning(f"{path} sets {noise}, but this trainer trains without it.")
+
+
+def _experts(family: Family, theirs: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
+    count, width = family.experts
+    shape = {
+        "n_experts": written.get("num_local_experts", written.get("num_experts", theirs[count])),
+        "experts_per_token": theirs["num_experts_per_tok"],
+        "expert_ffn_dim": theirs[width],
+        "balance": "aux_loss" if theirs.get("output_router_logits") else "none",
+        "router_renormalize": True,
+        "dense_layers": [],
+    }
+    if "norm_topk_prob" in family.defaults:
+        step, dense = theirs.get("decoder_sparse_step", 1), theirs.get("mlp_only_layers", ())
+        layers = range(theirs["num_hidden_layers"])
+        shape["dense_layers"] = [n for n in layers if n in dense or (n + 1) % step]
+        shape["router_renormalize"] = theirs["norm_topk_prob"]
+    return shape
 
 
 def _windows(family: Family, theirs: dict[str, Any]) -> dict[str, Any]:
@@ -175,7 +213,7 @@ def _windows(family: Family, theirs: dict[str, Any]) -> dict[str, Any]:
     layers = every = list(range(theirs["num_hidden_layers"]))
     if family.windows == "some" and "layer_types" in theirs:
         layers = [n for n in every if theirs["layer_types"][n] == _SLIDING]
-    elif "max_window_layers" in family.defaults:
+    elif family.windows == "some" and "max_window_layers" in family.defaults:
         layers = every[theirs["max_window_layers"] :]
     some = {} if layers == every else {"window_layers": layers}
     return {"sliding_window": theirs["sliding_window"], **some} if layers else {}
@@ -204,6 +242,19 @@ def _has_its_own_output(folder: Path) -> bool:
     return len({dtype for dtype, _ in starts.values()}) == 1 and len(set(starts.values())) == 2
 
 
+def _sparse_options(model: Model) -> list[str]:
+    """List the keys by which the model's feed-forward layers are not Llama's."""
+    names = ("n_experts", "n_shared_experts", "router_scores", "router_renormalize", "dense_layers")
+    changed = [name for name in names if getattr(model, name) != getattr(Model, name)]
+    return changed + ["balance"] * (model.balance == "bias")
+
+
+def _has_experts(family: Family, model: Model) -> bool:
+    """Tell whether the family computes the model's feed-forward layers."""
+    free = {"router_renormalize", "dense_layers"} if "norm_topk_prob" in family.defaults else set()
+    return set(_sparse_options(model)) - free == ({"n_experts"} if family.experts else set())
+
+
 def describe_model(model: Model) -> dict[str, Any]:
     """Write config.json's keys for the model, in the spelling of transformers 4, which 5 reads."""
     on = {name for name in SWITCHES if getattr(model, name)}
@@ -212,13 +263,18 @@ def describe_model(model: Model) -> dict[str, Any]:
     for kind, family in FAMILIES.items():
         switches = {name: on >= set(ours) for name, ours in family.switches.items()}
         theirs = {x for name, is_on in switches.items() if is_on for x in family.switches[name]}
-        if on != theirs | set(family.always) or (
-            model.sliding_window and family.windows not in need
-        ):
+        has_window = family.windows in need or not model.sliding_window
+        if on != theirs | set(family.always) or not has_window or not _has_experts(family, model):
             continue
         config: dict[str, Any] = {"architectures": [f"{family.architecture}ForCausalLM"]}
         config |= {"model_type": kind, "hidden_act": "silu", **switches, "rope_scaling": None}
         config |= {name: getattr(model, ours) for ours, name in SHAPE_NAMES.items()}
+        if family.experts:
+            config |= dict(zip(family.experts, (model.n_experts, model.expert_dim), strict=True))
+            config["num_experts_per_tok"] = model.experts_per_token
+        if "norm_topk_prob" in family.defaults:
+            config |= {"norm_topk_prob": model.router_renormalize, "decoder_sparse_step": 1}
+            config["mlp_only_layers"] = list(model.dense_layers)
         if family.windows:
             config["sliding_window"] = model.sliding_window
         if family.windows == "some":
@@ -232,6 +288,7 @@ def describe_model(model: Model) -> dict[str, Any]:
             config["rope_scaling"] = {"rope_type": model.rope_scaling, **_present(rope)}
         return config
     features = [f"model.{name}" for name in sorted(on)] + ["this window"] * (_SLIDING in windows)
+    features += [f"model.{name} = {getattr(model, name)}" for name in _sparse_options(model)]
     raise UserError(
         f"No architecture of transformers has {' with '.join(features)} and nothing more. Train a "
         "model with the options of one family, or add a row to FAMILIES in config/hugging_face.py."

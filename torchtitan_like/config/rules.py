@@ -12,6 +12,7 @@ from dataclasses import replace
 from torchtitan_like.config import fp8_rules
 from torchtitan_like.config.schema import Config, Model
 from torchtitan_like.config.stages import plan_stages
+from torchtitan_like.config.weights import has_dense_layers
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
@@ -45,7 +46,7 @@ def resolve(config: Config, world_size: int) -> Config:
 
 
 def check(config: Config) -> None:
-    layout_rules = (_shape, _batch, _tokens, _tensor, _async_tensor, _pipeline)
+    layout_rules = (_shape, _experts, _batch, _tokens, _tensor, _async_tensor, _pipeline)
     for rule in (*layout_rules, fp8_rules.problems, _checkpoint, _options):
         for problem in rule(config):
             raise UserError(problem)
@@ -76,6 +77,60 @@ def _shape(config: Config) -> Iterator[str]:
         yield "model.window_layers needs model.sliding_window. Set that, or drop it."
     if outside := [layer for layer in model.window_layers if not 0 <= layer < model.n_layers]:
         yield f"model.window_layers has {outside[0]}, but layers go from 0 to {model.n_layers - 1}."
+
+
+_EXPERT_KEYS = ("experts_per_token", "expert_ffn_dim", "n_shared_experts", "dense_layers")
+_EXPERT_KEYS += ("router_scores", "router_renormalize", "balance", "aux_loss_weight", "bias_rate")
+
+
+def _experts(config: Config) -> Iterator[str]:
+    model, layout = config.model, config.parallelism
+    ep, tp = layout.expert_parallel_degree, layout.tensor_parallel_degree
+    given = [name for name in _EXPERT_KEYS if getattr(model, name) != getattr(Model, name)]
+    if not model.n_experts:
+        names = [f"model.{name}" for name in given]
+        for name in names + ["parallelism.expert_parallel_degree"] * (ep > 1):
+            yield f"{name} is for a model with experts. Set model.n_experts, or drop it."
+        return
+    for name, kind in (("aux_loss_weight", "aux_loss"), ("bias_rate", "bias")):
+        if name in given and model.balance != kind:
+            yield f'model.{name} is for model.balance = "{kind}". Set that, or drop it.'
+    if model.experts_per_token > model.n_experts:
+        yield (
+            f"model.experts_per_token ({model.experts_per_token}) is more than model.n_experts "
+            f"({model.n_experts}). Lower it."
+        )
+    if outside := [layer for layer in model.dense_layers if not 0 <= layer < model.n_layers]:
+        yield f"model.dense_layers has {outside[0]}, but layers go from 0 to {model.n_layers - 1}."
+    if not any(map(model.is_sparse, range(model.n_layers))):
+        yield "model.dense_layers leaves no layer with experts. List fewer."
+    if model.ffn_bias:
+        yield "model.ffn_bias does not work with model.n_experts: experts have no biases. Drop it."
+    for name, size in (("dim", model.dim), ("expert_ffn_dim", model.expert_dim)):
+        if size % 8:
+            yield f"model.{name} is {size}, but the experts' matmuls need a multiple of 8. Use one."
+    if model.n_experts % ep:
+        yield (
+            f"model.n_experts ({model.n_experts}) does not divide by "
+            f"parallelism.expert_parallel_degree ({ep}). Choose a degree that divides it."
+        )
+    ranks = layout.data_parallel_shard_degree * layout.context_parallel_degree * tp
+    if ranks % ep:
+        yield (
+            f"parallelism.expert_parallel_degree ({ep}) does not divide the {ranks} rank(s) that "
+            "shard a stage's weights: the product of the FSDP, context and tensor degrees. Choose "
+            "a degree that does, or change those."
+        )
+    if tp > 1 and not layout.sequence_parallel:
+        yield (
+            "model.n_experts under tensor parallelism needs parallelism.sequence_parallel, since "
+            "each rank routes its own tokens. Turn that on."
+        )
+    if model.shared_dim % tp:
+        yield (
+            f"model.n_shared_experts x model.expert_ffn_dim ({model.shared_dim}) does not divide "
+            f"by parallelism.tensor_parallel_degree ({tp}). Choose a degree that divides it."
+        )
 
 
 def _batch(config: Config) -> Iterator[str]:
@@ -124,7 +179,7 @@ def _tokens(config: Config) -> Iterator[str]:
 
 def _tensor(config: Config) -> Iterator[str]:
     model, tp = config.model, config.parallelism.tensor_parallel_degree
-    for name in ("n_heads", "n_kv_heads", "ffn_dim"):
+    for name in ("n_heads", "n_kv_heads", *["ffn_dim"] * has_dense_layers(model)):
         if getattr(model, name) % tp:
             yield (
                 f"model.{name} ({getattr(model, name)}) does not divide by "

@@ -39,8 +39,9 @@ class Model:
     flavor: str = key(
         "debugmodel",
         "llama3: debugmodel, 1B, 3B, 8B, 70B, 405B. llama2: 7B, 13B, 70B. qwen3: debugmodel, 0.6B, "
-        "1.7B, 4B, 8B, 14B, 32B. hf takes the shape from model.hf_assets_path, and is the default "
-        "where checkpoint.initial_load_path is a Hugging Face model.",
+        "1.7B, 4B, 8B, 14B, 32B, and with experts debugmodel_moe, 30B-A3B, 235B-A22B. hf takes the "
+        "shape from model.hf_assets_path, and is the default where checkpoint.initial_load_path is "
+        "a Hugging Face model.",
     )
     hf_assets_path: str | None = key(
         None, "Folder or Hub name with the tokenizer, and for hf the config.json."
@@ -51,7 +52,7 @@ class Model:
     block: Literal["auto", "native", "te_modules", "te_layer"] = key(
         "auto",
         "What computes a block: plain torch, Transformer Engine's modules, or its whole layer. "
-        "auto is te_modules where FP8 is on, and native otherwise.",
+        "auto is te_modules for a dense model in FP8, and native otherwise.",
     )
     dim: int = key(FROM_FLAVOR, "Width of the residual stream.", at_least=1)
     n_layers: int = key(FROM_FLAVOR, "Number of transformer blocks.", at_least=1, at_most=10000)
@@ -94,6 +95,29 @@ class Model:
     window_layers: tuple[int, ...] = key(
         (), "The layers that have that window, counted from 0. Default: all."
     )
+    n_experts: int = key(0, "Routed experts in a layer. 0 is a dense model.", at_least=0)
+    experts_per_token: int = key(2, "How many of them a token goes through.", at_least=1)
+    expert_ffn_dim: int | None = key(
+        None, "Hidden width of an expert. Default: model.ffn_dim.", at_least=1
+    )
+    n_shared_experts: int = key(0, "Further experts, which every token goes through.", at_least=0)
+    dense_layers: tuple[int, ...] = key(
+        (), "The layers that have a plain feed-forward layer instead, counted from 0."
+    )
+    router_scores: Literal["softmax", "sigmoid"] = key(
+        "softmax", "What turns the router's logits into scores, of which a token takes the highest."
+    )
+    router_renormalize: bool = key(True, "Scale the scores of a token's experts to add up to 1.")
+    balance: Literal["aux_loss", "bias", "none"] = key(
+        "aux_loss",
+        "What keeps the experts' loads even: a loss on each sample, or a bias on the scores that "
+        "follows each step's counts.",
+    )
+    aux_loss_weight: float = key(0.003, "Weight of each layer's auxiliary loss.", above=0)
+    bias_rate: float = key(0.001, "How far an expert's bias moves in a step.", above=0)
+
+    def is_sparse(self, layer: int) -> bool:
+        return self.n_experts > 0 and layer not in self.dense_layers
 
     def window(self, layer: int) -> int:
         """Return a layer's sliding window, or 0 if it has none."""
@@ -107,6 +131,15 @@ class Model:
     @property
     def kv_dim(self) -> int:
         return self.n_kv_heads * self.head_dim
+
+    @property
+    def expert_dim(self) -> int:
+        return self.expert_ffn_dim or self.ffn_dim
+
+    @property
+    def shared_dim(self) -> int:
+        """The hidden width of the shared experts, which are computed as one."""
+        return self.n_shared_experts * self.expert_dim
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -253,6 +286,12 @@ class Parallelism:
         False, "Overlap tensor-parallel collectives with their matmuls. Needs compile.enable."
     )
     context_parallel_degree: int = key(1, "Ranks that split each sample's tokens.", at_least=1)
+    expert_parallel_degree: int = key(
+        1,
+        "Ranks that split each layer's experts. It takes no ranks of its own: it divides the "
+        "product of the FSDP, context and tensor degrees.",
+        at_least=1,
+    )
     pipeline_parallel_degree: int = key(1, "Ranks that split the layers.", at_least=1)
     pipeline_parallel_schedule: Literal[
         "GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble"
@@ -280,6 +319,12 @@ class Parallelism:
     def zero_bubble(self) -> bool:
         """Whether the schedule runs each backward twice: for the inputs, then for the weights."""
         return self.pipeline_parallel_degree > 1 and "ZeroBubble" in self.pipeline_parallel_schedule
+
+    @property
+    def expert_shards(self) -> int:
+        """How many ranks shard the experts that one expert-parallel rank has, with FSDP."""
+        shards = self.data_parallel_shard_degree * self.context_parallel_degree
+        return shards * self.tensor_parallel_degree // self.expert_parallel_degree
 
     @property
     def token_shards(self) -> int:

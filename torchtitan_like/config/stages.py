@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from torchtitan_like.config.schema import Model, Parallelism
-from torchtitan_like.config.weights import OUTPUT, block_matmul_parameters
+from torchtitan_like.config.weights import OUTPUT, active_matmul_parameters
 from torchtitan_like.errors import UserError
 
 ONE_STAGE_SCHEDULES = ("GPipe", "1F1B")
@@ -95,7 +95,7 @@ def _balanced_cuts(model: Model, layout: Parallelism, seq_len: int) -> tuple[int
         )
 
     # Costs are multiply-adds for a token, in units of one block. The embedding is only a lookup.
-    block = block_matmul_parameters(model) + model.q_dim * seq_len
+    block = active_matmul_parameters(model) / model.n_layers + model.q_dim * seq_len
     output = OUTPUT.size(model) / block if last is None else last
     return _balance_layers(model.n_layers, count, first or 0, output)
 

@@ -6,13 +6,13 @@ and a test holds the two to each other.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 from torchtitan_like.config.schema import Model
 
-Kind = Literal["matrix", "norm", "bias", "embedding", "output"]
+Kind = Literal["matrix", "norm", "bias", "embedding", "output", "router", "expert", "state"]
 # A `residual` matrix adds to the residual stream, whose variance should not grow with depth.
 Init = Literal["normal", "residual", "ones", "zeros"]
 
@@ -38,14 +38,15 @@ class WeightSpec:
 
     def shape(self, model: Model, tp: int = 1) -> tuple[int, ...]:
         """Return the whole shape, or that of the largest shard on `tp` tensor-parallel ranks."""
-        sizes = (getattr(model, name) for name in self.dims)
+        sizes = [getattr(model, name) for name in self.dims]
+        sizes[0] *= model.n_experts if self.kind == "expert" else 1  # their rows are stacked
         return tuple(-(-size // tp) if i == self.tp_dim else size for i, size in enumerate(sizes))
 
     def size(self, model: Model, tp: int = 1) -> int:
         return math.prod(self.shape(model, tp))
 
     def _parameter_of(self, module: str) -> str:
-        return f"{module}.{'bias' if self.kind == 'bias' else 'weight'}"
+        return f"{module}.{'bias' if self.kind in ('bias', 'state') else 'weight'}"
 
 
 _Row = WeightSpec
@@ -75,17 +76,46 @@ OPTIONAL = (
     _ffn_bias("feed_forward.w3", ("ffn_dim",), hf_module="mlp.up_proj"),
     _ffn_bias("feed_forward.w2", ("dim",), tp_dim=None, hf_module="mlp.down_proj"),
 )
+_UP, _DOWN = ("expert_dim", "dim"), ("dim", "expert_dim")
+# A layer with experts has these in place of `feed_forward`. Hugging Face numbers each expert.
+SPARSE = (
+    _Row("moe.router", ("n_experts", "dim"), None, "normal", "router", "mlp.gate"),
+    _Row("moe.experts.w1", _UP, None, "normal", "expert", "mlp.experts.{}.gate_proj"),
+    _Row("moe.experts.w3", _UP, None, "normal", "expert", "mlp.experts.{}.up_proj"),
+    _Row("moe.experts.w2", _DOWN, None, "residual", "expert", "mlp.experts.{}.down_proj"),
+    *(
+        replace(
+            spec,
+            module=spec.module.replace("feed_forward", "shared_experts"),
+            dims=tuple(name.replace("ffn_dim", "shared_dim") for name in spec.dims),
+            hf_module="",
+            needs="n_shared_experts",
+        )
+        for spec in BLOCK
+        if spec.module.startswith("feed_forward")
+    ),
+)
+# Buffers, which no gradient changes. Each rank holds them whole in fp32, from zero, and saves them.
+STATE = (_Row("moe", ("n_experts",), None, "zeros", "state", ""),)
 EMBEDDING, FINAL_NORM, OUTPUT = ENDS = (
     _Row("tok_embeddings", ("vocab_size", "dim"), 0, "normal", "embedding", "model.embed_tokens"),
     _Row("norm", ("dim",), None, "ones", "norm", "model.norm"),
     _Row("output", ("vocab_size", "dim"), 0, "normal", "output", "lm_head"),
 )
 BLOCK_MATRICES = tuple(spec for spec in BLOCK if spec.kind == "matrix")
-_BY_NAME = {spec.name: spec for spec in (*BLOCK, *OPTIONAL, *ENDS)}
+_BY_NAME = {spec.name: spec for spec in (*BLOCK, *OPTIONAL, *SPARSE, *STATE, *ENDS)}
 
 
-def block_weights(model: Model) -> list[WeightSpec]:
-    return [spec for spec in (*BLOCK, *OPTIONAL) if not spec.needs or getattr(model, spec.needs)]
+def block_weights(model: Model, sparse: bool = False) -> list[WeightSpec]:
+    """List the parameters of a dense block, or of one with experts."""
+    rows = [*BLOCK, *OPTIONAL]
+    if sparse:
+        rows = [spec for spec in rows if not spec.module.startswith("feed_forward")] + [*SPARSE]
+    return [spec for spec in rows if not spec.needs or getattr(model, spec.needs)]
+
+
+def has_dense_layers(model: Model) -> bool:
+    return not model.n_experts or bool(model.dense_layers)
 
 
 def end_weights(model: Model, first: bool = True, last: bool = True) -> list[WeightSpec]:
@@ -95,8 +125,25 @@ def end_weights(model: Model, first: bool = True, last: bool = True) -> list[Wei
     return [spec for spec in ENDS if held[spec]]
 
 
-def block_matmul_parameters(model: Model, tp: int = 1) -> int:
-    return sum(spec.size(model, tp) for spec in BLOCK_MATRICES)
+def block_matmul_parameters(model: Model, tp: int = 1, sparse: bool = False) -> int:
+    """Count the parameters of a block's matmuls, apart from its routed experts."""
+    matrices = (spec for spec in block_weights(model, sparse) if spec.kind in ("matrix", "router"))
+    return sum(spec.size(model, tp) for spec in matrices)
+
+
+def expert_parameters(model: Model) -> int:
+    """Count the parameters of one routed expert."""
+    return sum(spec.size(model) for spec in SPARSE if spec.kind == "expert") // (
+        model.n_experts or 1
+    )
+
+
+def active_matmul_parameters(model: Model) -> int:
+    """Count the parameters that multiply one token, in all blocks."""
+    sparse = sum(map(model.is_sparse, range(model.n_layers)))
+    routed = model.experts_per_token * expert_parameters(model)
+    in_sparse = block_matmul_parameters(model, sparse=True) + routed
+    return sparse * in_sparse + (model.n_layers - sparse) * block_matmul_parameters(model)
 
 
 def kind_and_init(name: str) -> tuple[Kind, Init]:

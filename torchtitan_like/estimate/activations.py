@@ -11,6 +11,7 @@ def block_bytes(share: RankPlan, fp8: bool) -> float:
     # attention's result, and the feed-forward layer's two products.
     kept = size * (2 * share.stream + 2 * share.q + 2 * share.kv + 2 * share.ffn)
     cp = layout.context_parallel_degree
+    kept += _routed_bytes(share)
     if config.model.qk_norm:  # the norms' inputs
         kept += size * (share.q + share.kv)
     # All ranks' keys and values, and attention's result once more in one piece. TE's ring has none.
@@ -32,6 +33,15 @@ def block_bytes(share: RankPlan, fp8: bool) -> float:
     return share.tokens * kept
 
 
+def _routed_bytes(share: RankPlan) -> float:
+    """Count what the router and the experts keep for each token."""
+    model = share.config.model
+    # A row, its two products and w2's input; uncompiled also the gate, and the ungated product.
+    row = model.dim + (3 if share.compiled else 5) * model.expert_dim
+    scores = 2 * 4 * model.n_experts / model.experts_per_token  # in fp32, and a copy for balance
+    return share.rows * (share.itemsize * row + scores + 32)  # and its four indices
+
+
 def weight_copy_bytes(share: RankPlan, fp8: bool) -> float:
     """Count a TE block's copies of its weights: stacked ones, and FP8 ones in both layouts."""
     stacked = share.config.model.dim * (share.q + 2 * share.kv + 2 * share.ffn) * share.stacks
@@ -41,12 +51,14 @@ def weight_copy_bytes(share: RankPlan, fp8: bool) -> float:
 
 
 def kept_bytes(share: RankPlan, kind: BlockKind) -> float:
+    share = share.of(kind)
     if not kind.recomputed:
         return block_bytes(share, kind.fp8)
     config, kept = share.config, share.stream
     if config.activation_checkpoint.by_op:
         scatters = share.stream if share.stream < config.model.dim else 0
         kept += 2 * share.q + share.kv + share.ffn + scatters
+        kept += share.rows * (config.model.expert_dim + config.model.dim * (not share.compiled))
         if not share.compiled:  # the compiler sees that no backward reads w2's result
             kept += config.model.dim + scatters
     return share.tokens * share.itemsize * kept
@@ -56,7 +68,10 @@ def backward_bytes(share: RankPlan) -> float:
     """Count what a block's backward holds at once: activations' gradients and weights' copies."""
     wide = 2 if share.compiled or share.te else 3
     copies = weight_copy_bytes(share, share.config.fp8.enable) if share.te else 0
-    return share.tokens * share.itemsize * (wide * share.ffn + share.config.model.dim) + copies
+    model = share.config.model
+    # The rows' gradient from w1 and from w3, or one of them on its way to another rank.
+    routed = share.rows * (2 * model.dim + wide * model.expert_dim)
+    return share.tokens * share.itemsize * (wide * share.ffn + model.dim + routed) + copies
 
 
 def loss_bytes(share: RankPlan) -> tuple[float, float]:

@@ -105,9 +105,9 @@ def memory_floor(
         offloaded = float(config.optimizer.offload != "none")
     share = plan_rank(config, compute_bytes, pipeline_rank)
     weights, optimizer, gradients, host = _state(share, offloaded)
-    whole = 2 * (share.stream + share.q + share.kv + share.ffn)
+    attention = share.stream + share.q + share.kv
     kept = (share.tokens * compute_bytes) * sum(
-        count * (share.stream if kind.recomputed else whole)
+        count * (share.stream if kind.recomputed else 2 * (attention + share.of(kind).ffn))
         for part in share.parts
         for kind, count in part.blocks
     )
@@ -133,7 +133,7 @@ def peak_memory(config: Config, compute_bytes: int, pipeline_rank: int, offloade
 def _state(share: RankPlan, offloaded: float) -> tuple[float, float, float, float]:
     """Count the bytes of weights, optimizer state and gradients on the device, and of the host."""
     config = share.config
-    held, in_fp8 = share.parameters / share.shards, share.fp8_parameters / share.shards
+    held, in_fp8 = share.held, share.fp8_parameters / share.shards
     weight_bytes = gradient_bytes = 4 if config.training.gradient_dtype == "float32" else 2
     if not share.fsdp:
         weight_bytes = share.itemsize
@@ -149,7 +149,7 @@ def _state(share: RankPlan, offloaded: float) -> tuple[float, float, float, floa
 def _peak_candidates(share: RankPlan, gradients: float) -> list[tuple[float, float, float]]:
     """List (gradients, activations, buffers) at each point of a step where the peak can be."""
     config, size = share.config, share.itemsize
-    kept = rebuilt = first_block = 0.0
+    kept = rebuilt = first_block = working = 0.0
     loss_kept, loss_work = activations.loss_bytes(share)
     losses = 0.0
     for (stage, blocks), in_flight in zip(share.parts, activations.in_flight(share), strict=True):
@@ -157,9 +157,9 @@ def _peak_candidates(share: RankPlan, gradients: float) -> list[tuple[float, flo
         losses += in_flight * stage.last
         for kind, count in blocks:
             kept += in_flight * count * activations.kept_bytes(share, kind)
-            first_block = max(first_block, activations.block_bytes(share, kind.fp8))
+            first_block = max(first_block, activations.block_bytes(share.of(kind), kind.fp8))
+            working = max(working, activations.backward_bytes(share.of(kind)))
             rebuilt = first_block if kind.recomputed else rebuilt
-    working = activations.backward_bytes(share) if first_block else 0
 
     # FSDP makes its shards of the gradients on a stream of its own, whose memory the activations
     # cannot use. So the allocator holds both, even when they are not alive together.
@@ -173,7 +173,8 @@ def _peak_candidates(share: RankPlan, gradients: float) -> list[tuple[float, flo
     gathered = size * (gathers and config.parallelism.reshards)
     tied = size * table * config.model.tie_embeddings  # its gradient waits for the embedding's
     after_loss = max(losses - 1, 0) * loss_kept
-    in_block = (fresh + gathered) * share.block + tied + gathers * 4 * max(table, share.block)
+    block = _largest_block(share)
+    in_block = (fresh + gathered) * block + tied + gathers * 4 * max(table, block)
     candidates: list[tuple[float, float, float]] = [
         (early or size * table, kept + after_loss + rebuilt + working, in_block),
         (early or max(gradients - size * table, 0), first_block + working, in_block),
@@ -192,13 +193,14 @@ def _standing_buffers(share: RankPlan) -> float:
     pipeline = layout.pipeline_parallel_degree > 1
     if share.fsdp:
         if not layout.reshards or pipeline:
-            total += size * (share.parameters - share.fp8_parameters) + share.fp8_parameters
-        unit = max(share.block, share.table * any(s.first or s.last for s, _ in share.parts))
+            total += size * (share.gathered - share.fp8_parameters) + share.fp8_parameters
+        block = _largest_block(share)
+        unit = max(block, share.table * any(s.first or s.last for s, _ in share.parts))
         if pipeline:  # a schedule sums whole gradients, and reduces them when it ends
             reduce_bytes = 4 if config.training.mixed_precision_reduce == "float32" else 2
-            total += reduce_bytes * share.parameters
-        if share.shards > 1:  # two all-gathers in flight, and a reduce-scatter's result
-            total += size * (unit + share.block) + 4 * unit / share.shards * config.accumulates
+            total += reduce_bytes * share.gathered
+        if share.held < share.gathered:  # two all-gathers in flight, and a reduce-scatter's result
+            total += size * (unit + block) + 4 * unit / share.shards * config.accumulates
     if pipeline:
         # torch gives each microbatch a buffer of its own to receive into, in both directions.
         # All schedules but 1F1B also hold what they have sent, until they end.
@@ -216,4 +218,11 @@ def chunk_bytes(share: RankPlan) -> float:
 def _largest(share: RankPlan) -> float:
     """Count the values in the rank's largest shard of a parameter."""
     ends = any(stage.first or stage.last for stage, _ in share.parts)
-    return max(share.table * ends, share.ffn * share.config.model.dim) / share.shards
+    dense = max(share.table * ends, share.ffn * share.config.model.dim) / share.shards
+    return max(dense, share.experts / 3 / share.config.parallelism.expert_shards)
+
+
+def _largest_block(share: RankPlan) -> int:
+    """Count the parameters of the rank's largest block, once FSDP has gathered them."""
+    kinds = (share.of(kind) for part in share.parts for kind, _ in part.blocks)
+    return max((each.block + each.experts for each in kinds), default=share.block)

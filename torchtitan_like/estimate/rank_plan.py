@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,18 +11,20 @@ from torchtitan_like.config.schema import ActivationCheckpoint, Fp8, Model, Para
 from torchtitan_like.config.stages import Stage, plan_stages
 from torchtitan_like.config.weights import (
     OUTPUT,
+    active_matmul_parameters,
     block_matmul_parameters,
     block_weights,
     end_weights,
+    expert_parameters,
 )
 
 
 def parameter_count(model: Model, stage: Stage | None = None, tp: int = 1) -> int:
     """Count the model's parameters, or one stage's, on one of `tp` tensor-parallel ranks."""
-    layers = len(stage.layers) if stage else model.n_layers
+    layers = Counter(map(model.is_sparse, stage.layers if stage else range(model.n_layers)))
     ends = end_weights(model, stage.first, stage.last) if stage else end_weights(model)
-    block = sum(spec.size(model, tp) for spec in block_weights(model))
-    return layers * block + sum(spec.size(model, tp) for spec in ends)
+    rows = [(n, spec) for sparse, n in layers.items() for spec in block_weights(model, sparse)]
+    return sum(n * spec.size(model, tp) for n, spec in rows + [(1, spec) for spec in ends])
 
 
 def flops_per_token(model: Model, seq_len: int) -> int:
@@ -33,10 +35,11 @@ def flops_per_token(model: Model, seq_len: int) -> int:
 def document_flops(model: Model, lengths: Iterable[int]) -> int:
     """Count the FLOPs of a forward and backward over these documents, without recomputation.
 
-    The output layer counts, tied or not, and the embedding's lookup does not. Attention counts as
-    if it looked both ways, which is the convention that published MFUs follow.
+    The output layer counts, tied or not, and the embedding's lookup does not. Of the experts, only
+    a token's own count. Attention counts as if it looked both ways, which is the convention that
+    published MFUs follow.
     """
-    matmuls = model.n_layers * block_matmul_parameters(model) + OUTPUT.size(model)
+    matmuls = active_matmul_parameters(model) + OUTPUT.size(model)
     windows, total = Counter(map(model.window, range(model.n_layers))), 0
     for length in lengths:
         total += 6 * matmuls * length
@@ -49,6 +52,7 @@ def document_flops(model: Model, lengths: Iterable[int]) -> int:
 class BlockKind(NamedTuple):
     recomputed: bool
     fp8: bool
+    sparse: bool = False
 
 
 class StagePlan(NamedTuple):
@@ -85,6 +89,33 @@ class RankPlan:
     fp8_parameters: int  # those of them that are held in FP8
     compiled: bool  # whether the blocks are compiled
     te: bool
+    experts: int = 0  # parameters of a layer's routed experts, which none of the above include
+    sparse_layers: int = 0
+
+    def of(self, kind: BlockKind) -> "RankPlan":
+        """Return the plan as it is for one kind of block, in which `ffn` and `block` differ."""
+        if not kind.sparse:
+            return replace(self, experts=0) if self.experts else self
+        model, tp = self.config.model, self.config.parallelism.tensor_parallel_degree
+        block = block_matmul_parameters(model, tp, sparse=True)
+        return replace(self, ffn=model.shared_dim // tp, block=block)
+
+    @property
+    def rows(self) -> float:
+        """The rows that this rank's experts get for each token, if the load is even."""
+        tp = self.config.parallelism.tensor_parallel_degree
+        return self.config.model.experts_per_token / tp if self.experts else 0
+
+    @property
+    def gathered(self) -> int:
+        """The parameters of all its stages, with their experts."""
+        return self.parameters + self.sparse_layers * self.experts
+
+    @property
+    def held(self) -> float:
+        """The parameters that are left to it when FSDP has sharded those."""
+        experts = self.sparse_layers * self.experts / self.config.parallelism.expert_shards
+        return self.parameters / self.shards + experts
 
     @property
     def stacks(self) -> bool:
@@ -98,7 +129,10 @@ def plan_rank(config: Config, itemsize: int, rank: int) -> RankPlan:
     parts = _parts(config)[rank]
     block = block_matmul_parameters(model, tp)
     in_fp8 = sum(count for part in parts for kind, count in part.blocks if kind.fp8)
-    replicas = config.data_parallel_degree
+    replicas, experts = config.data_parallel_degree, model.n_experts * expert_parameters(model)
+    sparse = sum(count for part in parts for kind, count in part.blocks if kind.sparse)
+    everything = sum(parameter_count(model, part.stage, tp) for part in parts)
+    shards_experts = experts > 0 and layout.expert_shards > 1
     return RankPlan(
         config=config,
         rank=rank,
@@ -107,7 +141,7 @@ def plan_rank(config: Config, itemsize: int, rank: int) -> RankPlan:
         tokens=config.microbatch_size * training.seq_len // cp,
         microbatches=training.local_batch_size // config.microbatch_size,
         runs=training.global_batch_size // (training.local_batch_size * replicas),
-        fsdp=replicas * cp > 1 or training.enable_cpu_offload,
+        fsdp=replicas * cp > 1 or shards_experts or training.enable_cpu_offload,
         shards=layout.data_parallel_shard_degree * cp,
         stream=model.dim / layout.token_shards,
         q=model.q_dim // tp,
@@ -116,10 +150,12 @@ def plan_rank(config: Config, itemsize: int, rank: int) -> RankPlan:
         vocab=OUTPUT.shape(model, tp)[0],
         block=block,
         table=OUTPUT.size(model, tp),
-        parameters=sum(parameter_count(model, part.stage, tp) for part in parts),
+        parameters=everything - sparse * experts,
         fp8_parameters=block * in_fp8 if config.fp8.params else 0,
         compiled=config.compile.covers("model") and model.block == "native",
         te=model.block != "native",
+        experts=experts // layout.expert_parallel_degree,
+        sparse_layers=sparse,
     )
 
 
@@ -153,7 +189,9 @@ def _cached_parts(
     ranks: list[list[StagePlan]] = [[] for _ in range(layout.pipeline_parallel_degree)]
     for stage in plan_stages(model, layout, seq_len):
         kinds = Counter(
-            BlockKind(recompute.covers(layer), fp8.covers(layer, model.n_layers))
+            BlockKind(
+                recompute.covers(layer), fp8.covers(layer, model.n_layers), model.is_sparse(layer)
+            )
             for layer in stage.layers
         )
         ranks[stage.rank].append(StagePlan(stage, tuple(sorted(kinds.items()))))

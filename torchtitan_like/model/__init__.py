@@ -1,4 +1,4 @@
-"""Llama, with the few options that make it Qwen or Mistral, and nothing about its distribution.
+"""Llama, with the few options that make it Qwen, Mistral or sparse, and no distributed code.
 
 Activations are `[batch, seq, dim]`, or folded to `[batch*seq, dim]`; comments write either as
 `[*tokens, dim]`. Only attention needs to know where a sample starts, and RoPE's shape tells it.
@@ -9,13 +9,16 @@ Every block gets the same attention context, derived from the positions once in 
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_like.config.schema import Model
 from torchtitan_like.config.weights import kind_and_init
 from torchtitan_like.model.attention import causal_attention, document_mask
+from torchtitan_like.model.moe import MoE, Routing
 from torchtitan_like.model.rope import rope_angles, rope_gain, rotate
 
 
@@ -43,27 +46,38 @@ class Attention(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, shape: Model) -> None:
+    def __init__(self, shape: Model, width: int | None = None) -> None:
         super().__init__()
-        self.w1 = nn.Linear(shape.dim, shape.ffn_dim, bias=shape.ffn_bias)
-        self.w3 = nn.Linear(shape.dim, shape.ffn_dim, bias=shape.ffn_bias)
-        self.w2 = nn.Linear(shape.ffn_dim, shape.dim, bias=shape.ffn_bias)
+        width = width or shape.ffn_dim
+        self.w1 = nn.Linear(shape.dim, width, bias=shape.ffn_bias)
+        self.w3 = nn.Linear(shape.dim, width, bias=shape.ffn_bias)
+        self.w2 = nn.Linear(width, shape.dim, bias=shape.ffn_bias)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.w2(F.silu(self.w1(x)) * self.w3(x))
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Model) -> None:
+    def __init__(self, shape: Model, sparse: bool = False) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(shape.dim, eps=shape.norm_eps)
         self.attention = Attention(shape)
         self.ffn_norm = nn.RMSNorm(shape.dim, eps=shape.norm_eps)
-        self.feed_forward = FeedForward(shape)
+        self.moe = MoE(shape) if sparse else None
+        if sparse:
+            self.shared_experts = FeedForward(shape, shape.shared_dim) if shape.shared_dim else None
+        else:
+            self.feed_forward = FeedForward(shape)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, *mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, *mask: Tensor) -> Any:
+        """Return the new stream, and with experts also the tensors of their `Routing`."""
         x = x + self.attention(self.attention_norm(x), cos, sin, *mask)
-        return x + self.feed_forward(self.ffn_norm(x))
+        if self.moe is None:
+            return x + self.feed_forward(self.ffn_norm(x))
+        routed, routing = self.moe(normed := self.ffn_norm(x))
+        if self.shared_experts is not None:
+            routed = routed + self.shared_experts(normed)
+        return x + routed, *routing
 
 
 class Output(nn.Linear):
@@ -85,10 +99,12 @@ class Llama(nn.Module):
         # At most this many documents are in one forward. At 0, attention crosses documents.
         self.max_documents = 0
         self.make_mask: Callable[[Tensor, int], tuple[Tensor, ...]] = document_mask
+        # (stream, routing by layer, positions) -> stream. The trainer balances the experts here.
+        self.balance: Callable[..., Tensor] | None = None
         self.tok_embeddings = nn.Embedding(shape.vocab_size, shape.dim)
         self.layers = nn.ModuleDict()
         for layer in range(shape.n_layers):
-            block = self.layers[str(layer)] = Block(shape)
+            block = self.layers[str(layer)] = Block(shape, shape.is_sparse(layer))
             if window := shape.window(layer):
                 block.attention.attend = partial(block.attention.attend, window=window)
         self.norm = nn.RMSNorm(shape.dim, eps=shape.norm_eps)
@@ -102,8 +118,13 @@ class Llama(nn.Module):
         angles = rope_angles(self.shape, positions)[:, :, None]  # [batch, seq, 1, head_dim/2]
         cos, sin = (table * rope_gain(self.shape) for table in (angles.cos(), angles.sin()))
         mask = self.make_mask(positions, self.max_documents) if self.max_documents else ()
-        for block in self.layers.values():
+        routings = {}
+        for layer, block in self.layers.items():
             x = block(x, cos, sin, *mask)
+            if isinstance(x, tuple):
+                x, routings[int(layer)] = x[0], Routing(*x[1:])
+        if routings and self.balance and torch.is_grad_enabled():
+            x = self.balance(x, routings, positions)
         if not self.last:
             return x
         score: Callable = F.linear if labels is None else partial(self.loss, labels=labels)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +21,7 @@ from torchtitan_like.errors import UserError
 from torchtitan_like.model import Llama, rope_angles, rope_gain
 
 _NARROW = {"dim": 32, "n_heads": 2, "n_kv_heads": 2, "ffn_dim": 48, "vocab_size": 8}
+_NARROW |= {"expert_ffn_dim": 8}
 _TOLERANCE = 1e-3  # in fp32, where equal maths agree within 1e-5
 
 
@@ -66,8 +68,9 @@ def block_difference(shape: Model, seq_len: int) -> str | None:
 def _first_difference(shape: Model, tokens: int, device: str) -> str | None:
     differences: list[str] = []
 
-    def compare(name: str, block: nn.Module, inputs: tuple, out: Tensor) -> Tensor:
-        if what := _what_differs(block, int(name), inputs[0], out, model.shape):
+    def compare(name: str, block: nn.Module, inputs: tuple, result: Any) -> Tensor:
+        out, _, picked = result if isinstance(result, tuple) else (result, None, 0)
+        if what := _what_differs(block, int(name), inputs[0], out, picked, model.shape):
             differences.append(f"layers.{name} differs in {what}")
         return torch.randn_like(out).requires_grad_()  # each block is tried at the same scale
 
@@ -79,11 +82,15 @@ def _first_difference(shape: Model, tokens: int, device: str) -> str | None:
     return next(iter(differences), None)
 
 
-def _what_differs(block: nn.Module, layer: int, x: Tensor, out: Tensor, shape: Model) -> str | None:
+def _what_differs(
+    block: nn.Module, layer: int, x: Tensor, out: Tensor, picked: Any, shape: Model
+) -> str | None:
     weights = dict(block.named_parameters())
-    if differing := {spec.name for spec in block_weights(shape)} ^ weights.keys():
+    if differing := {spec.name for spec in block_weights(shape, shape.is_sparse(layer))} ^ {
+        *weights
+    }:
         return ", ".join(sorted(differing))
-    expected = _llama_block(x, weights, shape, layer)
+    expected = _llama_block(x, weights, shape, layer, picked)
     pairs = [("result", out - x, expected - x)]
     if torch.is_grad_enabled():
         sources, probe = [x, *weights.values()], torch.randn_like(x)
@@ -97,7 +104,9 @@ def _what_differs(block: nn.Module, layer: int, x: Tensor, out: Tensor, shape: M
     return None
 
 
-def _llama_block(x: Tensor, weights: dict[str, nn.Parameter], shape: Model, layer: int) -> Tensor:
+def _llama_block(
+    x: Tensor, weights: dict[str, nn.Parameter], shape: Model, layer: int, picked: Any = 0
+) -> Tensor:
     places = torch.arange(x.shape[1], device=x.device)
     angles = rope_angles(shape, places)[:, None]
 
@@ -122,9 +131,22 @@ def _llama_block(x: Tensor, weights: dict[str, nn.Parameter], shape: Model, laye
     attended = F.scaled_dot_product_attention(q, k, v, seen, is_causal=seen is None)
     x = x + attended.transpose(1, 2).flatten(2) @ stacked("proj").T
     x = x + stacked("wo_bias") if shape.wo_bias else x
+    if shape.is_sparse(layer):
+        return x + _mixture(normed(x, "ffn_norm")[0], weights, shape, picked)
     b1, b3, b2 = (weights.get(f"feed_forward.w{number}.bias", 0) for number in (1, 3, 2))
     gate, value = (normed(x, "ffn_norm") @ stacked("fc1").T).chunk(2, dim=-1)
     return x + (F.silu(gate + b1) * (value + b3)) @ stacked("fc2").T + b2
+
+
+def _mixture(x: Tensor, weights: dict[str, nn.Parameter], shape: Model, picked: Any) -> Tensor:
+    """Run every expert on every token. A near tie goes to the expert that the model `picked`."""
+    logits = x @ weights["moe.router.weight"].T
+    top = (logits + 1e-3 * picked).topk(shape.experts_per_token).indices
+    gates = logits.softmax(dim=1) * torch.zeros_like(logits).scatter(1, top, 1)
+    gates = gates / gates.sum(dim=1, keepdim=True) if shape.router_renormalize else gates
+    w1, w3, w2 = (weights[f"moe.experts.w{number}.weight"] for number in (1, 3, 2))
+    hidden = (F.silu(x @ w1.T) * (x @ w3.T)).unflatten(1, (shape.n_experts, -1)) * gates[..., None]
+    return torch.einsum("teh,edh->td", hidden, w2.unflatten(0, (shape.n_experts, -1)))
 
 
 @torch.no_grad()

@@ -36,6 +36,7 @@ class Optimizer:
     ) -> None:
         self.weights, self.world, self.settings = weights, world, config.optimizer
         self.updates = 0  # behind the step by the number of skipped steps
+        self.after_step: list[Callable[[], None]] = []  # updates of state that has no gradient
         self._casts = casts
         self._layers: list[str] = []
         by_module = groupby(weights, lambda weight: first_user(weight.name))
@@ -110,6 +111,8 @@ class Optimizer:
                 self._update_module(path, updates, grads)
         if self._offload and not self._paced:
             self._offload.launch(len(self._modules))
+        for update in self.after_step:
+            update()
         if not self._overlaps:
             self.wait()
 

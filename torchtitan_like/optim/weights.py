@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchtitan_like.cluster.shards import local, region, shard_count
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
-from torchtitan_like.config.weights import EMBEDDING
+from torchtitan_like.config.weights import EMBEDDING, kind_and_init
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import SlowWork
 from torchtitan_like.model import Llama
@@ -84,6 +84,21 @@ def _sum_gradients_in_fp32(parameter: nn.Parameter, tied: bool, config: Config) 
     parameter.register_post_accumulate_grad_hook(widen)
 
 
+def allocate(model: Llama, device: torch.device, buffer_device: torch.device | None = None) -> None:
+    """Give a meta-device model its memory. Its buffers become fp32 zeros, whatever its dtype."""
+    model.to_empty(device=device)
+    for name, buffer in model.named_buffers():
+        if kind_and_init(name)[0] != "state":
+            raise UserError(
+                f"The model has a buffer, {name}, that would be neither initialized nor saved. "
+                "Compute it in `forward`, as RoPE's tables are, or give it a row in STATE in "
+                "config/weights.py."
+            )
+        path, _, key = name.rpartition(".")
+        zeros = torch.zeros(buffer.shape, device=buffer_device or device)
+        model.get_submodule(path).register_buffer(key, zeros)
+
+
 def make_weights(
     parts: list[Llama], config: Config, world: World, offload_share: float
 ) -> list[Weight]:
@@ -94,12 +109,7 @@ def make_weights(
     device = torch.device("cpu") if config.training.enable_cpu_offload else world.device
     named: dict[str, list[nn.Parameter]] = {}
     for part in parts:
-        for name, _ in part.named_buffers():
-            raise UserError(
-                f"The model has a buffer, {name}, and buffers are neither initialized nor saved. "
-                "Compute it in `forward`, as RoPE's tables are, or make it a parameter."
-            )
-        part.to_empty(device=device)
+        allocate(part, device, world.device)
         for name, parameter in part.named_parameters():
             named.setdefault(name, []).append(parameter)
     named = dict(sorted(named.items(), key=lambda item: first_user(item[0]) != ""))

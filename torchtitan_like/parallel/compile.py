@@ -21,7 +21,7 @@ from torchtitan_like.parallel import native_blocks
 
 
 def apply_compile(model: Llama, world: World, settings: Compile, layout: Parallelism) -> None:
-    """Compile each block. They are all alike, so they share one compilation."""
+    """Compile each block. Those that are alike share one compilation."""
     if not settings.covers("model"):
         return
     shared = _async_tensor_parallel(world) if layout.enable_async_tensor_parallel else {}
@@ -34,7 +34,8 @@ def apply_compile(model: Llama, world: World, settings: Compile, layout: Paralle
         forward = torch.compile(
             block.forward, backend=settings.backend, options=options, fullgraph=True, dynamic=False
         )
-        block.forward = partial(_on_shards, block, forward) if world.tp.size() > 1 else forward
+        split = world.tp.size() * layout.expert_parallel_degree > 1
+        block.forward = partial(_on_shards, block, forward) if split else forward
 
 
 def _on_shards(block: nn.Module, forward: Callable, *inputs: Tensor) -> Tensor:

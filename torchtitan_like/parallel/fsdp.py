@@ -1,5 +1,8 @@
 """Data parallelism: FSDP2, HSDP and plain replication are one call on a two-axis mesh."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -13,19 +16,28 @@ from torch.distributed.fsdp import (
 
 from torchtitan_like.config.schema import Parallelism, Training
 from torchtitan_like.model import Llama
+from torchtitan_like.model.moe import MoE
 
 
 def apply_fsdp(
-    model: Llama, mesh: DeviceMesh, layout: Parallelism, training: Training, compute: torch.dtype
+    model: Llama,
+    mesh: DeviceMesh,
+    layout: Parallelism,
+    training: Training,
+    compute: torch.dtype,
+    expert_mesh: DeviceMesh | None = None,
 ) -> None:
-    """Make the model compute in `compute`. FSDP casts its shards to that as it gathers them."""
-    if mesh.size() == 1 and not training.enable_cpu_offload:
+    """Make the model compute in `compute`. FSDP casts its shards to that as it gathers them.
+
+    Experts are sharded over `World.expert_mesh`, if there is one, and otherwise with their block.
+    """
+    expert_mesh = None if expert_mesh is None else expert_mesh["dp_replicate", "fsdp"]
+    ranks = max(mesh.size(), 0 if expert_mesh is None else expert_mesh.size())
+    if ranks == 1 and not training.enable_cpu_offload:
         # FSDP would only copy each weight and gradient to itself. The optimizer keeps the masters.
         model.to(compute)
         return
     model.to(getattr(torch, training.gradient_dtype))  # FSDP gives a gradient its shard's dtype
-    if mesh["dp_replicate"].size() == 1:
-        mesh = mesh["fsdp"]
     offload = OffloadPolicy()
     if training.enable_cpu_offload:
         offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda")
@@ -33,10 +45,10 @@ def apply_fsdp(
     # RoPE's tables are inputs of a block, and must stay fp32.
     policy = MixedPrecisionPolicy(compute, reduce, cast_forward_inputs=False)
 
-    def shard(module: nn.Module, reshard_after_forward: bool) -> None:
+    def shard(module: nn.Module, reshard_after_forward: bool, over: DeviceMesh = mesh) -> None:
         fully_shard(
             module,
-            mesh=mesh,
+            mesh=over["fsdp"] if over["dp_replicate"].size() == 1 else over,
             mp_policy=policy,
             offload_policy=offload,
             reshard_after_forward=reshard_after_forward,
@@ -45,8 +57,20 @@ def apply_fsdp(
     untied = not model.shape.tie_embeddings
     if model.first and untied:
         shard(model.tok_embeddings, layout.reshards)
+    before: list[Any] = []
     for block in model.layers.values():
+        units: list[Any] = [block]
+        if expert_mesh is not None and isinstance(block.moe, MoE):
+            units.append(experts := block.moe.experts)
+            # FSDP gathers a module's weights when it is called, which a compiled block cannot do.
+            # So the experts are called first, and run the block.
+            experts.forward = lambda forward, *inputs: forward(*inputs)
+            block.forward = partial(experts, block.forward)
+            shard(experts, layout.reshards, expert_mesh)
         shard(block, layout.reshards)
+        if len(before) > 1:  # or their experts would be gathered only when they are needed
+            units[0].set_modules_to_backward_prefetch([*units[1:], *before])
+        before = units
     if model.last and untied:
         shard(model.output, layout.fsdp_reshard_after_forward == "always")  # its backward is next
     shard(model, False)  # the rest: the final norm, and an embedding that both ends use

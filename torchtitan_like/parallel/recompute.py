@@ -13,10 +13,14 @@ from torch.utils.checkpoint import (
 
 from torchtitan_like.config.schema import ActivationCheckpoint
 from torchtitan_like.model import Llama
+from torchtitan_like.model.moe import run_experts
 from torchtitan_like.parallel import native_blocks
+from torchtitan_like.parallel.expert import EXCHANGE_COUNTS
 
 _aten = torch.ops.aten
 _MATMULS = {_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default}
+_MATMULS |= {torch.ops.torchtitan_like.grouped_mm.default}
+_WAITS = [EXCHANGE_COUNTS]  # always kept, or the host would wait again
 _COSTLY = {
     _aten._scaled_dot_product_cudnn_attention.default,
     _aten._scaled_dot_product_flash_attention.default,
@@ -25,6 +29,7 @@ _COSTLY = {
     _aten._efficient_attention_forward.default,
     torch.ops.torchtitan_like.varlen_attention.default,
     torch.ops._c10d_functional.reduce_scatter_tensor.default,
+    *_WAITS,
 }
 
 
@@ -35,21 +40,22 @@ def apply_recompute(model: Llama, settings: ActivationCheckpoint, split: bool = 
     needs_policy = split and torch.__version__ < "2.13"
     for layer, block in native_blocks(model).items():
         if settings.covers(layer):
-            block.forward = _recomputed(block.forward, settings.by_op, needs_policy)
+            waits = block.moe is not None and block.moe.run is not run_experts
+            block.forward = _recomputed(block.forward, settings.by_op, needs_policy, waits)
 
 
-def _recomputed(forward: Callable, by_op: bool, needs_policy: bool) -> Callable:
+def _recomputed(forward: Callable, by_op: bool, needs_policy: bool, waits: bool) -> Callable:
     def recomputed(*inputs: Tensor) -> Tensor:
-        if by_op or (needs_policy and torch.compiler.is_compiling()):
-            policy = _keep_costly_ops if by_op else _keep_nothing
+        if by_op or waits or (needs_policy and torch.compiler.is_compiling()):
+            policy = _keep_costly_ops if by_op else _keep_only_waits
             return checkpoint(forward, *inputs, use_reentrant=False, context_fn=policy)
         return checkpoint(forward, *inputs, use_reentrant=False)
 
     return recomputed
 
 
-def _keep_nothing() -> Any:
-    return create_selective_checkpoint_contexts([])
+def _keep_only_waits() -> Any:
+    return create_selective_checkpoint_contexts(_WAITS)
 
 
 def _keep_costly_ops() -> Any:

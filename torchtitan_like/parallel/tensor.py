@@ -26,18 +26,21 @@ from torchtitan_like.cluster.collectives import (
 )
 from torchtitan_like.cluster.shards import local, region
 from torchtitan_like.config.schema import Parallelism
-from torchtitan_like.config.weights import BLOCK, ENDS, OPTIONAL
+from torchtitan_like.config.weights import BLOCK, ENDS, OPTIONAL, SPARSE
 from torchtitan_like.errors import UserError
 from torchtitan_like.model import Llama
+from torchtitan_like.model.matmuls import fp32_linear
+from torchtitan_like.model.moe import Router, Stacked
 
+_ROWS = (*BLOCK, *OPTIONAL, *SPARSE, *ENDS)
 # By module name. A weight is [out, in]; one that is not listed is replicated.
 PLAN = {
     spec.module.rpartition(".")[2]: Shard(spec.tp_dim)
-    for spec in (*BLOCK, *OPTIONAL, *ENDS)
+    for spec in _ROWS
     if spec.tp_dim is not None and spec.kind != "bias"
 }
-REPLICATED = {spec.module.rpartition(".")[2] for spec in (*BLOCK, *OPTIONAL, *ENDS)} - PLAN.keys()
-SPLIT_LAYERS = ("attention", "feed_forward")
+REPLICATED = {spec.module.rpartition(".")[2] for spec in _ROWS} - PLAN.keys()
+SPLIT_LAYERS = ("attention", "feed_forward", "shared_experts")
 
 
 @dataclass(frozen=True)
@@ -71,9 +74,9 @@ def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, layout: Parallelism) -
         *parents, name = path.split(".")
         if name in SPLIT_LAYERS:
             enter = getattr(module, "enter", tp.enter)  # an FP8 layer has its own way in
-            _override(module, _split_layer, enter=enter, leave=tp.leave)
+            override(module, _split_layer, enter=enter, leave=tp.leave)
         held = [key for key, _ in module.named_parameters(recurse=False)]
-        if not held:
+        if not held or isinstance(module, Stacked):  # experts have their own mesh
             continue
         known = {"weight", "bias"} if isinstance(module, nn.Linear) else {"weight"}
         is_listed = name in PLAN or (name in REPLICATED and isinstance(module, nn.Linear))
@@ -95,16 +98,18 @@ def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, layout: Parallelism) -
             # A replica that serves only some tokens, or some features, gets part of its gradient.
             vars(module)["partial_over"] = tp.group
         if isinstance(module, nn.RMSNorm):
-            _override(module, _norm)
+            override(module, _norm)
         elif isinstance(module, nn.Embedding):
             module.forward = partial(_embed, module, tp)
+        elif isinstance(module, Router):
+            override(module, _route)
         elif type(module) is nn.Linear:  # the output layer and FP8 ones take their shard themselves
-            _override(module, _linear)
+            override(module, _linear)
     if model.last:
         model.norm.register_forward_hook(lambda _module, _inputs, x: tp.enter(x))
 
 
-def _override(module: nn.Module, forward: Callable, **attributes: Any) -> None:
+def override(module: nn.Module, forward: Callable, **attributes: Any) -> None:
     """Replace `forward` by moving the module to a cached subclass.
 
     Setting it on the instance would make Dynamo compile each block anew.
@@ -124,6 +129,10 @@ def _split_layer(module: Any, x: Tensor, *rest: Any) -> Tensor:
 
 def _linear(module: nn.Linear, x: Tensor) -> Tensor:
     return F.linear(x, local_weight(module), local_bias(module))
+
+
+def _route(module: Router, x: Tensor) -> Tensor:
+    return fp32_linear(x, local_weight(module))
 
 
 def local_weight(module: nn.Module, name: str = "weight") -> Tensor:

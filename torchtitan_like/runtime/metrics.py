@@ -25,6 +25,7 @@ from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
 
 Record = dict[str, float]
+_LOADS = "expert load {expert_load_min:.2f} to {expert_load_max:.2f}"
 
 
 class Metrics:
@@ -125,6 +126,8 @@ class Metrics:
             (0, f"step {record['step']:>{len(str(steps))}}/{steps}"),
             (32, f"loss {record['loss']:7.4f}" if "loss" in record else "passed over"),
             (33, f"grad norm {record['grad_norm']:7.3f}" if "loss" in record else ""),
+            (33, f"aux loss {record['aux_loss']:.3f}" if "aux_loss" in record else ""),
+            (33, _LOADS.format(**record) if "expert_load_min" in record else ""),
             (34, f"{record['tokens_per_second']:7,.0f} tokens/s"),
             (35, f"MFU {record['mfu']:5.1%}" if "mfu" in record else ""),
             (36, f"{record['peak_memory_gib']:5.1f} GiB"),

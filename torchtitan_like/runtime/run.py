@@ -152,6 +152,8 @@ def _introduce(config: Config, world: World) -> None:
         "TP": layout.tensor_parallel_degree,
     }
     split = " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1)
+    if layout.expert_parallel_degree > 1:
+        split += f", with the experts split {layout.expert_parallel_degree} ways"
     dtype = str(machine.compute_dtype(training, world.device)).removeprefix("torch.")
     name = model.hf_assets_path if model.flavor == "hf" else f"{model.name} {model.flavor}"
     count = sum(map(math.prod, parameter_shapes(model).values()))

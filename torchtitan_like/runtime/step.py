@@ -15,6 +15,7 @@ from torchtitan_like.data.batch import IGNORE, Batch
 from torchtitan_like.log import heartbeat
 from torchtitan_like.model import Llama
 from torchtitan_like.parallel import pipeline
+from torchtitan_like.parallel.balance import Balance
 from torchtitan_like.parallel.context import own_tokens
 from torchtitan_like.parallel.fsdp import reshard, sync_replicas
 
@@ -38,6 +39,8 @@ class Step:
         # Values of this rank's that travel with the loss's all-reduce, and their sums afterwards.
         self.flags: Callable[[Batch], list[float]] = lambda batch: []
         self.summed_flags = torch.zeros(0, device=world.device)
+        self.balance = Balance([*parts.values()], config, world) if config.model.n_experts else None
+        self.outputs: dict[str, Tensor] = {}  # the last step's metrics from within the stages
         for part in parts.values():
             part.register_forward_hook(lambda *_: heartbeat.tick())
 
@@ -50,7 +53,10 @@ class Step:
         # The one normaliser: every token of the step counts the same, on any layout.
         normaliser = self._count_tokens(inputs)
         self.prepare(partial(self._calibration_pass, inputs[0], normaliser))
+        if self.balance:
+            self.balance.start()
         loss = self._run(inputs, normaliser)
+        self.outputs = self.balance.finish() if self.balance else {}
         flags = torch.tensor(self.flags(batch), dtype=loss.dtype).to(loss.device, non_blocking=True)
         sums = self.world.sum(torch.cat([loss[None], flags]))
         self.summed_flags = sums[1:]

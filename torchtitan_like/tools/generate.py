@@ -18,6 +18,7 @@ from torchtitan_like.errors import UserError
 from torchtitan_like.estimate import GIB, parameter_count
 from torchtitan_like.log import log
 from torchtitan_like.model import Attention, Llama, causal_attention
+from torchtitan_like.optim.weights import allocate
 from torchtitan_like.tools.trained import Trained, open_trained, parser_for_checkpoint
 
 
@@ -113,7 +114,8 @@ def load_model(trained: Trained, device: torch.device) -> Llama:
         )
     with torch.device("meta"):
         model = Llama(trained.model).to(dtype).requires_grad_(False)
-    for name, parameter in model.to_empty(device=device).named_parameters():
+    allocate(model, device)
+    for name, parameter in model.state_dict().items():
         trained.stored.tensors.read(name, tuple(map(range, parameter.shape)), parameter)
     return model
 

@@ -116,7 +116,6 @@ _PIPELINE = "parallelism.pipeline_parallel_degree"
 _CONTEXT = "parallelism.context_parallel_degree"
 _SAVING, _RECOMPUTING = "checkpoint.enable", "activation_checkpoint.mode"
 _PLUG_IN = Foreign(str, ("",), "There are no plug-in modules: edit the trainer instead")
-_EXPERTS = Foreign(int, (1,), "Llama has no experts")
 _RECORDER = "The flight record goes to comm_traces, and TORCH_FR_BUFFER_SIZE sets its length"
 _LOADER = "Tokens are memory-mapped, and their prefetching has no settings"
 
@@ -158,7 +157,7 @@ FOREIGN = TRANSLATED | {
     "debug.deterministic_warn_only": _switch(
         "A kernel that is not deterministic is always an error", "debug.deterministic"
     ),
-    "debug.moe_force_load_balance": Foreign(bool),
+    "debug.moe_force_load_balance": _switch("Routing is always real", "model.n_experts"),
     "parallelism.enable_compiled_autograd": _switch(
         "There is no compiled autograd; compile.enable compiles each block's backward", until=V010
     ),
@@ -185,9 +184,12 @@ FOREIGN = TRANSLATED | {
         "Each rank always takes an early and a late piece of a sample",
         _CONTEXT,
     ),
-    "parallelism.expert_parallel_degree": _EXPERTS,
-    "parallelism.expert_tensor_parallel_degree": _EXPERTS,
-    "parallelism.expert_parallel_comm_backend": Foreign(str),
+    "parallelism.expert_tensor_parallel_degree": Foreign(
+        int, (1,), "An expert is never split by tensor parallelism"
+    ),
+    "parallelism.expert_parallel_comm_backend": Foreign(
+        str, ("standard",), "Tokens go by all-to-all", "parallelism.expert_parallel_degree"
+    ),
     "checkpoint.interval_type": Foreign(
         Literal["steps", "seconds"],
         ("steps",),

@@ -11,8 +11,10 @@ import torch
 from tqdm import tqdm
 
 from torchtitan_like.checkpoint.folder import clear_scratch, scratch_path
-from torchtitan_like.checkpoint.hugging_face import INDEX, WEIGHTS, their_names
+from torchtitan_like.checkpoint.hugging_face import INDEX, WEIGHTS, their_parts
 from torchtitan_like.checkpoint.state import row_blocks
+from torchtitan_like.cluster.shards import piece
+from torchtitan_like.config.hugging_face import describe_model
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.model.reference import check_is_llama
 from torchtitan_like.tools.export_hf.settings import write_json, write_settings
@@ -20,6 +22,8 @@ from torchtitan_like.tools.trained import Trained, open_trained, parser_for_chec
 
 FILE_BYTES = 5 * 10**9
 _DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}  # with safetensors' names
+# Their name of each tensor -> our name of the weight that it is in, and its region there
+Regions = dict[str, tuple[str, tuple[range, ...]]]
 
 
 def main(argv: list[str]) -> None:
@@ -39,13 +43,14 @@ def main(argv: list[str]) -> None:
 
 
 def export(trained: Trained, output: Path, dtype: str, file_bytes: int = FILE_BYTES) -> None:
+    model_type = describe_model(trained.model)["model_type"]
     check_is_llama(trained.model, trained.seq_len)
     scratch = scratch_path(output)
     try:
         with writing(output):
             scratch.mkdir(parents=True)
             write_settings(trained, scratch, dtype)
-            _write_weights(trained, scratch, dtype, file_bytes)
+            _write_weights(trained, _their_tensors(trained, model_type), scratch, dtype, file_bytes)
             # config.json goes last: without it, nothing takes the folder for a model.
             for path in sorted(scratch.iterdir(), key=lambda path: path.name == "config.json"):
                 path.rename(output / path.name)
@@ -53,15 +58,26 @@ def export(trained: Trained, output: Path, dtype: str, file_bytes: int = FILE_BY
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _write_weights(trained: Trained, folder: Path, dtype: str, file_bytes: int) -> None:
-    names, itemsize = their_names(trained.model.n_layers), getattr(torch, dtype).itemsize
-    sizes = {name: math.prod(shape) * itemsize for name, shape in trained.shapes.items()}
-    groups: list[dict[str, int]] = []
-    for name, size in sizes.items():
-        if name not in names:
+def _their_tensors(trained: Trained, model_type: str) -> Regions:
+    parts, tensors = their_parts(trained.model, model_type), {}
+    for name, (rows, *columns) in trained.shapes.items():
+        if name not in parts:
             raise UserError(
                 f"{name} has no name in Hugging Face's model. Give it a row in config/weights.py."
             )
+        for number, theirs in enumerate(parts[name]):
+            own = piece(range(rows), len(parts[name]), number)
+            tensors[theirs] = name, (own, *map(range, columns))
+    return tensors
+
+
+def _write_weights(
+    trained: Trained, tensors: Regions, folder: Path, dtype: str, file_bytes: int
+) -> None:
+    itemsize = getattr(torch, dtype).itemsize
+    sizes = {name: math.prod(map(len, region)) * itemsize for name, (_, region) in tensors.items()}
+    groups: list[dict[str, int]] = []
+    for name, size in sizes.items():
         if not groups or sum(groups[-1].values()) + size > file_bytes:
             groups.append({})
         groups[-1][name] = size
@@ -69,31 +85,31 @@ def _write_weights(trained: Trained, folder: Path, dtype: str, file_bytes: int) 
     files = files if len(files) > 1 else [WEIGHTS]
     with tqdm(total=sum(sizes.values()), unit="B", unit_scale=True, disable=None) as progress:
         for file, group in zip(files, groups, strict=True):
-            _write_safetensors(trained, folder / file, group, dtype, progress)
+            _write_safetensors(trained, tensors, folder / file, group, dtype, progress)
     if len(files) > 1:
-        where = {names[n]: file for file, group in zip(files, groups, strict=True) for n in group}
+        where = {name: file for file, group in zip(files, groups, strict=True) for name in group}
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
         write_json(folder / INDEX, index)
 
 
 def _write_safetensors(
-    trained: Trained, path: Path, sizes: dict[str, int], dtype: str, progress: tqdm
+    trained: Trained, tensors: Regions, path: Path, sizes: dict[str, int], dtype: str, bar: tqdm
 ) -> None:
     """Write a block of rows at a time. The library's writer needs the whole file in memory."""
-    names, shapes, end = their_names(trained.model.n_layers), trained.shapes, 0
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
     for name, size in sizes.items():
-        offsets = [end, end := end + size]
-        entries[names[name]] = dict(dtype=_DTYPES[dtype], shape=shapes[name], data_offsets=offsets)
+        offsets, shape = [end, end := end + size], [*map(len, tensors[name][1])]
+        entries[name] = dict(dtype=_DTYPES[dtype], shape=shape, data_offsets=offsets)
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
-        for name in sizes:
-            for block in row_blocks(tuple(map(range, shapes[name]))):
+        for name, region in map(tensors.__getitem__, sizes):
+            for block in row_blocks(region):
                 values = torch.empty([len(each) for each in block], dtype=getattr(torch, dtype))
                 trained.stored.tensors.read(name, block, values)
                 if dtype == "float16" and values.isinf().any():
                     raise UserError(f"{name} is too large for --dtype float16. Use bfloat16.")
                 file.write(values.view(torch.uint8).numpy().data)
-                progress.update(values.nbytes)
+                bar.update(values.nbytes)

@@ -1,0 +1,55 @@
+"""The two matmuls that experts need, as ops that torch.compile leaves whole."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@torch.library.custom_op("torchtitan_like::grouped_mm", mutates_args=())
+def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """Multiply each group of rows by its own matrix: [rows, m] x [groups, m, n] -> [rows, n].
+
+    `ends` says where each group ends, and stays on the device. For the matrices' gradient it also
+    takes [m, rows] x [rows, n] -> [groups, m, n]. torch's own op traces only in BF16, and fails
+    when there are no rows.
+    """
+    if not a.numel():
+        return _grouped_like(a, b, ends).zero_()
+    out = torch._grouped_mm(a, b, offs=ends)
+    if b.dim() == 2 and a.is_cuda and torch.cuda.get_device_capability(a.device)[0] > 9:
+        # Blackwell's kernel is reported to leave an empty group's result unwritten.
+        out.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
+    return out
+
+
+def _grouped_like(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    return a.new_empty((*ends.shape[: 3 - b.dim()], a.shape[0], b.shape[-1]))
+
+
+def _grouped_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    (a, b, ends), grad = ctx.saved_tensors, grad.contiguous()
+    return grouped_mm(grad, b.mT, ends), grouped_mm(grad.T, a, ends).mT, None
+
+
+@torch.library.custom_op("torchtitan_like::fp32_linear", mutates_args=())
+def fp32_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Return `x @ weight.T` in fp32. On a GPU, BF16 inputs are not widened in memory first."""
+    if x.is_cuda and x.dtype != torch.float32:
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    return x.float() @ weight.float().T
+
+
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    x, weight = ctx.saved_tensors
+    return grad.type_as(x) @ weight, grad.type_as(x).T @ x
+
+
+def _save_inputs(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+grouped_mm.register_fake(_grouped_like)
+grouped_mm.register_autograd(_grouped_backward, setup_context=_save_inputs)
+fp32_linear.register_fake(lambda x, w: x.new_empty((x.shape[0], w.shape[0]), dtype=torch.float32))
+fp32_linear.register_autograd(_linear_backward, setup_context=_save_inputs)

@@ -1,0 +1,141 @@
+"""A mixture of experts: each token goes through the few feed-forward layers that a router picks.
+
+A token becomes one row for each expert that it picks. The rows are sorted by expert, so that all
+experts run as one grouped matmul. No token is dropped, every shape is fixed, and nothing here waits
+for the host.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchtitan_like.config.schema import Model
+from torchtitan_like.model.matmuls import fp32_linear, grouped_mm
+
+
+class Routing(NamedTuple):
+    """What balancing needs to know of a layer's forward. Both are [tokens, experts]."""
+
+    probabilities: Tensor  # each token's add up to 1
+    picked: Tensor  # booleans
+
+
+class Router(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return fp32_linear(x, self.weight)
+
+
+class Stacked(nn.Module):
+    """One linear layer for each expert. Their rows are stacked, so it shards like any matrix."""
+
+    def __init__(self, experts: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.outputs = outputs
+        self.weight = nn.Parameter(torch.empty(experts * outputs, inputs).normal_(std=0.02))
+
+    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        return stacked_linear(rows, self.weight, self.outputs, ends)
+
+
+def stacked_linear(rows: Tensor, weight: Tensor, outputs: int, ends: Tensor) -> Tensor:
+    return grouped_mm(rows, weight.unflatten(0, (-1, outputs)).mT, ends)
+
+
+class Experts(nn.Module):
+    def __init__(self, shape: Model) -> None:
+        super().__init__()
+        self.w1 = Stacked(shape.n_experts, shape.dim, shape.expert_dim)
+        self.w3 = Stacked(shape.n_experts, shape.dim, shape.expert_dim)
+        self.w2 = Stacked(shape.n_experts, shape.expert_dim, shape.dim)
+
+
+def run_experts(experts: Experts, rows: Tensor, gates: Tensor, ends: Tensor) -> Tensor:
+    """Apply each row's expert, and scale the result by its gate, [rows, 1]."""
+    hidden = F.silu(experts.w1(rows, ends)) * experts.w3(rows, ends)
+    return experts.w2(hidden * gates, ends)  # gated here, w2's result need not be kept
+
+
+class MoE(nn.Module):
+    bias: Tensor | None
+
+    def __init__(self, shape: Model) -> None:
+        super().__init__()
+        self.k, self.renormalize = shape.experts_per_token, shape.router_renormalize
+        self.sigmoid = shape.router_scores == "sigmoid"
+        self.router = Router(shape.dim, shape.n_experts, bias=False)
+        self.experts = Experts(shape)
+        # It steers which experts are picked, and not their gates. No gradient changes it.
+        biased = shape.balance == "bias"
+        self.register_buffer("bias", torch.zeros(shape.n_experts) if biased else None)
+        self.run: Callable[..., Tensor] = run_experts
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
+        tokens = x.flatten(0, -2)
+        logits = self.router(tokens)  # [tokens, experts], in fp32
+        scores = logits.sigmoid() if self.sigmoid else logits.softmax(dim=1)
+        picks = (scores if self.bias is None else scores + self.bias).topk(self.k).indices
+        gates = scores.gather(1, picks)  # [tokens, k]
+        if self.renormalize:
+            gates = gates / (gates.sum(dim=1, keepdim=True) + 1e-20)
+
+        order, inverse, ends = sort_by_expert(picks.flatten(), scores.shape[1])
+        rows = Dispatch.apply(tokens, order, inverse, self.k)  # [tokens * k, dim]
+        gates = Dispatch.apply(gates.reshape(-1, 1).type_as(x), order, inverse, 1)
+        out = Combine.apply(self.run(self.experts, rows, gates, ends), order, inverse, self.k)
+
+        picked = torch.zeros_like(scores, dtype=torch.bool).scatter(1, picks, True)
+        shares = scores / (scores.sum(dim=1, keepdim=True) + 1e-20) if self.sigmoid else scores
+        return out.view(x.shape), Routing(shares, picked)
+
+
+def sort_by_expert(picks: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the order that sorts the picks, its inverse, and where each expert's rows end."""
+    in_order, order = picks.int().sort(stable=True)
+    places = torch.arange(len(picks), device=picks.device)
+    each = torch.arange(experts, device=picks.device, dtype=torch.int32)
+    ends = torch.searchsorted(in_order, each, right=True, out_int32=True)
+    return order, torch.empty_like(order).scatter(0, order, places), ends
+
+
+# Each of these two is the other's backward. Both only gather, where autograd's own would scatter
+# with atomic adds, which are slow and round in a different order each time.
+def _dispatch(tokens: Tensor, order: Tensor, k: int) -> Tensor:
+    return tokens[order // k]
+
+
+def _combine(rows: Tensor, inverse: Tensor, k: int) -> Tensor:
+    if k == 1:
+        return rows[inverse]
+    picks = inverse.view(-1, k).unbind(1)
+    return sum((rows[each] for each in picks[1:]), rows[picks[0]].float()).type_as(rows)
+
+
+class Dispatch(torch.autograd.Function):
+    """Copies each token to its `k` rows."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, order: Tensor, inverse: Tensor, k: int) -> Tensor:
+        ctx.save_for_backward(inverse)
+        ctx.k = k
+        return _dispatch(tokens, order, k)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return _combine(grad, ctx.saved_tensors[0], ctx.k), None, None, None
+
+
+class Combine(torch.autograd.Function):
+    """Adds up each token's `k` rows."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor, k: int) -> Tensor:
+        ctx.save_for_backward(order)
+        ctx.k = k
+        return _combine(rows, inverse, k)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return _dispatch(grad, ctx.saved_tensors[0], ctx.k), None, None, None

@@ -1,0 +1,93 @@
+"""Keeps the experts' loads even, in two ways that give the same result on any layout.
+
+The auxiliary loss is defined for each sample, so it does not matter which samples share a
+microbatch. The bias follows the whole step's counts. Neither counts padding. All of this runs
+outside the blocks, so recompute repeats none of it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtitan_like.cluster.collectives import Group, all_reduce
+from torchtitan_like.cluster.world import World
+from torchtitan_like.config import Config
+from torchtitan_like.model import Llama
+from torchtitan_like.model.moe import MoE, Routing
+
+
+class Balance:
+    """Collects a step's routing from this rank's stages."""
+
+    def __init__(self, parts: list[Llama], config: Config, world: World) -> None:
+        self.parts, self.config, self.world = parts, config, world
+        model = config.model
+        self.layers = [layer for layer in range(model.n_layers) if model.is_sparse(layer)]
+        options: Any = {"dtype": torch.float64, "device": world.device}
+        # The rows that each layer's experts got, and last the sum of the auxiliary losses.
+        self.sums = torch.zeros(len(self.layers) * model.n_experts + 1, **options)
+        self.loads = self.sums[:-1].view(len(self.layers), model.n_experts)
+        for part in parts:
+            part.balance = self._add
+
+    def start(self) -> None:
+        self.sums.zero_()
+
+    def _add(self, out: Tensor, routings: dict[int, Routing], positions: Tensor) -> Tensor:
+        """Count a microbatch, and make the backward of a stage's result start the loss's too."""
+        model, world, members = self.config.model, self.world, self._members(positions)
+        # [layers, samples, experts], over this rank's tokens
+        counts = torch.stack([members @ each.picked.float() for each in routings.values()])
+        for layer, own in zip(routings, counts.sum(dim=1), strict=True):
+            self.loads[self.layers.index(layer)] += own
+        if model.balance != "aux_loss":
+            return out
+        for mesh in (world.tp, world.cp):  # the ranks with the same samples' other tokens
+            counts = all_reduce(counts, Group.of(mesh)) if mesh.size() > 1 else counts
+        rows = counts.sum(dim=2, keepdim=True).clamp(min=1)
+        masses = torch.stack([members @ each.probabilities for each in routings.values()])
+        # Each expert's share of the rows, times its mean probability. Even routing gives 1.
+        losses = model.n_experts * (counts / rows) * (masses * model.experts_per_token / rows)
+        loss = losses.sum() / self.config.training.global_batch_size
+        self.sums[-1] += loss.detach()
+        return _WithLoss.apply(out, model.aux_loss_weight * loss)
+
+    def _members(self, positions: Tensor) -> Tensor:
+        """Mark each sample's tokens among those that this rank routes: [samples, tokens]."""
+        samples = torch.arange(len(positions), device=positions.device)[:, None]
+        of_token = torch.where(positions >= 0, samples, -1)
+        if self.config.parallelism.fold_batch_sequence:
+            of_token = of_token.flatten()
+        own = of_token.chunk(self.world.tp.size(), dim=-1)[self.world.tp.get_local_rank()]
+        return (own.flatten() == samples).float()
+
+    def finish(self) -> dict[str, Tensor]:
+        """Add the step up over all ranks, and return its metrics. A load of 1 is an even share."""
+        self.world.sum(self.sums)
+        loads = self.loads / self.loads.mean(dim=1, keepdim=True).clamp(min=1e-9)
+        report = {"expert_load_max": loads.max(), "expert_load_min": loads.min()}
+        if self.config.model.balance == "aux_loss":
+            report["aux_loss"] = self.sums[-1] / len(self.layers)
+        return report
+
+    def update_bias(self) -> None:
+        """Raise the bias of each expert that had less than an even share, and lower the others'."""
+        directions = (self.loads.mean(dim=1, keepdim=True) - self.loads).sign()
+        for part in self.parts:
+            for name, block in part.layers.items():
+                if isinstance(moe := block.moe, MoE) and moe.bias is not None:
+                    own = directions[self.layers.index(int(name))]
+                    moe.bias.add_(own.float(), alpha=self.config.model.bias_rate)
+
+
+class _WithLoss(torch.autograd.Function):
+    """Passes `out` on, and adds `loss` to what the backward minimises, on any pipeline stage."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, loss: Tensor) -> Tensor:
+        return out.view_as(out)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return grad, grad.new_ones((), dtype=torch.float32)
