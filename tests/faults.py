@@ -22,7 +22,8 @@ from torchtitan_like.cluster.exchange import Exchange
 from torchtitan_like.cluster.shards import local
 from torchtitan_like.data import IGNORE
 from torchtitan_like.log import log
-from torchtitan_like.optim import initialize, offload
+from torchtitan_like.model import moe
+from torchtitan_like.optim import initialize, offload, weights
 from torchtitan_like.parallel import compile as compiling
 from torchtitan_like.runtime import datasets
 from torchtitan_like.runtime.step import Step
@@ -71,7 +72,7 @@ def biases():
         init(self, inputs, outputs, True, **options)
 
     def drawn(shape, name):
-        return (0.0, 0.1) if name.endswith("bias") else distribution(shape, name)
+        return (0.0, 0.03) if name.endswith("bias") else distribution(shape, name)
 
     with (
         patch.object(torch.nn.Linear, "__init__", with_bias),
@@ -359,4 +360,44 @@ def timeline():
         noting(dist, "all_reduce", on),
         noting(Exchange, "gather", "pickle"),
     ):
+        yield notes
+
+
+@contextmanager
+def routing_margins():
+    """For each sparse forward, the least share by which a token's picks beat the next expert."""
+    notes, forward = [], moe.MoE.forward
+
+    def watched(self, x):
+        out, routing = forward(self, x)
+        if not torch.compiler.is_compiling():
+            logits = self.router(x.flatten(0, -2)).detach()
+            scores = logits.sigmoid() if self.sigmoid else logits.softmax(dim=1)
+            best = (scores if self.bias is None else scores + self.bias).topk(self.k + 1).values
+            notes.append((1 - best[:, -1] / best[:, -2]).abs().min().item())
+        return out, routing
+
+    distribution = initialize.initial_distribution
+
+    def decisive(shape, name):
+        return (0.0, 0.2) if "router" in name else distribution(shape, name)
+
+    with (
+        patch.object(moe.MoE, "forward", watched),
+        patch.object(initialize, "initial_distribution", decisive),
+    ):
+        yield notes
+
+
+@contextmanager
+def idle_experts():
+    """The bias keeps every token from the later half of the experts, and so from their ranks."""
+    allocate = weights.allocate
+
+    def lopsided(stage, *devices):
+        allocate(stage, *devices)
+        for bias in stage.buffers():
+            bias[len(bias) // 2 :] = -10
+
+    with patch.object(weights, "allocate", lopsided), routing_margins() as notes:
         yield notes

@@ -75,6 +75,8 @@ def run_case(case):
                 bounds = [(each.start, each.stop) for each in weight.region]
                 on_host = {kind: tensor.cpu().clone() for kind, tensor in tensors.items()}
                 saved["shards"].append((weight.name, weight.shape, bounds, on_host))
+            for name, x in (each for part in trainer.parts for each in part.named_buffers()):
+                saved["shards"].append((name, x.shape, [(0, len(x))], {"master": x.cpu().clone()}))
     folder = Path(case["settings"]["job.dump_folder"])
     if dist.get_rank() == 0 and (folder / "metrics.jsonl").exists():
         saved["metrics"] = read_metrics(folder)

@@ -42,6 +42,7 @@ _SHORT_KEYS = {
     "replicate": "parallelism.data_parallel_replicate_degree",
     "tp": "parallelism.tensor_parallel_degree",
     "cp": "parallelism.context_parallel_degree",
+    "ep": "parallelism.expert_parallel_degree",
     "pp": "parallelism.pipeline_parallel_degree",
     "schedule": "parallelism.pipeline_parallel_schedule",
     "microbatch": "parallelism.pipeline_parallel_microbatch_size",
@@ -188,6 +189,9 @@ def assert_ran(outcome):
     assert "unequal replicas" not in outcome.tensors, list(outcome.tensors["unequal replicas"])
 
 
+_COMPARED = ("loss", "val_loss", "aux_loss", "expert_load_max", "expert_load_min")
+
+
 def assert_same_training(outcome, reference, tolerance=1e-5):
     """Loss, gradient norm before clipping, final weights, and the optimizer's state.
 
@@ -201,7 +205,7 @@ def assert_same_training(outcome, reference, tolerance=1e-5):
     found = [f"unequal replicas of {name}" for name in outcome.tensors.get("unequal replicas", ())]
     found = found[:4]
     for ours, theirs in zip(outcome.metrics, reference.metrics, strict=True):
-        gaps = {key: ours.get(key, 0) - theirs.get(key, 0) for key in ("loss", "val_loss")}
+        gaps = {key: ours.get(key, 0) - theirs.get(key, 0) for key in _COMPARED}
         gaps["grad_norm"] = ours["grad_norm"] / theirs["grad_norm"] - 1
         found += [
             f"{key} of step {ours['step']} differs by {gap:.1e}"

@@ -68,4 +68,12 @@ def their_loss_and_gradients(model, batch):
     (loss := their_loss(model, batch)).backward()
     theirs = dict(model.named_parameters())
     names = their_names(model.config.num_hidden_layers).items()
-    return loss.item(), {ours: theirs[name].grad for ours, name in names if name in theirs}
+    gradients = {ours: theirs[name].grad for ours, name in names if name in theirs}
+    for number, layer in enumerate(model.model.layers):
+        if hasattr(layer.mlp, "experts"):
+            experts, ours = layer.mlp.experts, f"layers.{number}.moe"
+            w1, w3 = experts.gate_up_proj.grad.chunk(2, dim=1)
+            for name, grad in {"w1": w1, "w3": w3, "w2": experts.down_proj.grad}.items():
+                gradients[f"{ours}.experts.{name}.weight"] = grad.flatten(0, 1)
+            gradients[f"{ours}.router.weight"] = layer.mlp.gate.weight.grad
+    return loss.item(), gradients

@@ -31,6 +31,7 @@ FP8 = keys(fp8__enable=True, fp8__emulate=True, model__block="native")
 BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="op")
 # Each step has other boundaries, and another number of them.
 MASKED = keys(training__document_mask=True, data__eos_id=0, training__steps=5)
+SPARSE = keys(model__n_experts=4, model__expert_ffn_dim=32, training__steps=3)
 # name -> (graphs, settings)
 LAYOUTS = {
     "fsdp-fp8": (1, FP8),
@@ -42,6 +43,9 @@ LAYOUTS = {
     "fsdp-documents": (1, MASKED),
     "cp-documents": (1, MASKED | keys(cp=2, recompute="full")),
     "pp": (1, keys(pp=2, schedule="Interleaved1F1B", model__n_layers=4)),
+    "experts": (1, SPARSE),
+    "ep-documents": (1, SPARSE | MASKED | keys(ep=2, recompute="full")),
+    "ep-tp-fp8": (1, SPARSE | FP8 | keys(ep=2, tp=2, model__n_shared_experts=2)),
     "fp8-tp": (1, FP8 | keys(tp=2, recompute="full")),
 }
 

@@ -25,11 +25,13 @@ JOB = keys(
     training__steps=1,
 )
 TWICE = keys(batch=4, training__global_batch_size=16)
+SPARSE = keys(model__n_experts=8, model__expert_ffn_dim=128, model__dense_layers=0)
 LAUNCHES = {
     1: {
         "plain": {},
         "whole-logits-tied": keys(training__loss_chunk_tokens=4096, model__tie_embeddings=True),
         "bf16-accumulated": keys(precision="bfloat16", batch=1, training__global_batch_size=2),
+        "experts": SPARSE,
         "recompute-full": keys(recompute="full"),
         "recompute-by-op": keys(
             recompute="selective", activation_checkpoint__selective_ac_option="op"
@@ -38,6 +40,7 @@ LAUNCHES = {
     2: {
         "fsdp": TWICE,
         "tp": keys(tp=2),
+        "ep": SPARSE | TWICE | keys(ep=2),
         "cp": keys(cp=2, training__global_batch_size=16),
         "1f1b": keys(pp=2, microbatch=2),
         "interleaved": keys(pp=2, microbatch=2, schedule="Interleaved1F1B"),
@@ -101,4 +104,4 @@ def test_the_estimate_is_near_the_real_peak_and_the_floor_below_it(ranks, tmp_pa
     for (name, _), ratio in ratios.items():
         # gloo's threads let go of a collective's buffers in their own time, which moves the real
         # peak by some 5% from run to run.
-        assert abs(ratio - 1) < (0.15 if name in ("fsdp", "tp", "cp") else 0.1), ratios
+        assert abs(ratio - 1) < (0.15 if name in ("fsdp", "tp", "cp", "ep") else 0.1), ratios

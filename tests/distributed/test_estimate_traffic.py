@@ -11,7 +11,15 @@ pytestmark = pytest.mark.slow
 
 RANKS = 4
 BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="op")
+SPARSE = keys(model__n_experts=4, model__expert_ffn_dim=24)
 LAYOUTS = {
+    "tp-options": keys(tp=2, batch=4, model__qk_norm=True, model__ffn_bias=True),
+    "tp-plain-options": keys(tp=2, batch=4, sp=False, model__qk_norm=True, model__wo_bias=True),
+    "experts-fsdp": SPARSE | keys(batch=2, model__dense_layers=0),
+    "experts-tp": SPARSE | keys(tp=2, batch=4, model__n_shared_experts=1),
+    "ep-fsdp": SPARSE | keys(ep=2, batch=1, recompute="selective"),
+    "ep-tp-cp": SPARSE | keys(ep=4, tp=2, cp=2) | BY_OP,
+    "ep-replicas": SPARSE | keys(ep=2, replicate=2, batch=1),
     "fsdp-padded": keys(batch=1, model__vocab_size=257, model__ffn_dim=90),
     "fsdp-bf16-tied": keys(batch=2, precision="bfloat16", model__tie_embeddings=True),
     "hsdp-always": keys(
@@ -58,5 +66,11 @@ def test_predicted_calls_and_bytes_are_the_counted_ones(runs, name):
             entry[:] = entry[0] + calls, entry[1] + round(calls * size)
         counted = dict(outcome.notes[0][stage * RANKS // stages])
         # The step's count of tokens, and its loss with the saver's flag and each rank's memory.
-        assert counted.pop("other") == {"all_reduce": [2, 8 + 4 * (2 + RANKS)]}
+        calls, size = 2, 8 + 4 * (2 + RANKS)
+        if experts := sum(map(config.model.is_sparse, range(2))) * config.model.n_experts:
+            calls, size = 3, size + 8 * (experts + 1)  # the loads, and the auxiliary loss
+        assert counted.pop("other") == {"all_reduce": [calls, size]}
+        if "ep" in counted:  # a rank's rows depend on the routing, and their mean does not
+            each = [rank["ep"]["all_to_all"] for rank in outcome.notes[0]]
+            counted["ep"] = {"all_to_all": [each[0][0], sum(size for _, size in each) / RANKS]}
         assert predicted == counted

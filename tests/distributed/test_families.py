@@ -16,7 +16,11 @@ transformers = pytest.importorskip("transformers")
 LONGER = dict(original_max_position_embeddings=16, factor=4.0)
 YARN = dict(rope_theta=50.0, max_position_embeddings=64)
 WINDOWED = dict(use_sliding_window=True, sliding_window=5)
+EXPERTS = dict(num_experts=6, num_experts_per_tok=3, moe_intermediate_size=24)
 MODELS = {
+    "mixtral": ("Mixtral", dict(num_local_experts=4)),
+    "qwen3-moe": ("Qwen3Moe", EXPERTS | dict(norm_topk_prob=True)),
+    "qwen3-moe-some-dense": ("Qwen3Moe", EXPERTS | dict(mlp_only_layers=[0])),
     "qwen2": ("Qwen2", dict(tie_word_embeddings=True)),
     "qwen2-later-windows": ("Qwen2", WINDOWED | dict(max_window_layers=1)),
     "qwen3": ("Qwen3", dict(rms_norm_eps=1e-2)),
@@ -49,6 +53,8 @@ LAYOUTS = {
 }
 CASES = [(model, layout) for model in MODELS for layout in LAYOUTS]
 CASES += [("mistral", "tp-cp-masked"), ("qwen3-biases-first-window", "tp-cp-masked")]
+CASES += [("mixtral", "ep"), ("qwen3-moe", "ep")]
+LAYOUTS["ep"] = (4, keys(ep=2, batch=2))
 LAYOUTS["tp-cp-masked"] = (4, MASKED | keys(tp=2, cp=2, fold=False))
 
 
@@ -111,7 +117,7 @@ def test_an_export_has_the_same_logits_with_the_sources_config_and_without(runs,
         torch.testing.assert_close(theirs(ids).logits, models[name](ids).logits, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["mistral", "qwen3-biases-first-window", "llama-yarn"])
+@pytest.mark.parametrize("name", ["mistral", "qwen3-biases-first-window", "llama-yarn", "mixtral"])
 def test_greedy_sampling_past_the_window(runs, name):
     models, jobs, _ = runs
     trained = open_trained(jobs[name, "one"]["checkpoint.initial_load_path"])

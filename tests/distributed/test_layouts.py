@@ -5,6 +5,7 @@
 
 import os
 from functools import cache
+from itertools import product
 
 import pytest
 
@@ -28,6 +29,16 @@ OFFLOAD = keys(optimizer__offload="cpu")
 PREFETCH = OFFLOAD | keys(optimizer__offload_prefetch=7)
 WHOLE_LOGITS = keys(parallelism__disable_loss_parallel=True)
 
+THIRDS = keys(model__dim=48, model__n_heads=6, model__n_kv_heads=3, training__seq_len=36)
+THIRDS |= keys(training__global_batch_size=12, batch=12)
+SPARSE = keys(model__n_experts=12, model__experts_per_token=3, model__expert_ffn_dim=24)
+SPARSE |= keys(optimizer__eps=1e-4)  # an expert with few tokens has gradients near zero
+AUX = SPARSE | keys(model__aux_loss_weight=0.1)
+BIAS = SPARSE | keys(model__balance="bias", model__bias_rate=0.01, model__router_scores="sigmoid")
+BIAS |= keys(model__n_shared_experts=1, model__dense_layers=0)
+DOCUMENTS = keys(training__document_mask=True, data__eos_id=0)
+CHAT = keys(data__chat_template="chatml.jinja", training__seq_len=192, data__overlong="cut")
+
 # What is trained. One process runs each of these, and every layout is compared with that.
 JOBS = {
     "base": VALIDATE,
@@ -37,10 +48,8 @@ JOBS = {
     "tied257": keys(model__vocab_size=257, model__tie_embeddings=True),
     "seq33": keys(training__seq_len=33),
     "masked": {},
-    "documents": keys(training__document_mask=True, data__eos_id=0) | VALIDATE,
-    "chat": keys(data__chat_template="chatml.jinja", training__seq_len=192, data__overlong="cut")
-    | VALIDATE
-    | keys(validation__seq_len=160, training__loss_chunk_tokens=512),
+    "documents": DOCUMENTS | VALIDATE,
+    "chat": CHAT | VALIDATE | keys(validation__seq_len=160, training__loss_chunk_tokens=512),
     "options": keys(
         model__qk_norm=True,
         model__qkv_bias=True,
@@ -52,20 +61,20 @@ JOBS = {
         data__eos_id=0,
     ),
     "biases": keys(model__n_layers=2, model__vocab_size=257, optimizer__eps=1e-4),
-    "thirds": keys(
-        model__dim=48,
-        model__n_layers=7,
-        model__n_heads=6,
-        model__n_kv_heads=3,
-        training__seq_len=36,
-        training__global_batch_size=12,
-        batch=12,
-    )
-    | VALIDATE,
+    "thirds": THIRDS | VALIDATE | keys(model__n_layers=7),
+    "aux": AUX | DOCUMENTS | VALIDATE,
+    "bias": BIAS | VALIDATE,
+    "aux-thirds": AUX | THIRDS,
+    "bias-thirds": BIAS | THIRDS,
+    "aux-chat": AUX | CHAT | keys(training__steps=2),
+    "idle": BIAS,
 }
 AROUND = {
     "masked": "tests.faults:masked_labels",
     "biases": "tests.faults:biases",
+    "idle": "tests.faults:idle_experts",
+} | {
+    job: "tests.faults:routing_margins" for job in JOBS if job.partition("-")[0] in ("aux", "bias")
 }
 
 INTERLEAVED, ZERO_BUBBLE, V_SHAPE = "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble"
@@ -176,6 +185,42 @@ LAYOUTS = {
     },
 }
 
+# These run with each kind of balance.
+EXPERT_LAYOUTS = {
+    1: {"accumulate-recompute": keys(batch=2, recompute="full")},
+    2: {
+        "fsdp": keys(batch=2),
+        "tp": keys(tp=2),
+        "pp-zero-bubble": keys(pp=2, schedule=ZERO_BUBBLE, recompute="full"),
+        "ep2": keys(ep=2, batch=4),
+        "ep2-tp": keys(ep=2, tp=2, fold=False),
+        "ep2-cp": keys(ep=2, cp=2, batch=4) | BY_OP,
+        "ep2-offload": keys(ep=2, batch=2, recompute="full") | OFFLOAD,
+        "ep2-compile": keys(ep=2, batch=4, recompute="full") | COMPILE,
+    },
+    3: {"ep3": keys(ep=3, batch=2), "ep3-tp": keys(ep=3, tp=3), "ep3-cp": keys(ep=3, cp=3)},
+    4: {
+        "ep4": keys(ep=4, batch=1),
+        "ep4-tp": keys(ep=4, tp=2, batch=4),
+        "ep4-cp-tp": keys(ep=4, tp=2, cp=2),
+        "ep2-fsdp": keys(ep=2, batch=2),
+        "ep2-replicas": keys(ep=2, replicate=2, batch=1),
+        "ep2-pp": keys(ep=2, pp=2, batch=4, schedule=INTERLEAVED),
+    },
+    6: {"ep3-pp": keys(ep=3, pp=2, batch=4), "ep3-replicas": keys(ep=3, replicate=2, batch=1)},
+    8: {
+        "ep4-pp": keys(ep=4, pp=2, tp=2, batch=4, schedule=V_SHAPE),
+        "ep4-replicas": keys(ep=4, replicate=2, batch=1),
+        "ep2-hsdp": keys(ep=2, replicate=2, cp=2, batch=1),
+    },
+}
+for ranks, layouts in EXPERT_LAYOUTS.items():
+    for (name, layout), kind in product(layouts.items(), ("aux", "bias")):
+        LAYOUTS[ranks][f"{kind}-{name}"] = kind + "-thirds" * (ranks % 3 == 0), layout
+LAYOUTS[2]["ep2-idle"] = "idle", keys(ep=2, batch=4)
+LAYOUTS[2]["ep2-idle-compile"] = "idle", keys(ep=2, batch=4) | COMPILE
+LAYOUTS[4]["ep4-chat"] = "aux-chat", keys(ep=4, tp=2, cp=2, batch=4)
+
 MOST_RANKS = int(os.environ.get("PARITY_RANKS", max(LAYOUTS)))
 LAYOUTS = {ranks: layouts for ranks, layouts in LAYOUTS.items() if ranks <= MOST_RANKS}
 
@@ -191,7 +236,7 @@ def reference(job, layout):
 
 def with_data(folder, job, layout):
     settings = small_job(folder, JOBS[job] | layout)
-    if job == "chat":
+    if job.endswith("chat"):
         path = write_records(folder / "chat.jsonl", conversations(150, words=3))
         settings["training.dataset_path"] = str(path)
     elif "data.eos_id" in settings:
@@ -231,3 +276,20 @@ def test_the_jobs_exercise_what_they_are_named_for(outcomes):
     assert "output.weight" not in one["tied"].tensors["master"]
     assert one["vocab257"].tensors["exp_avg"]["tok_embeddings.weight"][256].abs().sum() > 0
     assert one["masked"].metrics[0]["loss"] != one["clipped"].metrics[0]["loss"]
+
+
+def test_no_token_is_so_near_a_tie_that_rounding_could_reroute_it(outcomes):
+    margins = {
+        name: min(outcome.notes[0])
+        for name, outcome in outcomes(1).items()
+        if name.removesuffix(", deep") in JOBS and "expert_load_max" in outcome.metrics[0]
+    }
+    assert len(margins) >= 2 and min(margins.values()) > 2e-6, margins
+
+
+def test_the_balances_are_at_work(outcomes):
+    one = outcomes(1)
+    assert all(line["aux_loss"] > 1 for line in one["aux"].metrics)
+    assert one["bias"].tensors["master"]["layers.1.moe.bias"].abs().max() > 0.025
+    if "idle" in one:
+        assert not one["idle"].tensors["exp_avg"]["layers.1.moe.experts.w2.weight"][6 * 64 :].any()

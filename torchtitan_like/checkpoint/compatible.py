@@ -9,6 +9,7 @@ from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.config import Config
 from torchtitan_like.config.load import as_flags, read_config
 from torchtitan_like.config.schema import SHAPE_KEYS, Model
+from torchtitan_like.config.weights import kind_and_init
 from torchtitan_like.data import Corpus, open_corpus
 from torchtitan_like.data.order import Place
 from torchtitan_like.errors import UserError
@@ -42,7 +43,8 @@ def check_model(source: Source, model: Model, may_grow: bool = False) -> None:
         raise UserError(f"{source.folder} holds another model: {'; '.join(fatal)}. {fix}.")
     ours, theirs = parameter_shapes(model), source.weight_shapes
     for name in ours | theirs:
-        if ours.get(name) != theirs.get(name):
+        starts_at_zero = may_grow and name not in theirs and kind_and_init(name)[0] == "state"
+        if ours.get(name) != theirs.get(name) and not starts_at_zero:
             raise UserError(
                 f"{source.folder} does not fit the model: {name} is {ours.get(name, 'absent')} "
                 f"here and {theirs.get(name, 'absent')} there. Check that the folder is complete, "

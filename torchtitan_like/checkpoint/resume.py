@@ -64,7 +64,9 @@ class Start:
             for shard in shards:
                 stored_shape = source.tensors.shapes.get(shard.name)
                 if shard.kind == "weights" and stored_shape != shard.shape:
-                    _read_grown(source, shard)  # `check_model` lets only a vocabulary differ
+                    # `check_model` lets only a vocabulary differ, or a router's bias be new.
+                    if stored_shape:
+                        _read_grown(source, shard)
                     continue
                 if stored_shape != shard.shape:
                     raise UserError(

@@ -88,8 +88,10 @@ FAMILIES = {  # by model_type. An export takes the first that computes the model
     ),
 }
 SWITCHES = ("qk_norm", "qkv_bias", "wo_bias", "ffn_bias")
-_OPTIONS = (*SWITCHES, "sliding_window", "window_layers", "rope_scaling")
-_OPTIONS += ("n_experts", "n_shared_experts", "router_scores")
+_OPTIONS = (
+    *(*SWITCHES, "sliding_window", "window_layers", "rope_scaling"),
+    *("n_experts", "n_shared_experts", "router_scores"),
+)
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 

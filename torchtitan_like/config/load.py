@@ -117,9 +117,10 @@ def _typed(settings: dict[str, Setting]) -> dict[str, Setting]:
     typed = {}
     for name, setting in settings.items():
         if not (key := KEYS.get(name)):
-            from torchtitan_like.config.torchtitan.keys import other_key
+            from torchtitan_like.config.torchtitan.keys import as_they_read_it, other_key
 
-            key = other_key(name, setting)
+            if key := other_key(name, setting):
+                setting = as_they_read_it(key, setting)
         if key:
             typed[name] = Setting(typed_value(key, setting), setting.origin)
     return typed

@@ -79,8 +79,10 @@ def _shape(config: Config) -> Iterator[str]:
         yield f"model.window_layers has {outside[0]}, but layers go from 0 to {model.n_layers - 1}."
 
 
-_EXPERT_KEYS = ("experts_per_token", "expert_ffn_dim", "n_shared_experts", "dense_layers")
-_EXPERT_KEYS += ("router_scores", "router_renormalize", "balance", "aux_loss_weight", "bias_rate")
+_EXPERT_KEYS = (
+    *("experts_per_token", "expert_ffn_dim", "n_shared_experts", "dense_layers"),
+    *("router_scores", "router_renormalize", "balance", "aux_loss_weight", "bias_rate"),
+)
 
 
 def _experts(config: Config) -> Iterator[str]:
@@ -99,6 +101,11 @@ def _experts(config: Config) -> Iterator[str]:
         yield (
             f"model.experts_per_token ({model.experts_per_token}) is more than model.n_experts "
             f"({model.n_experts}). Lower it."
+        )
+    if model.experts_per_token == 1 and model.router_renormalize:
+        log.warning(
+            "model.router_renormalize makes a token's one gate 1, so the router learns nothing "
+            "from the cross-entropy. Turn it off, or raise model.experts_per_token."
         )
     if outside := [layer for layer in model.dense_layers if not 0 <= layer < model.n_layers]:
         yield f"model.dense_layers has {outside[0]}, but layers go from 0 to {model.n_layers - 1}."

@@ -17,6 +17,7 @@ from torchtitan_like.cluster import machine
 from torchtitan_like.cluster.world import World, join_world, open_world
 from torchtitan_like.config import Config, to_toml
 from torchtitan_like.config.hub import with_revisions
+from torchtitan_like.config.weights import kind_and_init
 from torchtitan_like.data import Corpus, HeldOut
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.fp8.support import check_fp8
@@ -156,7 +157,8 @@ def _introduce(config: Config, world: World) -> None:
         split += f", with the experts split {layout.expert_parallel_degree} ways"
     dtype = str(machine.compute_dtype(training, world.device)).removeprefix("torch.")
     name = model.hf_assets_path if model.flavor == "hf" else f"{model.name} {model.flavor}"
-    count = sum(map(math.prod, parameter_shapes(model).values()))
+    shapes = parameter_shapes(model).items()
+    count = sum(math.prod(shape) for name, shape in shapes if kind_and_init(name)[0] != "state")
     log.info(
         f"{name}, {count:,} parameters, in {dtype} "
         f"on {world.size} x {machine.device_name(world.device)}" + (f" as {split}" if split else "")

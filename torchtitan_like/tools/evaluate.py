@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torchtitan_like.data.datasets import Dataset, open_datasets
 from torchtitan_like.errors import UserError
 from torchtitan_like.fp8.support import check_fp8
 from torchtitan_like.log import log
+from torchtitan_like.optim.weights import allocate
 from torchtitan_like.parallel.compile import check_compile
 from torchtitan_like.runtime.step import Step
 from torchtitan_like.tools.arguments import Parser, split_flags
@@ -105,7 +107,8 @@ def _load(trained: Trained, config: Config, world: World) -> Step:
     step = compose(config, world)
     with world.sync_errors():
         for part in step.parts.values():
-            for name, weight in part.to_empty(device=world.device).named_parameters():
+            allocate(part, world.device)
+            for name, weight in chain(part.named_parameters(), part.named_buffers()):
                 trained.stored.tensors.read(name, region(weight), local(weight.detach()))
     return step
 

@@ -35,6 +35,24 @@ interval_type = "steps"
 model_weights_only = true
 export_dtype = "bfloat16"
 """
+BETWEEN = """
+model = {flavor = "405B", norm_type = "rmsnorm"}
+scheduler = {warmup_steps = 600, lr_min = 0.1}
+experimental = {context_parallel_degree = 2, enable_async_tensor_parallel = true}
+
+[training]
+batch_size = 2
+data_parallel_replicate_degree = 2
+data_parallel_shard_degree = -1
+tensor_parallel_degree = 8
+fsdp_reshard_after_forward = "never"
+compile = true
+
+[float8]
+enable_fsdp_float8_all_gather = true
+precompute_float8_dynamic_scale_for_fsdp = true
+filter_fqns = "output,attention.wk"
+"""
 V010 = """
 job.print_args = true
 lr_scheduler.lr_min = 0.25
@@ -87,6 +105,38 @@ def test_a_file_of_july_2024_keeps_its_meaning(file):
         "checkpoint.export_dtype": "bfloat16",
     }
     assert picked(load(file=file(JULY), ranks=12), expected) == expected
+
+
+@pytest.mark.parametrize("spelling", ["float8.enable_float8_linear", "model.converters"])
+def test_a_file_from_between_keeps_its_meaning_and_gathers_in_bf16(file, spelling):
+    expected = {
+        "parallelism.data_parallel_replicate_degree": 2,
+        "parallelism.data_parallel_shard_degree": 4,
+        "parallelism.context_parallel_degree": 2,
+        "parallelism.fsdp_reshard_after_forward": "never",
+        "parallelism.enable_async_tensor_parallel": True,
+        "lr_scheduler.warmup_steps": 600,
+        "lr_scheduler.min_lr_factor": 0.1,
+        "model.block": "native",
+        "fp8.enable": True,
+        "fp8.output": False,
+        "fp8.skip_modules": ("attention.wk",),
+    }
+    text = BETWEEN + "enable_float8_linear = true"
+    if spelling == "model.converters":
+        text = BETWEEN.replace("norm_type", 'converters = "float8", norm_type')
+    with logged() as lines:
+        assert picked(load(file=file(text), ranks=128), expected) == expected
+    assert any("gathers its weights in BF16" in line for line in lines)
+    assert "Defaults differ from torchtitan of October 2024 to April 2025:" in lines
+
+
+def test_a_qwen3_file_with_experts_loads(file):
+    text = V022.replace("expert_parallel_degree = 1", "expert_parallel_degree = 2")
+    with logged() as lines:
+        job = load(file=file(text + 'model = {name = "qwen3", flavor = "debugmodel_moe"}'), ranks=2)
+    assert (job.model.n_experts, job.model.experts_per_token, job.model.qk_norm) == (64, 8, True)
+    assert 'model.balance is "aux_loss" (there: "bias")' in lines
 
 
 def test_a_file_of_v010_keeps_its_meaning(file):
@@ -159,7 +209,7 @@ LACKING = [  # a setting, and what must be on for it to matter
     ("optimizer.early_step_in_backward = true", ""),
     ('training.dtype = "bfloat16"', ""),
     ("training.dataloader.num_workers = 4", ""),
-    ("parallelism.expert_parallel_degree = 2", ""),
+    ("parallelism.expert_tensor_parallel_degree = 2", ""),
     ("parallelism.enable_compiled_autograd = true", ""),
     ("checkpoint.create_seed_checkpoint = true", ""),
     ("memory_estimation.enabled = true", ""),
@@ -180,7 +230,7 @@ LACKING = [  # a setting, and what must be on for it to matter
         'parallelism.context_parallel_load_balancer = "ptrr"',
         "--parallelism.context_parallel_degree 2",
     ),
-    ("float8.enable_fsdp_float8_all_gather = true", "--model.converters float8"),
+    ('float8.scaling_type_weight = "delayed"', "--model.converters float8"),
     ('quantize.linear.float8.recipe_name = "rowwise_with_gw_hp"', CONVERT),
 ]
 

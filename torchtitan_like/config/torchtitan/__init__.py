@@ -1,4 +1,4 @@
-"""Reading torchtitan's Llama configs of July 2024, v0.1.0 and v0.2.2.
+"""Reading torchtitan's Llama and Qwen3 configs, from July 2024 to v0.2.2.
 
 `keys` lists its keys that are not ours, `translate` and `float8` turn them into ours, and
 `defaults` says what differs where a file is silent. No other module reads those keys.

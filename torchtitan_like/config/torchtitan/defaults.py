@@ -1,6 +1,6 @@
 """Where a config is silent, our default holds. This says where torchtitan's would have differed."""
 
-from torchtitan_like.config.torchtitan.keys import JULY, V022
+from torchtitan_like.config.torchtitan.keys import JULY, V010, V022
 from torchtitan_like.config.torchtitan.layers import Layers
 from torchtitan_like.config.values import as_toml
 
@@ -10,11 +10,13 @@ def differences(layers: Layers, version: int) -> list[str]:
     july, latest = version == JULY, version == V022
     saves, validates = layers["checkpoint.enable"], layers["validation.enable"]
     pipeline = layers["parallelism.pipeline_parallel_degree"] > 1
+    flavor = layers["model.flavor"].lower()
     no_data = not (layers["training.dataset_path"] or layers["data.mixture"])
     rows = [  # our key, torchtitan's default, and whether it applies
         ("job.dump_folder", '"./torchtitan/outputs"', not latest),
         ("model.tokenizer_path", "a tokenizer in its tree", "model.hf_assets_path" not in layers),
         ("training.dataset", '"c4_mini"' if july else '"c4_test"', no_data),
+        ("model.balance", '"bias"', any(word in flavor for word in ("moe", "b-a"))),
         ("training.mixed_precision_param", '"bfloat16"', True),
         ("optimizer.implementation", '"foreach"', july),
         ("parallelism.pipeline_parallel_microbatch_size", "a microbatch a rank", pipeline and july),
@@ -23,7 +25,7 @@ def differences(layers: Layers, version: int) -> list[str]:
         ("activation_checkpoint.mode", '"selective"', True),
         (
             "compile.components",
-            '["model"]' if july else '["model", "loss"]',
+            '["model"]' if version < V010 else '["model", "loss"]',
             layers["compile.enable"],
         ),
         ("checkpoint.keep_latest_k", "0, which keeps all", saves and july),

@@ -4,12 +4,13 @@ from torchtitan_like.config.flavors import with_shape
 from torchtitan_like.config.keys import fill
 from torchtitan_like.config.schema import Model
 from torchtitan_like.config.torchtitan.keys import FLOAT8
-from torchtitan_like.config.torchtitan.layers import Layers
+from torchtitan_like.config.torchtitan.layers import Layers, written
 from torchtitan_like.config.weights import BLOCK_MATRICES, OUTPUT
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
 _CONVERTERS, _RECIPE, _FILTER = "model.converters", f"{FLOAT8}.recipe_name", f"{FLOAT8}.filter_fqns"
+_GATHER = f"{FLOAT8}.enable_fsdp_float8_all_gather"
 _BY_SIZE = "auto_filter_small_kn"
 
 
@@ -32,6 +33,13 @@ def translate_float8(layers: Layers) -> None:
         layers.imply(_RECIPE, "fp8.recipe", layers[_RECIPE].replace("tensorwise", "current"))
     if layers[f"{FLOAT8}.emulate"]:
         layers.imply(f"{FLOAT8}.emulate", "fp8.emulate", True)
+    if layers[_GATHER]:
+        layers.read_as[written(layers.source_of(_GATHER), _GATHER)] = ["an all-gather in BF16"]
+        log.warning(
+            f"{layers.stated(_GATHER)}: the native block gathers its weights in BF16 and casts "
+            "them afterwards, which moves twice the bytes. To gather in FP8, replace the Float8 "
+            "keys with fp8.enable and fp8.params, and turn async-TP off."
+        )
     _choose_linears(layers)
 
 

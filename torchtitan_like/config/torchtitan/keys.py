@@ -4,15 +4,15 @@ import difflib
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, get_origin
 
 from torchtitan_like.config.keys import Key
 from torchtitan_like.config.schema import KEYS
-from torchtitan_like.config.sources import Setting, shorten
+from torchtitan_like.config.sources import Setting, Words, shorten
 from torchtitan_like.errors import UserError
 
-VERSIONS = ("July 2024", "v0.1.0", "v0.2.2")
-JULY, V010, V022 = range(3)
+VERSIONS = ("July 2024", "of October 2024 to April 2025", "v0.1.0", "v0.2.2")
+JULY, BETWEEN, V010, V022 = range(4)
 
 FLOAT8 = "quantize.linear.float8"
 MICROBATCHES = "experimental.pipeline_parallel_microbatches"
@@ -26,7 +26,7 @@ def _same(value: Any) -> Any:
 @dataclass(frozen=True)
 class Renamed:
     new: str  # ours, or v0.2.2's
-    until: int  # the last version with the old name
+    until: int  # the last version with the old name. Most of July's lasted through BETWEEN too.
     type: Any = None  # if not the new key's
     convert: Callable[[Any], Any] = _same
 
@@ -46,6 +46,10 @@ def _switch(lack: str, when: str = "", until: int = V022) -> Foreign:
     return Foreign(bool, (False,), lack, when, until)
 
 
+def _float8_if(on: bool) -> _NAMES:
+    return ("float8",) if on else ()
+
+
 RENAMED = {
     "job.print_args": Renamed("job.print_config", V010),
     "optimizer.fused": Renamed(
@@ -57,9 +61,28 @@ RENAMED = {
     "training.seed": Renamed("debug.seed", V010, int | None),
     "training.deterministic": Renamed("debug.deterministic", V010),
     "training.compile": Renamed("compile.enable", V010),
-    "training.fp8_linear": Renamed(
-        "model.converters", JULY, bool, lambda on: ("float8",) if on else ()
-    ),
+    "training.fp8_linear": Renamed("model.converters", JULY, bool, _float8_if),
+    "training.enable_float8_linear": Renamed("model.converters", JULY, bool, _float8_if),
+    "float8.enable_float8_linear": Renamed("model.converters", BETWEEN, bool, _float8_if),
+    **{
+        f"{section}.{name}": Renamed(f"parallelism.{name}", BETWEEN)
+        for section, name in (
+            ("training", "data_parallel_replicate_degree"),
+            ("training", "data_parallel_shard_degree"),
+            ("training", "disable_loss_parallel"),
+            ("training", "fsdp_reshard_after_forward"),
+            ("experimental", "context_parallel_degree"),
+            ("experimental", "context_parallel_rotate_method"),
+            ("experimental", "pipeline_parallel_schedule_csv"),
+            ("experimental", "enable_compiled_autograd"),
+        )
+    },
+    "parallelism.pipeline_parallel_microbatches": Renamed(MICROBATCHES, BETWEEN),
+    "scheduler.lr_min": Renamed("lr_scheduler.min_lr_factor", BETWEEN),
+    **{
+        f"scheduler.{name}": Renamed(f"lr_scheduler.{name}", BETWEEN)
+        for name in ("warmup_steps", "decay_type", "decay_ratio")
+    },
     "training.data_parallel_degree": Renamed("parallelism.data_parallel_shard_degree", JULY),
     "training.tensor_parallel_degree": Renamed("parallelism.tensor_parallel_degree", JULY),
     "training.enable_loss_parallel": Renamed(
@@ -108,6 +131,7 @@ TRANSLATED = {
     ),
     f"{FLOAT8}.filter_fqns": Foreign(_NAMES),
     f"{FLOAT8}.emulate": Foreign(bool),
+    f"{FLOAT8}.enable_fsdp_float8_all_gather": Foreign(bool),
     "validation.dataset": Foreign(str),
     MICROBATCHES: Foreign(int | None, until=JULY),
 }
@@ -127,6 +151,14 @@ FOREIGN = TRANSLATED | {
     "job.custom_config_module": _PLUG_IN,
     "experimental.custom_args_module": _PLUG_IN,
     "experimental.custom_import": _PLUG_IN,
+    "experimental.custom_model_path": replace(_PLUG_IN, until=BETWEEN),
+    "model.use_flex_attn": Foreign(bool, until=BETWEEN),  # only a choice of kernel
+    "model.attn_mask_type": Foreign(
+        Literal["causal", "block_causal"],
+        ("causal",),
+        "training.document_mask is what keeps attention inside documents",
+        until=BETWEEN,
+    ),
     "model.norm_type": Foreign(
         Literal["rmsnorm", "compiled_rmsnorm", "fused_rmsnorm", "layernorm", "np_layernorm"],
         ("rmsnorm", "compiled_rmsnorm", "fused_rmsnorm"),  # three kernels for one function
@@ -227,10 +259,12 @@ FOREIGN = TRANSLATED | {
     "activation_checkpoint.preserve_rng_state": Foreign(bool),  # Llama draws no random numbers
     "activation_checkpoint.determinism_check": Foreign(Literal["default", "none"]),
     "activation_checkpoint.debug": _switch("There are no recomputation diagnostics", _RECOMPUTING),
-    f"{FLOAT8}.enable_fsdp_float8_all_gather": _switch(
-        "The native block gathers its weights in BF16; a TE block with fp8.params gathers in FP8",
-        "model.converters",
-    ),
+    **{
+        f"float8.scaling_type_{name}": Foreign(
+            str, ("dynamic",), "Only a TE block has delayed scaling", "model.converters", BETWEEN
+        )
+        for name in ("input", "weight", "grad_output")
+    },
     f"{FLOAT8}.precompute_float8_dynamic_scale_for_fsdp": Foreign(bool),  # only with that gather
     "float8.force_recompute_fp8_weight_in_bwd": Foreign(bool, until=V010),  # torchao dropped it
     "mx.recipe_name": Foreign(str, until=V010),
@@ -286,6 +320,12 @@ def _as_keys() -> dict[str, Key]:
 THEIR_KEYS = _as_keys()
 ACCEPTED = THEIR_KEYS | KEYS
 SECTIONS = {name.rsplit(".", n)[0] for name in ACCEPTED for n in range(1, name.count(".") + 1)}
+
+
+def as_they_read_it(key: Key, setting: Setting) -> Setting:
+    """Read a string that stands for a list as a flag's word: split at its commas."""
+    is_list = get_origin(key.type) is tuple and isinstance(setting.value, str)
+    return replace(setting, value=Words([setting.value])) if is_list else setting
 
 
 def other_key(name: str, setting: Setting) -> Key | None:

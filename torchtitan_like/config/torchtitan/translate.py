@@ -6,7 +6,14 @@ from torchtitan_like.config.schema import DEFAULTS
 from torchtitan_like.config.sources import Setting
 from torchtitan_like.config.torchtitan.defaults import differences
 from torchtitan_like.config.torchtitan.float8 import translate_float8
-from torchtitan_like.config.torchtitan.keys import FOREIGN, MICROBATCHES, RENAMED, V022, VERSIONS
+from torchtitan_like.config.torchtitan.keys import (
+    BETWEEN,
+    FOREIGN,
+    MICROBATCHES,
+    RENAMED,
+    V022,
+    VERSIONS,
+)
 from torchtitan_like.config.torchtitan.layers import Layers, Source, written
 from torchtitan_like.config.values import as_toml
 from torchtitan_like.errors import UserError
@@ -46,6 +53,8 @@ def _version(sources: list[Source]) -> int | None:
     """Find the latest torchtitan that has all these keys, or None if no key is torchtitan's."""
     theirs: dict[str, Any] = RENAMED | FOREIGN
     versions = [theirs[name].until for source in sources for name in source if name in theirs]
+    if BETWEEN in versions:
+        return BETWEEN
     if Layers(sources)["training.dataset"].lower() in _THEIR_DATASETS:
         versions.append(V022)
     return min(versions, default=None)

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan_like.cluster.world import World
 from torchtitan_like.data import Batch
@@ -49,7 +50,7 @@ Counts = dict[str, dict[str, list[int]]]  # axis -> op -> [calls, bytes]
 
 
 @contextmanager
-def counting(world: World) -> Iterator[Counts]:
+def counting(world: World, experts: DeviceMesh | None = None) -> Iterator[Counts]:
     """Count this rank's collectives inside the block. Its sums over the world are "other"."""
     meshes = {
         "fsdp": world.fsdp["fsdp"],
@@ -59,7 +60,10 @@ def counting(world: World) -> Iterator[Counts]:
         "pp": world.pp,
     }
     axes = {mesh.get_group().group_name: axis for axis, mesh in meshes.items()}
-    fsdp_group = meshes["fsdp"].get_group().group_name
+    sharding = {meshes["fsdp"].get_group().group_name: "fsdp"}
+    if experts is not None:
+        axes.setdefault(experts["dp_replicate"].get_group().group_name, "replicate")
+        sharding.setdefault(experts["fsdp"].get_group().group_name, "expert_fsdp")
     counts: Counts = {}
 
     def count(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,8 +74,10 @@ def counting(world: World) -> Iterator[Counts]:
         # Axes that span the world share one group, with each other and with the step's sums.
         if op == "all_reduce" and _is_called_by(World.sum):
             axis = "other"
-        elif group == fsdp_group and name.endswith("_base_"):  # context parallelism has other ops
-            axis = "fsdp"
+        elif op == "all_to_all" and experts is not None:
+            axis = "ep"
+        elif group in sharding and name.endswith("_base_"):  # the other axes have other ops
+            axis = sharding[group]
         entry = counts.setdefault(axis, {}).setdefault(op, [0, 0])
         entry[0] += 1
         entry[1] += _bytes(args[whole])
@@ -106,7 +112,8 @@ def counting_one_step() -> Iterator[list[Counts]]:
         steps += 1
         if steps != COUNTED_STEP:
             return forward_backward(self, batch)
-        with counting(self.world) as counts:
+        degree = self.balance and self.balance.config.parallelism.expert_parallel_degree
+        with counting(self.world, self.world.expert_mesh(degree) if degree else None) as counts:
             loss = forward_backward(self, batch)
         ranks.extend(self.world.gather(counts))
         return loss

@@ -9,15 +9,16 @@ from torchtitan_like.config.load import as_flags
 from torchtitan_like.estimate import parameter_count
 from torchtitan_like.tools.ablate.results import Result
 from torchtitan_like.tools.ablate.study import Study
-from torchtitan_like.tools.plan.traffic import AXES
+from torchtitan_like.tools.plan.traffic import AXES, DENSE_AXES, EXPERT_AXES
 from torchtitan_like.tools.tables import as_columns, size_text
 
 _COLUMNS = [
     *("name", "status", "baseline", "ranks"),
     *("tokens_per_second", "tokens_per_second_min", "tokens_per_second_max", "peak_memory_gib"),
-    *("collectives", "collective_bytes", *(f"{axis}_bytes" for axis in AXES)),
+    *("collectives", "collective_bytes", *(f"{axis}_bytes" for axis in DENSE_AXES)),
     *("final_loss", "loss_gap", "grad_norm_gap", "flagged"),
     *("device", "overrides", "reason", "folder", "val_loss"),
+    *(f"{axis}_bytes" for axis in EXPERT_AXES),
 ]
 
 

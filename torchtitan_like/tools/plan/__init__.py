@@ -132,7 +132,7 @@ def _job(written: Config, gpus: int) -> Config:
     """Load the job, even if its layout is for another number of GPUs."""
     with suppress(UserError):
         return changed(written, {}, gpus)
-    plain: Changes = {name: 1 for name in (keys.REPLICATE, keys.TP, keys.CP, keys.PP)}
+    plain: Changes = {name: 1 for name in (keys.REPLICATE, keys.TP, keys.CP, keys.PP, keys.EP)}
     plain |= {keys.SHARD: -1, keys.ASYNC_TP: False}
     if written.training.global_batch_size == -1:  # left to the layout: a local batch for each GPU
         plain["training.global_batch_size"] = written.training.local_batch_size * gpus

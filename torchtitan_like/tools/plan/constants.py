@@ -21,6 +21,8 @@ PASSES = {
     "current": 7.6,
     "block": 12.0,
 }
+GROUPED_MATMUL = 538 / 692  # of BF16_MATMUL, with 128 experts of 768. Measured.
+ROUTED_PASSES = 14.0  # over the experts' rows, compiled: routing, dispatch and combine. Fitted.
 HOST_LINK = 38e9  # bytes/s each way at once. Measured, on machines that gave from 26 to 46.
 HOST_ADAM = 4.6e9  # parameters/s of a node's CPUs. Measured on 16 cores.
 BLOCK_LAUNCH_SECONDS = 4e-3  # the host's, for a compiled block both ways. Measured under TP.

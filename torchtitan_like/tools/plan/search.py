@@ -20,6 +20,7 @@ SHARD = "parallelism.data_parallel_shard_degree"
 TP = "parallelism.tensor_parallel_degree"
 CP = "parallelism.context_parallel_degree"
 PP = "parallelism.pipeline_parallel_degree"
+EP = "parallelism.expert_parallel_degree"
 ASYNC_TP = "parallelism.enable_async_tensor_parallel"
 SCHEDULE = "parallelism.pipeline_parallel_schedule"
 MICROBATCH = "parallelism.pipeline_parallel_microbatch_size"
@@ -37,6 +38,7 @@ _OWN_STAGES = {
 # Bounds of the search. A key that the command line gives is not bound by them.
 MIN_CONTEXT_TOKENS = 2048  # of a sample, on a context-parallel rank
 MAX_MICROBATCH_TOKENS = 2**16  # more are no faster
+TIE = 1e-6  # times that differ by less than this share are equal
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,13 @@ class Layout:
     @cached_property
     def timing(self) -> Timing:
         return step_time(self.config, self.cluster)
+
+    @property
+    def techniques(self) -> int:
+        """How many it uses, besides data parallelism along one axis."""
+        changes, hybrid = self.changes, min(self.changes[REPLICATE], self.changes[SHARD]) > 1
+        splits = sum(changes.get(degree, 1) > 1 for degree in (TP, CP, PP, EP))
+        return hybrid + splits + (changes[RECOMPUTE] != "none") + (changes[OFFLOAD] != "none")
 
     @property
     def fits(self) -> bool:
@@ -84,10 +93,19 @@ def find_layouts(search: Search) -> list[Layout]:
             f"{batch_size}. The degrees must multiply to --gpus, and the data-parallel ones divide "
             f"training.global_batch_size. Change one of those, or hold fewer keys.{why}"
         )
-    fitting = sorted((x for x in layouts if x.fits), key=lambda x: (x.timing.total, x.memory.total))
-    return fitting + sorted(
+    return _ranked([x for x in layouts if x.fits]) + sorted(
         (x for x in layouts if not x.fits), key=lambda x: x.excess + x.host_excess
     )
+
+
+def _ranked(layouts: list[Layout]) -> list[Layout]:
+    """Sort by time. Of those that tie, the simpler comes first, and then the smaller."""
+    ties: list[list[Layout]] = []
+    for layout in sorted(layouts, key=lambda x: x.timing.total):
+        if not ties or layout.timing.total > ties[-1][0].timing.total * (1 + TIE):
+            ties.append([])
+        ties[-1].append(layout)
+    return [x for tie in ties for x in sorted(tie, key=lambda x: (x.techniques, x.memory.total))]
 
 
 def _degrees(search: Search) -> Iterator[Changes]:
@@ -110,7 +128,14 @@ def _degrees(search: Search) -> Iterator[Changes]:
             if replicas and data % replicas == 0:
                 shards = data // replicas
                 if search.held.get(SHARD, -1) in (-1, shards):
-                    yield {REPLICATE: replicas, SHARD: shards, TP: tp, CP: cp, PP: pp}
+                    degrees = {REPLICATE: replicas, SHARD: shards, TP: tp, CP: cp, PP: pp}
+                    yield from (degrees | ep for ep in _expert_degrees(search, shards * cp * tp))
+
+
+def _expert_degrees(search: Search, ranks: int) -> list[Changes]:
+    experts = search.job.model.n_experts
+    degrees = _choices(search, EP, _divisors(math.gcd(experts, ranks)))
+    return [{EP: degree} for degree in degrees] if experts else [{}]
 
 
 def _batches(search: Search, degrees: Changes) -> Iterator[Changes]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from torchtitan_like.config import Config
+from torchtitan_like.config.weights import expert_parameters
 from torchtitan_like.estimate.constants import Gpu
 from torchtitan_like.estimate.memory import STATE_BYTES, chunk_bytes, fit_recompute, offload_share
 from torchtitan_like.estimate.rank_plan import (
@@ -35,6 +36,10 @@ class Timing:
     traffic: dict[str, float]  # bytes by axis, each on the rank that moves the most
 
     @property
+    def by_kind(self) -> dict[str, float]:
+        return {kind: seconds for kind, seconds in vars(self).items() if kind != "traffic"}
+
+    @property
     def total(self) -> float:
         return self.compute + self.communication + self.bubble + self.update
 
@@ -62,7 +67,8 @@ def _rank_time(
         wire[transfer.axis] += transfer.calls * _seconds_on_wire(transfer, config, cluster)
 
     hidden = constants.ASYNC_TP_HIDES * layout.enable_async_tensor_parallel
-    in_line = wire["tp"] * (1 - hidden) + wire["pp"]
+    in_line = wire["tp"] * (1 - hidden) + wire["pp"] + wire["ep"]
+    wire["fsdp"] += wire["expert_fsdp"]
     # TE's ring runs beside its attention. The native block waits for its all-gather.
     attention = passes * sum(len(p.stage.layers) for p in share.parts) * _attention(share, gpu)
     in_line += max(wire["cp"] - attention * share.te, 0)
@@ -71,7 +77,7 @@ def _rank_time(
         around = wire["fsdp"] + wire["replicate"]
     else:
         # Each block's transfers run beside its neighbour's compute, but for those at the ends.
-        ends = max(share.table, share.block) / share.parameters
+        ends = max(share.table, share.block + share.experts) / share.gathered
         around = max(wire["fsdp"] - busy, wire["fsdp"] * ends)
         around += max(wire["replicate"] - busy / passes * 2 / 3, wire["replicate"] * ends)
     return compute, in_line + around, busy * _bubble(share), _update(share, cluster, busy / passes)
@@ -96,11 +102,11 @@ def _microbatch_seconds(share: RankPlan, gpu: Gpu) -> float:
         each = 2 * size * (1 + config.parallelism.reshards) + size + 4
     elif config.accumulates:
         each = 3 * size if config.training.gradient_dtype == "bfloat16" else size + 8
-    return seconds + each * share.parameters / bandwidth
+    return seconds + each * share.gathered / bandwidth
 
 
 def _block_seconds(share: RankPlan, kind: BlockKind, gpu: Gpu) -> float:
-    config = share.config
+    config, share = share.config, share.of(kind)
     if share.te:
         name = config.fp8.recipe.replace("mxfp8", "block") if kind.fp8 else "te"
     elif kind.fp8:
@@ -109,13 +115,18 @@ def _block_seconds(share: RankPlan, kind: BlockKind, gpu: Gpu) -> float:
         name = "compiled" if share.compiled else "eager"
     values = share.tokens * (4 * share.stream + 2 * share.q + 2 * share.kv + 3 * share.ffn)
     moved = constants.PASSES[name] * values * share.itemsize
+    rows = share.tokens * share.rows
+    passes = constants.ROUTED_PASSES * (1 if share.compiled else 2)
+    moved += passes * rows * config.model.dim * share.itemsize
     if share.stacks and not (kind.fp8 and config.fp8.params):
         moved += 1.5 * share.itemsize * share.block  # stacking three quarters of the weights
     rest = moved / (gpu.bandwidth * constants.MEMORY_EFFICIENCY)
     matmuls = 6 * share.tokens * share.block / _matmul_rate(share, kind.fp8, gpu)
     attention = _attention(share, gpu)
+    grouped = constants.GROUPED_MATMUL * _matmul_rate(share, False, gpu)
+    routed = 6 * rows * expert_parameters(config.model) / grouped
 
-    seconds = matmuls + attention + rest
+    seconds = matmuls + routed + attention + rest
     if config.parallelism.zero_bubble and share.compiled:  # its backward runs whole, twice
         seconds *= 5 / 3
     if kind.recomputed:
@@ -124,8 +135,8 @@ def _block_seconds(share: RankPlan, kind: BlockKind, gpu: Gpu) -> float:
         if not share.te:  # it stops before w2; by op, it also keeps half
             again = (1 if by_op else 2) * (share.kv + share.q + share.ffn) * config.model.dim
             again /= share.block
-        seconds += (again * matmuls + rest + (0 if by_op else attention)) / 3
-    return max(seconds, constants.BLOCK_LAUNCH_SECONDS)
+        seconds += (again * matmuls + routed * 2 / 3 + rest + (0 if by_op else attention)) / 3
+    return max(seconds, constants.BLOCK_LAUNCH_SECONDS * (1 + kind.recomputed / 3))
 
 
 def _matmul_rate(share: RankPlan, fp8: bool, gpu: Gpu) -> float:
@@ -152,13 +163,19 @@ def _seconds_on_wire(transfer: Transfer, config: Config, cluster: Cluster) -> fl
         "tp": (tp, 1),
         "cp": (cp, tp),
         "fsdp": (shards, tp),
+        "ep": (layout.expert_parallel_degree, 1),
+        "expert_fsdp": (layout.expert_shards, layout.expert_parallel_degree),
         "replicate": (replicas, tp * shards),
         "pp": (layout.pipeline_parallel_degree, tp * shards * replicas),
     }[transfer.axis]
     one_node = tp * shards * replicas * layout.pipeline_parallel_degree <= cluster.node_size
     speed, hop = cluster.gpu.link, constants.HOP_SECONDS["node"]
     if not one_node and cluster.node_size % (ranks * stride):
-        links = 1 if transfer.op == "send" else min(ranks, max(cluster.node_size // stride, 1))
+        links: float = min(ranks, max(cluster.node_size // stride, 1))
+        if transfer.op == "send":
+            links = 1
+        elif transfer.op == "all_to_all":  # a rank's own link carries all that leaves its node
+            links = (ranks - 1) / max(ranks - links, 1)
         speed, hop = min(speed, links * cluster.network), constants.HOP_SECONDS["network"]
     speed *= constants.LINK_EFFICIENCY
     if transfer.op == "send":
@@ -180,7 +197,7 @@ def _bubble(share: RankPlan) -> float:
 
 def _update(share: RankPlan, cluster: Cluster, microbatch_seconds: float) -> float:
     config, gpu = share.config, cluster.gpu
-    held = share.parameters / share.shards
+    held = share.held
     if config.training.enable_cpu_offload:  # fp32 weights go up twice, and gradients down
         moving = 12 * held * share.runs / cluster.host_link
         return moving + held * cluster.node_size / constants.HOST_ADAM

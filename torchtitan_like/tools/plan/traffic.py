@@ -4,23 +4,19 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torchtitan_like.config.weights import (
-    BLOCK_MATRICES,
-    FINAL_NORM,
-    OUTPUT,
-    WeightSpec,
-    block_weights,
-)
+from torchtitan_like.config.weights import FINAL_NORM, OUTPUT, WeightSpec, block_weights
 from torchtitan_like.estimate.rank_plan import BlockKind, RankPlan
 
-AXES = ("fsdp", "replicate", "tp", "cp", "pp")
+DENSE_AXES = ("fsdp", "replicate", "tp", "cp", "pp")
+EXPERT_AXES = ("ep", "expert_fsdp")
+AXES = DENSE_AXES + EXPERT_AXES
 
 
 class Transfer(NamedTuple):
     """`size` is of the whole tensor: an all-gather's result, or a reduce-scatter's input."""
 
     axis: str
-    op: str  # all_gather, reduce_scatter, all_reduce or send
+    op: str  # all_gather, reduce_scatter, all_reduce, all_to_all or send
     calls: int
     size: float  # bytes, for each call
 
@@ -28,7 +24,7 @@ class Transfer(NamedTuple):
 def traffic(share: RankPlan) -> list[Transfer]:
     """List a step's transfers, but for the few scalars that it sums over all ranks."""
     transfers = (*_data(share), *_tensor(share), *_context(share), *_pipeline(share))
-    return [transfer for transfer in transfers if transfer.calls]
+    return [transfer for transfer in (*transfers, *_experts(share)) if transfer.calls]
 
 
 def bytes_by_axis(transfers: list[Transfer]) -> dict[str, float]:
@@ -44,38 +40,47 @@ def _data(share: RankPlan) -> Iterator[Transfer]:
     if not share.fsdp:
         return
 
-    def padded(spec: WeightSpec) -> int:  # FSDP gives each rank the same number of rows
-        rows, *columns = spec.shape(config.model, layout.tensor_parallel_degree)
-        return -(-rows // shards) * shards * math.prod(columns)
+    tp, ep = layout.tensor_parallel_degree, layout.expert_parallel_degree
+    ranks = {"fsdp": shards, "expert_fsdp": layout.expert_shards}
 
-    matrices = sum(map(padded, BLOCK_MATRICES))
-    vectors = sum(map(padded, block_weights(config.model))) - matrices
+    def axis_of(spec: WeightSpec) -> str:
+        return "expert_fsdp" if spec.kind == "expert" and tp * ep > 1 else "fsdp"
+
+    def padded(spec: WeightSpec) -> int:  # FSDP gives each rank the same number of rows
+        (rows, *columns), count = spec.shape(config.model, tp), ranks[axis_of(spec)]
+        rows //= ep if spec.kind == "expert" else 1
+        return -(-rows // count) * count * math.prod(columns)
+
     norm, table = padded(FINAL_NORM), padded(OUTPUT)
     pipeline = layout.pipeline_parallel_degree > 1
     # A pipeline gathers once for each run of its schedule, unless it is told to reshard.
     again = share.microbatches if layout.reshards else 0
-    units = []  # (how many, values, bytes when gathered, gathers in a local batch)
+    units = []  # (axis, how many, values, bytes when gathered, gathers in a local batch)
     for stage, blocks in share.parts:
         for kind, count in blocks:
-            each = 1 if kind.fp8 and config.fp8.params else size
-            units.append((count, matrices + vectors, each * matrices + size * vectors, 1 + again))
+            saved = size - 1 if kind.fp8 and config.fp8.params else 0
+            for axis in ranks:
+                own = [x for x in block_weights(config.model, kind.sparse) if axis_of(x) == axis]
+                values = sum(map(padded, own))
+                gathered = size * values - saved * sum(padded(x) for x in own if x.kind == "matrix")
+                units.append((axis, count * bool(own), values, gathered, 1 + again))
         rest = norm * stage.last
         if config.model.tie_embeddings:
             rest += table * (stage.first or stage.last)
         else:
             always = layout.fsdp_reshard_after_forward == "always"
-            units.append((int(stage.first), table, size * table, 1 + again))
-            units.append((int(stage.last), table, size * table, 1 + again * always))
-        units.append((int(rest > 0), rest, size * rest, 1))
+            units.append(("fsdp", int(stage.first), table, size * table, 1 + again))
+            units.append(("fsdp", int(stage.last), table, size * table, 1 + again * always))
+        units.append(("fsdp", int(rest > 0), rest, size * rest, 1))
 
     reduce_bytes = 4 if config.training.mixed_precision_reduce == "float32" else 2
-    for count, values, gathered, gathers in units:
-        if shards > 1:
-            yield Transfer("fsdp", "all_gather", count * gathers * share.runs, gathered)
-            yield Transfer("fsdp", "reduce_scatter", count * share.runs, reduce_bytes * values)
+    for axis, count, values, gathered, gathers in units:
+        if ranks[axis] > 1:
+            yield Transfer(axis, "all_gather", count * gathers * share.runs, gathered)
+            yield Transfer(axis, "reduce_scatter", count * share.runs, reduce_bytes * values)
         if layout.data_parallel_replicate_degree > 1:
             calls = count * (share.runs if pipeline else 1)
-            yield Transfer("replicate", "all_reduce", calls, reduce_bytes * values / shards)
+            yield Transfer("replicate", "all_reduce", calls, reduce_bytes * values / ranks[axis])
 
 
 def _tensor(share: RankPlan) -> Iterator[Transfer]:
@@ -85,16 +90,22 @@ def _tensor(share: RankPlan) -> Iterator[Transfer]:
     if tp == 1:
         return
     whole = share.tokens * dim * size
+
+    def has_partial_gradient(spec: WeightSpec) -> bool:
+        is_replicated = spec.tp_dim is None and spec.kind != "expert"
+        return is_replicated and (layout.sequence_parallel or "." in spec.module)
+
     for stage, blocks in share.parts:
         for kind, count in blocks:
             for op, calls, each in _block_collectives(share, kind):
                 yield Transfer("tp", op, passes * count * calls, share.tokens * dim * each)
+            for spec in filter(has_partial_gradient, block_weights(config.model, kind.sparse)):
+                yield Transfer("tp", "all_reduce", passes * count, spec.size(config.model) * size)
         ends = passes * (stage.first + stage.last)
         if layout.sequence_parallel:
             yield Transfer("tp", "all_gather", ends, whole)
             yield Transfer("tp", "reduce_scatter", ends, whole)
-            norms = 2 * len(stage.layers) + stage.last
-            yield Transfer("tp", "all_reduce", passes * norms, dim * size)
+            yield Transfer("tp", "all_reduce", passes * stage.last, dim * size)
         else:
             yield Transfer("tp", "all_reduce", ends, whole)
         if stage.last:
@@ -116,12 +127,13 @@ def _block_collectives(share: RankPlan, kind: BlockKind) -> list[tuple[str, int,
         return [("all_reduce", 4 + sums_again, size)]
     if config.activation_checkpoint.by_op:
         sums_again = 0
-    inputs = 2 + 2 * kind.recomputed + 2 * share.te  # TE gathers them again for its backward
+    regions = 2 if share.of(kind).ffn else 1  # routed experts are not in one
+    inputs = regions * (1 + kind.recomputed + share.te)  # TE gathers them again for its backward
     in_fp8 = kind.fp8 and config.fp8.recipe in ("current", "delayed")
     return [
         ("all_gather", inputs, 1 if in_fp8 else size),
-        ("all_gather", 2, 1 if in_fp8 and share.te else size),
-        ("reduce_scatter", 4 + sums_again, size),
+        ("all_gather", regions, 1 if in_fp8 and share.te else size),
+        ("reduce_scatter", 2 * regions + sums_again, size),
     ]
 
 
@@ -139,6 +151,25 @@ def _context(share: RankPlan) -> Iterator[Transfer]:
             gathers = 1 + kind.recomputed + (share.te and not share.config.needs_varlen)
             yield Transfer("cp", "all_gather", passes * count * gathers, whole)
             yield Transfer("cp", "reduce_scatter", passes * count, whole)
+
+
+def _experts(share: RankPlan) -> Iterator[Transfer]:
+    """List the all-to-alls, for an even load, and the sums of each sample's counts."""
+    model, layout = share.config.model, share.config.parallelism
+    passes, rows = share.runs * share.microbatches, share.tokens * share.rows * share.itemsize
+    degrees = {"tp": layout.tensor_parallel_degree, "cp": layout.context_parallel_degree}
+    for part in share.parts:
+        sparse = [(kind, count) for kind, count in part.blocks if kind.sparse]
+        for kind, count in sparse if layout.expert_parallel_degree > 1 else ():
+            # The compiler sees that no backward needs the rows that came back.
+            again = kind.recomputed * (1 if share.compiled else 2)
+            yield Transfer("ep", "all_to_all", passes * count, 4 * model.n_experts)
+            yield Transfer("ep", "all_to_all", passes * count * (4 + again), rows * model.dim)
+            yield Transfer("ep", "all_to_all", passes * count * (2 + kind.recomputed), rows)
+        counts = sum(count for _, count in sparse) * share.config.microbatch_size * model.n_experts
+        for axis, degree in degrees.items():
+            if counts and degree > 1 and model.balance == "aux_loss":
+                yield Transfer(axis, "all_reduce", passes, 4 * counts)
 
 
 def _pipeline(share: RankPlan) -> Iterator[Transfer]:
