@@ -25,9 +25,16 @@ export PYTORCH_ALLOC_CONF="${PYTORCH_ALLOC_CONF:-expandable_segments:True}"
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-280}"
 
 # The warning of the time limit goes past torchrun, which would not wait for a long save, straight
-# to the ranks on this node. They tell the others.
+# to the ranks on this node. They tell the others. It would kill a rank that does not catch it, as
+# with checkpoints off, and torchrun would start the run over.
 pid_file="${TMPDIR:-/tmp}/torchrun-$SLURM_JOB_ID.pid"
-trap 'pkill -USR1 -P "$(cat "$pid_file")" || true' USR1
+warn_ranks() {
+    for pid in $(pgrep -P "$(cat "$pid_file")"); do
+        caught=$(awk '/^SigCgt/ { print $2 }' "/proc/$pid/status")
+        if ((16#${caught:-0} >> ($(kill -l USR1) - 1) & 1)); then kill -USR1 "$pid"; fi
+    done
+}
+trap 'warn_ranks || true' USR1
 trap 'rm -f "$pid_file"' EXIT
 
 # A restart after a failed rank resumes from the last checkpoint.

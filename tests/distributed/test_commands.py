@@ -10,6 +10,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from itertools import takewhile
 
 import pytest
 
@@ -69,7 +70,8 @@ def test_two_nodes_match_one_process(tmp_path, one_process):
     assert_same_metrics(tmp_path, one_process)
 
 
-def test_the_slurm_script_saves_and_stops_on_the_warning_of_the_time_limit(tmp_path):
+@pytest.mark.parametrize("saves", [True, False])
+def test_the_slurm_script_saves_and_stops_on_the_warning_of_the_time_limit(tmp_path, saves):
     """Slurm's two commands are stand-ins here; everything from torchrun down is real."""
     for name, body in {"srun": 'shift; exec "$@"', "scontrol": "echo 127.0.0.1"}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
@@ -78,11 +80,18 @@ def test_the_slurm_script_saves_and_stops_on_the_warning_of_the_time_limit(tmp_p
     env |= {"SLURM_SUBMIT_DIR": str(ROOT), "SLURM_JOB_NODELIST": "here", "SLURM_JOB_ID": "7"}
     env |= {"SLURM_JOB_NUM_NODES": "1", "MASTER_PORT": str(free_port()), "NGPU": "1"}
     env |= {"CONFIG_FILE": os.devnull, "TMPDIR": str(tmp_path)}
-    job = small_job(tmp_path, keys(checkpoint__enable=True, training__steps=9999))
+    job = small_job(tmp_path, keys(checkpoint__enable=saves, training__steps=9999))
     command = [ROOT / "scripts" / "train.slurm", *flags(job)]
     with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True) as script:
         assert any(" 2/9999" in line for line in script.stderr)
         script.send_signal(signal.SIGUSR1)
+        if not saves:  # it trains on, where the signal would kill it and start it over
+            lines = takewhile(lambda line: " 100/9999" not in line, script.stderr)
+            restarted = any(" 1/9999" in line for line in lines)
+            os.kill(int((tmp_path / "torchrun-7.pid").read_text()), signal.SIGTERM)
+            script.stderr.read()
+            assert not restarted
+            return
         assert "got SIGUSR1: saving step" in script.stderr.read()
     assert script.returncode == 0
     last = read_metrics(tmp_path / "run")[-1]["step"]
