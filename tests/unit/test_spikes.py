@@ -131,6 +131,15 @@ def test_a_finite_spike_keeps_its_checkpoint_across_restarts_until_the_run_recov
     assert all(line["loss"] is not None for line in lines_of(job))
 
 
+def test_a_higher_loss_on_new_data_is_no_trouble(job, tmp_path):
+    np.save(tmp_path / "easy.npy", np.zeros(6000, np.int32))
+    job |= SAVING | keys(checkpoint__keep_latest_k=2, checkpoint__allow_data_change=True)
+    run(job, training__steps=15, training__dataset_path=tmp_path / "easy.npy", optimizer__lr=0.02)
+    run(job, training__steps=19)
+    assert lines_of(job)[-1]["loss"] > 1.5 * lines_of(job)[14]["loss"] + 1
+    assert listing(job) == ["step-18", "step-19"]
+
+
 def test_with_no_good_checkpoint_the_error_says_to_start_over(job):
     with pytest.raises(UserError, match="No checkpoint is from before that: start over"):
         run(job | SAVING, training__steps=20, optimizer__lr=1e10)

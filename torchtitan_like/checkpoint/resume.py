@@ -140,8 +140,8 @@ def find_start(config: Config, world: World, corpus: Corpus) -> Start:
         stored, passed_over = _own_checkpoint(config, world, steps)
         with world.sync_errors():
             _check_same_origin(stored, config)
-            progress, corpus = _continue(stored, config, corpus)
-        return Start(world, stored, progress, passed_over, stored.history, corpus)
+            progress, history, corpus = _continue(stored, config, corpus)
+        return Start(world, stored, progress, passed_over, history, corpus)
     if config.initial_load_path is None:
         if config.model.flavor == "hf":
             log.warning("The weights are random: checkpoint.initial_load_path is not set.")
@@ -150,8 +150,8 @@ def find_start(config: Config, world: World, corpus: Corpus) -> Start:
         source = _initial_source(config, world)
     with world.sync_errors():
         if isinstance(source, Stored) and not settings.initial_load_model_only:
-            history = replace(source.history, held_line=None, wandb_id=History().wandb_id)
-            progress, corpus = _continue(source, config, corpus)
+            progress, history, corpus = _continue(source, config, corpus)
+            history = replace(history, held_line=None, wandb_id=History().wandb_id)
             return Start(world, source, progress, history=history, corpus=corpus)
         check_model(source, config.model, may_grow=True)
         check_tokenizer(source, config, corpus)
@@ -233,7 +233,7 @@ def _check_same_origin(stored: Stored, config: Config) -> None:
         )
 
 
-def _continue(stored: Stored, config: Config, corpus: Corpus) -> tuple[Progress, Corpus]:
+def _continue(stored: Stored, config: Config, corpus: Corpus) -> tuple[Progress, History, Corpus]:
     manifest, steps = stored.manifest, config.training.steps
     check_model(stored, config.model)
     if manifest.step > steps:
@@ -263,4 +263,7 @@ def _continue(stored: Stored, config: Config, corpus: Corpus) -> tuple[Progress,
                 log.warning(f"{count} weight(s) go on under {new}, from state that {old} wrote.")
     if manifest.step == steps:
         log.info("That was the last step. Raise training.steps to train on.")
-    return Progress(manifest.step, samples, manifest.skipped), corpus
+    history = stored.history
+    if changed and history.healthy_step == manifest.step:  # other data has another healthy loss
+        history = replace(history, average_loss=None, lowest_average=None)
+    return Progress(manifest.step, samples, manifest.skipped), history, corpus
