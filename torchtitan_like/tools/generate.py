@@ -19,6 +19,7 @@ from torchtitan_like.estimate import GIB, parameter_count
 from torchtitan_like.log import log
 from torchtitan_like.model import Attention, Llama, causal_attention
 from torchtitan_like.optim.weights import allocate
+from torchtitan_like.tools.export_hf.settings import CONFIG, GENERATION, read_generation
 from torchtitan_like.tools.trained import Trained, open_trained, parser_for_checkpoint
 
 
@@ -85,8 +86,9 @@ def _stop_ids(trained: Trained) -> set[int]:
     same = {each.fingerprint for each in trained.stored.source_tokenizers()}
     if trained.tokenizer is None or trained.tokenizer.fingerprint not in same:
         return set()
-    content = trained.stored.source_files().get("generation_config.json", b"{}")
-    ids = json.loads(content).get("eos_token_id")
+    files = trained.stored.source_files()
+    settings = read_generation(files.get(GENERATION)) or json.loads(files.get(CONFIG, b"{}"))
+    ids = settings.get("eos_token_id")
     return set(ids if isinstance(ids, list) else [ids])
 
 

@@ -15,7 +15,7 @@ from tests.unit.data.helpers import prose
 from torchtitan_like.checkpoint import save
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.errors import UserError
-from torchtitan_like.tools import export_hf
+from torchtitan_like.tools import export_hf, generate
 from torchtitan_like.tools.trained import open_trained
 
 pytestmark = pytest.mark.slow
@@ -68,6 +68,14 @@ def test_stop_ids_padding_sampling_and_templates_come_out_as_they_went_in(
     assert (config.eos_token_id, config.pad_token_id) == ([0, 2], 7)
     for path in [*kept.glob("tokenizer*"), *kept.rglob("*.jinja")]:
         assert (out / path.relative_to(kept)).read_bytes() == path.read_bytes()
+
+
+def test_a_broken_generation_config_gives_way_to_the_configs_ids(source, tmp_path):
+    source(eos_token_id=[0, 2])
+    (tmp_path / "in/generation_config.json").write_text('{"eos_token_id": 5,}')
+    assert generate._stop_ids(open_trained(tmp_path / "in")) == {0, 2}
+    export_hf.main([str(tmp_path / "in"), str(tmp_path / "out")])
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [0, 2]
 
 
 @pytest.mark.parametrize("factor", [8.0, 32.0])

@@ -26,7 +26,7 @@ def write_settings(trained: Trained, folder: Path, dtype: str) -> None:
     config = _config(trained, json.loads(source.pop(CONFIG, b"{}")))
     config |= dict.fromkeys({"torch_dtype"} | config.keys() & {"dtype"}, dtype)
     ids = {name: value for name, value in config.items() if name.endswith("_token_id")}
-    generation = json.loads(source.pop(GENERATION, b"null"))
+    generation = read_generation(source.pop(GENERATION, None))
     theirs = {each.fingerprint for each in trained.stored.source_tokenizers()}
     if (tokenizer is None and theirs) or (tokenizer and tokenizer.fingerprint in theirs):
         for name, content in source.items():
@@ -53,6 +53,15 @@ def write_settings(trained: Trained, folder: Path, dtype: str) -> None:
                 generation["eos_token_id"] = [*stops, end]
     write_json(folder / GENERATION, generation)
     write_json(folder / CONFIG, config)
+
+
+def read_generation(content: bytes | None) -> dict[str, Any] | None:
+    """Parse a generation_config.json. `transformers` also does without one that is broken."""
+    try:
+        return None if content is None else {**json.loads(content)}
+    except (ValueError, TypeError, RecursionError) as error:
+        log.warning(f"The model's {GENERATION} is not valid ({error}), so {CONFIG}'s ids are used.")
+        return None
 
 
 def _config(trained: Trained, source: dict[str, Any]) -> dict[str, Any]:
