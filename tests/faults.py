@@ -25,6 +25,7 @@ from torchtitan_like.log import log
 from torchtitan_like.model import moe
 from torchtitan_like.optim import initialize, offload, weights
 from torchtitan_like.parallel import compile as compiling
+from torchtitan_like.parallel import tensor as splitting
 from torchtitan_like.runtime import datasets
 from torchtitan_like.runtime.step import Step
 
@@ -401,3 +402,26 @@ def idle_experts():
 
     with patch.object(weights, "allocate", lopsided), routing_margins() as notes:
         yield notes
+
+
+@contextmanager
+def decided_routing():
+    """Tokens keep their experts in any precision: three signs of their embedding decide those."""
+    fill, forward = initialize.fill_normal, moe.fp32_linear
+
+    def with_large_features(out, shape, region, *, name, **options):
+        fill(out, shape, region, name=name, **options)
+        if name == "tok_embeddings.weight":
+            out[:, :3] = out[:, :3].sign() * 2
+
+    def logits(x, weight):
+        experts = torch.arange(len(weight), device=x.device)
+        own = sum((x[:, bit, None] > 0) * 2**bit for bit in range(3))
+        return forward(x, weight) * 0.1 + 2.0 * ((experts - own) % len(weight) < 2)
+
+    with (
+        patch.object(initialize, "fill_normal", with_large_features),
+        patch.object(moe, "fp32_linear", logits),
+        patch.object(splitting, "fp32_linear", logits),
+    ):
+        yield

@@ -52,12 +52,25 @@ def share_worlds():
     worlds, join = {}, world.join_world
 
     def join_once(layout, comm):
-        degrees = tuple(value for name, value in vars(layout).items() if name.endswith("_degree"))
+        degrees = world._degrees(layout)
         if degrees not in worlds:
             worlds[degrees] = join(layout, comm)
         return worlds[degrees]
 
     world.join_world = join_once
+
+
+def share_gloo_thread():
+    """Each group would have a thread that polls, and a hundred of those fill a core."""
+    device = dist.ProcessGroupGloo.create_default_device()
+
+    class Group(dist.ProcessGroupGloo):
+        def __init__(self, store, rank, size, timeout, **_):
+            options = self._Options()
+            options._devices, options._timeout = [device], timeout
+            super().__init__(store, rank, size, options)
+
+    dist.distributed_c10d.ProcessGroupGloo = Group
 
 
 def run_case(case):
@@ -89,6 +102,7 @@ def run_rank(rank, ranks, folder, server):
     torch.set_num_threads(1)
     if not torch.cuda.is_available():
         offload.OFFLOAD_CHUNK_VALUES = 5000  # so that a small weight takes several chunks
+        share_gloo_thread()
         optimizer.PACED_ON = {"cpu"}  # as on a GPU, so that a missing wait reads stale weights
     start_logging()
     if torch.cuda.is_available():

@@ -57,10 +57,10 @@ MOVED = {
     "estimate.rank_plan:reshards": "released:reshards",
     "estimate.rank_plan:share_of": "estimate.rank_plan:plan_rank",
     "model:ATTENTION_KERNELS": "model.attention:ATTENTION_KERNELS",
-    "optim.rule:Peaks": "optim.adamw:Amax",
+    "optim.rule:Peaks": "optim.fused:Amax",
     "optim.rule:STATE": "optim.adamw:STATE",
     "optim.rule:make_update": "optim.adamw:make_update",
-    "optim.rule:update_each": "optim.adamw:update_each",
+    "optim.rule:update_each": "optim.fused:update_each",
     "parallel.tensor:Border": "parallel.tensor:TpRegion",
 }
 # Where the constants that have left a module are.

@@ -30,12 +30,19 @@ ASYNC = keys(checkpoint__async_mode="async")
 FSDP = keys(batch=4)
 COMPILE = keys(compile__enable=True, compile__backend="eager", model__n_layers=1)
 
+AUX = keys(model__n_experts=4, model__expert_ffn_dim=24, optimizer__eps=1e-4)
+BIAS, MUON = AUX | keys(model__balance="bias"), keys(optimizer__name="Muon")
+UNMOVED = {"untied": {}, "tied": TIED, "aux": AUX, "bias": BIAS, "muon": MUON}
+
 # name -> (settings, the layout of steps 1 to 4 on two ranks, of 5 to 8 on four, and then one rank)
 MOVES = {
     "fsdp, fsdp x tp": ({}, FSDP, keys(tp=2, batch=4)),
     "tp, hsdp": (ASYNC, keys(tp=2), keys(replicate=2, batch=2)),
     "replicas, tp x pp": ({}, keys(replicate=2, batch=4), keys(tp=2, pp=2)),
     "tied pp, tp x cp": (TIED | ASYNC, keys(pp=2), keys(tp=2, cp=2)),
+    "aux ep 2, ep 4 x tp": (AUX, keys(ep=2, batch=4), keys(ep=4, tp=2, batch=4)),
+    "bias pp, ep 2 x fsdp": (BIAS | ASYNC, keys(pp=2), keys(ep=2, batch=2)),
+    "muon tp, hsdp": (MUON, keys(tp=2), keys(replicate=2, batch=2)),
     "tied interleaved, fsdp x pp": (
         TIED,
         keys(pp=2, schedule="Interleaved1F1B"),
@@ -90,7 +97,7 @@ def on(root):
         cases = {name: case(name, settings) for name, (settings, _, _) in MOVES.items()}
         cases |= {f"compiled {n}": case("compiled", COMPILE, n) for n in (4, 6)}
         cases["compiled whole"] = case("compiled whole", COMPILE, 6)
-        return cases | {"untied": case("untied", {}), "tied": case("tied", TIED)}
+        return cases | {name: case(name, settings) for name, settings in UNMOVED.items()}
 
     @cache
     def outcomes(ranks):
@@ -117,7 +124,7 @@ def test_a_run_moves_between_layouts(on, name):
     assert not any(on(2)[name].errors + on(4)[name].errors)
     assert on(1)[name].metrics[:8] == on(4)[name].metrics  # resumed, and not run again
     assert on(4)[name].metrics[:4] == on(2)[name].metrics
-    assert_same_training(on(1)[name], on(1)["tied" if "tied" in name else "untied"])
+    assert_same_training(on(1)[name], on(1).get(name.split()[0], on(1)["untied"]))
 
 
 def test_replicas_are_stored_once(on, root):

@@ -36,6 +36,7 @@ SPARSE |= keys(optimizer__eps=1e-4)  # an expert with few tokens has gradients n
 AUX = SPARSE | keys(model__aux_loss_weight=0.1)
 BIAS = SPARSE | keys(model__balance="bias", model__bias_rate=0.01, model__router_scores="sigmoid")
 BIAS |= keys(model__n_shared_experts=1, model__dense_layers=0)
+MUON = keys(optimizer__name="Muon", optimizer__lr=2e-3)
 DOCUMENTS = keys(training__document_mask=True, data__eos_id=0)
 CHAT = keys(data__chat_template="chatml.jinja", training__seq_len=192, data__overlong="cut")
 
@@ -68,6 +69,9 @@ JOBS = {
     "bias-thirds": BIAS | THIRDS,
     "aux-chat": AUX | CHAT | keys(training__steps=2),
     "idle": BIAS,
+    "muon": MUON | keys(model__tie_embeddings=True, training__max_norm=0.5),
+    "muon-thirds": MUON | THIRDS,
+    "aux-muon": AUX | MUON | keys(model__n_shared_experts=1),
 }
 AROUND = {
     "masked": "tests.faults:masked_labels",
@@ -220,6 +224,29 @@ for ranks, layouts in EXPERT_LAYOUTS.items():
 LAYOUTS[2]["ep2-idle"] = "idle", keys(ep=2, batch=4)
 LAYOUTS[2]["ep2-idle-compile"] = "idle", keys(ep=2, batch=4) | COMPILE
 LAYOUTS[4]["ep4-chat"] = "aux-chat", keys(ep=4, tp=2, cp=2, batch=4)
+
+MUON_LAYOUTS = {
+    1: {"offload": ("muon", PREFETCH | keys(batch=2)), "compile": ("muon", COMPILE_ALL)},
+    2: {
+        "fsdp-offload": ("muon", OFFLOAD | keys(batch=2)),
+        "offload-everything": ("muon", keys(training__enable_cpu_offload=True, batch=4)),
+        "replicas": ("muon", keys(replicate=2, batch=4)),
+        "tp": ("muon", keys(tp=2)),
+        "cp": ("muon", keys(cp=2)),
+        "pp-v-shape": ("muon", keys(pp=2, schedule=V_SHAPE)),
+        "ep": ("aux-muon", keys(ep=2, batch=4)),
+    },
+    3: {"fsdp3": ("muon-thirds", keys(batch=4))},
+    4: {
+        "hsdp": ("muon", keys(replicate=2, batch=2)),
+        "fsdp-tp": ("muon", keys(tp=2, batch=4)),
+        "tp-pp": ("muon", keys(tp=2, pp=2, microbatch=4)),
+        "ep-fsdp-tp": ("aux-muon", keys(ep=2, tp=2, batch=4)),
+    },
+    8: {"split-experts": ("aux-muon", keys(batch=1))},
+}
+for ranks, layouts in MUON_LAYOUTS.items():
+    LAYOUTS[ranks] |= {f"muon-{name}": layout for name, layout in layouts.items()}
 
 MOST_RANKS = int(os.environ.get("PARITY_RANKS", max(LAYOUTS)))
 LAYOUTS = {ranks: layouts for ranks, layouts in LAYOUTS.items() if ranks <= MOST_RANKS}

@@ -28,6 +28,7 @@ EVERY_JOB = keys(
 )
 L8 = keys(model__flavor="8B", model__n_layers=8, batch=2)
 LLAMA_70B = keys(model__flavor="70B", tp=8, recompute="full")
+QWEN_MOE = keys(model__name="qwen3", model__flavor="30B-A3B", training__seq_len=4096)
 FP8 = keys(fp8__enable=True)
 # name -> (ranks, settings). Tune estimate/constants.py without looking at those held out.
 JOBS = {
@@ -37,6 +38,7 @@ JOBS = {
     "8b-l8-offload": (1, L8 | keys(optimizer__offload="cpu", training__global_batch_size=4)),
     "8b-on-8": (8, keys(model__flavor="8B", batch=1, training__global_batch_size=16)),
     "70b-on-64": (64, LLAMA_70B | keys(batch=2, training__global_batch_size=32)),
+    "30b-a3b-on-8": (8, QWEN_MOE | keys(ep=8, batch=2, recompute="full")),
     "held-out-8b-l8-torchao": (1, L8 | FP8 | keys(model__block="native")),
     "held-out-70b-on-256": (256, LLAMA_70B | keys(batch=2, recompute="selective")),
 }

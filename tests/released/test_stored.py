@@ -38,7 +38,7 @@ def test_one_rank_resumes_with_no_warning(job):
     with faults.messages() as said:
         train(load_config(flags(job)))
     assert_same_figures(read_metrics(job["job.dump_folder"]), RECORD["resumed"])
-    assert not [line for line in said if "otherwise" in line or "go on under" in line]
+    assert not [line for line in said if "otherwise" in line or "optimizer is not" in line]
 
 
 @pytest.mark.slow

@@ -2,16 +2,18 @@
 
 import csv
 import hashlib
+import html
 import importlib.util
 import json
 
 import pytest
 
 from torchtitan_like.checkpoint import lock_folder
-from torchtitan_like.config import to_toml
+from torchtitan_like.config import load_config, to_toml
 from torchtitan_like.errors import UserError
 from torchtitan_like.tools import ablate
 from torchtitan_like.tools.ablate.launch import failure_reason, folder_of, run_variant
+from torchtitan_like.tools.ablate.schedule import Devices
 from torchtitan_like.tools.ablate.study import SHIPPED_STUDIES, read_study
 
 STUDY = """\
@@ -29,6 +31,9 @@ tensor_parallel_degree = 2
 [grid]
 "activation_checkpoint.mode" = ["none", "full"]
 """
+
+
+RECIPES = 'kind = "recipes"\n'
 
 
 def study_of(folder, text, encoding="utf-8", words=()):
@@ -57,12 +62,14 @@ def test_a_study_reads_the_same_however_it_was_saved(tmp_path, encoding):
     assert study_of(tmp_path, STUDY.replace("\n", "\r\n"), encoding) == study_of(tmp_path, STUDY)
 
 
-@pytest.mark.parametrize("name", ["layouts", "folding", "pipeline_schedules", "fp8"])
+@pytest.mark.parametrize(
+    "name", ["layouts", "folding", "pipeline_schedules", "fp8", "experts", "optimizers"]
+)
 def test_every_variant_of_a_shipped_study_is_legal(name):
     study = read_study(f"{name}.toml", [])
     assert study.path.parent == SHIPPED_STUDIES
     assert [variant.refusal for variant in study.variants] == [""] * len(study.variants)
-    assert len({variant.config for variant in study.variants}) == len(study.variants) > 3
+    assert len({variant.config for variant in study.variants}) == len(study.variants) > 2
 
 
 @pytest.mark.parametrize(
@@ -79,6 +86,11 @@ def test_every_variant_of_a_shipped_study_is_legal(name):
         ("[[variant]]\noptimizer.lr = 1\nOptimizer.LR = 2", "sets optimizer.lr twice"),
         ("[[variant]]\ndebug.seed = 1", "same job, seed, data and global batch"),
         ("[grid]\ntraining.global_batch_size = [8, 16]", "same job, seed, data"),
+        ("seeds = 2\n[[variant]]", 'seeds in .* is for kind = "recipes"'),
+        (RECIPES + "baseline = 'a'\n[[variant]]", 'is for kind = "layouts"'),
+        (RECIPES + "[[variant]]\nvalidation.enable = false", "need validation.enable"),
+        (RECIPES + "[grid]\ntraining.seq_len = [8, 16]", "Set validation.seq_len"),
+        (RECIPES + "[grid]\ndata.holdout_fraction = [0.1, 0.2]", "one validation.dataset_path"),
         ('[settings]\njob.dump_folder = "x"\n[[variant]]', "under --output"),
         ("[settings]\ntraining.steps = 2\n[[variant]]", "Train for more steps"),
         ("[variant]\nname = 'a'", r"Start each one with \[\[variant\]\]"),
@@ -234,3 +246,54 @@ def test_the_folder_of_a_live_run_is_not_removed(tmp_path, monkeypatch):
     with lock_folder(tmp_path / "live", "job.dump_folder"):
         outcome = run_variant(study.variants[0], study.options, tmp_path / "live")
     assert "still running" in outcome.reason and (tmp_path / "live/.run-id").exists()
+
+
+def test_recipes_may_differ_in_seed_batch_and_mixture(tmp_path):
+    text = """seeds = 2
+    settings.validation.dataset_path = "dev.txt"
+    variant = [{name = "a", debug.seed = 10, data.mixture = ["x", "y"]}, {name = "b"}]
+    grid.training.global_batch_size = [8, 16]"""
+    variants = study_of(tmp_path, RECIPES + text).variants
+    found = [(x.config.debug.seed, x.config.training.global_batch_size) for x in variants]
+    assert found == [(10, 8), (11, 8), (10, 16), (11, 16), (0, 8), (1, 8), (0, 16), (1, 16)]
+    assert variants[3].name == "a, global_batch_size=16, seed 11"
+    assert all(load_config(x.flags) == x.config for x in variants)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["12. ", "## "])
+def test_recipes_are_ranked_with_their_noise_and_a_description_stays_text(tmp_path, start):
+    markdown = pytest.importorskip("markdown_it").MarkdownIt()
+    ends = {"near": [2.1, 2.2, 2.3], "far": [2.3, 2.4, 2.5], "best": [2, 2.1, 2.2], "up": [1, 1, 9]}
+    text = f'description = "{start}rates"\nsettings.training.steps = 4\n'
+    study = study_of(tmp_path, RECIPES + text + "".join(f"[[variant]]\nname='{x}'\n" for x in ends))
+    for variant in study.variants:
+        (folder := folder_of(variant, study.options, tmp_path / "out")).mkdir(parents=True)
+        lines = [
+            {"step": n, "loss": 5, "tokens": 10 * n, "step_seconds": 60 if n == 1 else 2}
+            | {"grad_norm": 1, "peak_memory_gib": 1, "tokens_per_second": 5}
+            for n in range(1, 5)
+        ]
+        lines[-1]["val_loss"] = ends[variant.recipe][variant.config.debug.seed]
+        (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+        facts = {"device": "CPU", "torch": "2", "ranks": [{}]}
+        (folder / "collectives.json").write_text(json.dumps(facts))
+    ablate.main([str(study.path), "--output", str(tmp_path / "out")])
+    rows = list(csv.DictReader((tmp_path / "out/ranking.csv").read_text().splitlines()))
+    assert [(row["name"], row["verdict"]) for row in rows] == [
+        *[("best", "best"), ("near", "within the noise"), ("far", "worse")],
+        ("up", "diverged in 1 of 3"),
+    ]
+    # Student's t with 4 degrees of freedom is 2.776, and each recipe's deviation is 0.1.
+    wanted = {"val_loss": 2.4, "behind": 0.3, "noise": 0.2776 * (2 / 3) ** 0.5, "seconds": 8}
+    assert {name: float(rows[2][name]) for name in wanted} == pytest.approx(wanted, rel=1e-3)
+    page = markdown.render((tmp_path / "out/report.md").read_text())
+    assert f"<p>{html.escape(start.lstrip())}rates</p>" in page and 'src="loss.png"' in page
+
+
+def test_runs_get_gpus_of_their_own_while_there_are_any():
+    devices = Devices(["4", "5", "6"])
+    assert (devices.take("a", 2), devices.take("b", 1)) == (["4", "5"], ["6"])
+    assert not devices.release("a")
+    assert [devices.take(name, 1) for name in "cde"] == [["4"], ["5"], ["4"]]
+    assert [devices.release(name) for name in "bcde"] == [False, True, False, True]

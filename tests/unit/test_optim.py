@@ -14,7 +14,8 @@ from torchtitan_like.config import load_config
 from torchtitan_like.config.schema import LRScheduler, Optimizer
 from torchtitan_like.data import Batch
 from torchtitan_like.optim import initialize, learning_rate, weights
-from torchtitan_like.optim.adamw import make_update, update_each
+from torchtitan_like.optim.adamw import make_update
+from torchtitan_like.optim.fused import update_each
 from torchtitan_like.optim.rule import Rule
 from torchtitan_like.parallel.context import own_tokens
 from train import build
@@ -175,19 +176,11 @@ def summing_sgd(settings, _backend, lr, clip, *_):
     return update
 
 
-def normalised_sgd(_settings, _backend, lr, *_):
-    def update(weight, grad, master):
-        assert master.shape == weight.shape
-        master.sub_(grad / torch.linalg.matrix_norm(grad.float()), alpha=lr)
-
-    return update
-
-
 @pytest.mark.parametrize("offload", ["none", "cpu"])
 def test_each_weight_has_its_own_rule_state_rate_and_decay(monkeypatch, offload):
     rules = {
-        "layers.0.attention.wq.weight": Rule("sum", summing_sgd, ("total",), True, 0.5, 3),
-        "layers.0.attention.wk.weight": Rule("unit", normalised_sgd, (), elementwise=False),
+        "layers.0.attention.wq.weight": Rule("sum", summing_sgd, ("total",), 0.5, 3),
+        "layers.0.attention.wk.weight": Rule("sum", summing_sgd, ("other",), 1, 0),
     }
     monkeypatch.setattr(weights, "rule_for", lambda name, _: rules.get(name, Rule()))
     trainer = built(model__n_layers=1, precision="bfloat16", optimizer__offload=offload)
@@ -195,12 +188,12 @@ def test_each_weight_has_its_own_rule_state_rate_and_decay(monkeypatch, offload)
     wq, wk = (next(w for w in trainer.weights if w.name == name) for name in rules)
     expected = (
         wq.master * (1 - 0.05 * 0.3) - 0.05 * wq.grad.float(),
-        wk.master - 0.1 * (wk.grad / wk.grad.float().norm()).float(),
+        wk.master - 0.1 * wk.grad.float(),
     )
     trainer.optimizer.step(0.1, 1, 2)
     trainer.optimizer.wait()
     torch.testing.assert_close((wq.master, wk.master), expected, atol=1e-6, rtol=0)
-    assert (list(wq.state), list(wk.state)) == (["total"], [])
+    assert (list(wq.state), list(wk.state)) == (["total"], ["other"])
     assert all(w.parameters[0].equal(w.master.bfloat16()) for w in trainer.weights)
     assert all(w.state["exp_avg"].any() for w in trainer.weights if w.name not in rules)
 
@@ -229,6 +222,26 @@ def test_initial_weights_depend_on_the_seed_and_the_name_alone():
         0.02 / 8**0.5, rel=0.05
     )
     assert first["norm.weight"].eq(1).all()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_torchtitans_initial_weights(tied):
+    sparse = keys(model__n_experts=32, model__dense_layers="0,1", model__tie_embeddings=tied)
+    found = masters(built(model__init="torchtitan", **sparse))
+    expected = {
+        "tok_embeddings": 1 / 8 if tied else 1,
+        **({} if tied else {"output": 1 / 8}),
+        "layers.0.attention.wq": 0.02,
+        "layers.0.attention.wo": 0.02 / 2**0.5,
+        "layers.1.feed_forward.w1": 0.02,
+        "layers.1.feed_forward.w2": 0.01,
+        "layers.1.feed_forward.w3": 0.01,
+        "layers.3.moe.router": 0.02 / 8**0.5,
+        "layers.3.moe.experts.w1": 0.02,
+        "layers.3.moe.experts.w3": 0.02 / 8**0.5,
+    }
+    deviations = {name: found[f"{name}.weight"].std().item() for name in expected}
+    assert deviations == pytest.approx(expected, rel=0.05)
 
 
 @given(data=st.data(), rows=st.integers(1, 30), columns=st.integers(1, 9))

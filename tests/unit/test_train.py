@@ -135,13 +135,19 @@ def test_fp8_keys_without_fp8_get_a_warning():
     assert warning.startswith("fp8.enable is off, so these have no effect: fp8.recipe, fp8.output.")
 
 
-def test_a_checkpoint_names_each_weights_rule_and_another_rule_warns(tmp_path):
-    run(tmp_path, checkpoint__enable=True, training__steps=1, optimizer__name="Adam")
+@pytest.mark.parametrize(("first", "count"), [("Adam", 12), ("Muon", 7)])
+def test_a_resume_under_another_rule_has_to_be_asked_for(tmp_path, first, count):
+    run(tmp_path, checkpoint__enable=True, training__steps=1, optimizer__name=first)
     rules = json.loads((tmp_path / "run/checkpoint/step-1/optimizer-rules.json").read_text())
-    assert rules["layers.0.attention.wq.weight"] == "Adam" and len(rules) == 12
-    with faults.messages() as said:
+    assert rules["layers.0.attention.wq.weight"] == first and len(rules) == 12
+    with pytest.raises(UserError, match=rf"{count} weight\(s\) from {first} to AdamW. Set optim"):
         run(tmp_path, checkpoint__enable=True)
-    assert "12 weight(s) go on under AdamW, from state that Adam wrote." in said
+    asked = keys(checkpoint__enable=True, checkpoint__allow_optimizer_change=True)
+    job = small_job(tmp_path, asked | keys(model__n_layers=1, training__steps=1))
+    moments = {each.name: each.state["exp_avg"] for each in train(load_config(flags(job))).weights}
+    assert moments["norm.weight"].any()
+    assert moments["layers.0.attention.wq.weight"].any() == (first == "Adam")
+    assert len(run(tmp_path, **asked)) == 3
 
 
 def test_a_buffer_is_refused_rather_than_left_uninitialized(tmp_path, monkeypatch):

@@ -57,7 +57,7 @@ class Start:
         shards = weight_shards(state)
         if isinstance(source, Stored) and self.progress.step and not source.manifest.weights_only:
             state.optimizer.updates = source.manifest.updates
-            shards += optimizer_shards(state)
+            shards += _stored_moments(source, state)
             if _extras_fit(source, state, world):
                 shards += extra_shards(state, world.rank)
         with world.sync_errors():
@@ -91,6 +91,17 @@ class Start:
             if config.model.flavor != "hf":  # it describes another model
                 files.pop("config.json", None)
         return files
+
+
+def _stored_moments(stored: Stored, state: State) -> list[Shard]:
+    """List the optimizer's shards, but for those that a weight's new rule has added."""
+    written = stored.rules
+    changed = {each.name for each in state.weights if each.rule.name != written[each.name]}
+    return [
+        shard
+        for shard in optimizer_shards(state)
+        if shard.name in stored.tensors.shapes or shard.name.split(".", 2)[2] not in changed
+    ]
 
 
 def _read_grown(source: Source, shard: Shard) -> None:
@@ -256,14 +267,26 @@ def _continue(stored: Stored, config: Config, corpus: Corpus) -> tuple[Progress,
         if before.get(name) != now.get(name):
             log.info(f"{name} changed: {before.get(name, 'unset')} -> {now.get(name, 'unset')}")
     if not manifest.weights_only:
-        written = stored.rules
-        changes = Counter((written[name], rule) for name, rule in rule_names(config).items())
-        for (old, new), count in changes.items():
-            if old != new:
-                log.warning(f"{count} weight(s) go on under {new}, from state that {old} wrote.")
+        _check_rules(stored, config)
     if manifest.step == steps:
         log.info("That was the last step. Raise training.steps to train on.")
     history = stored.history
     if changed and history.healthy_step == manifest.step:  # other data has another healthy loss
         history = replace(history, average_loss=None, lowest_average=None)
     return Progress(manifest.step, samples, manifest.skipped), history, corpus
+
+
+def _check_rules(stored: Stored, config: Config) -> None:
+    written = stored.rules
+    pairs = Counter((written[name], rule) for name, rule in rule_names(config).items())
+    changes = [
+        f"{n} weight(s) from {old} to {new}" for (old, new), n in pairs.items() if old != new
+    ]
+    change = f"The optimizer is not that of {stored.folder}: it changes for {', '.join(changes)}."
+    if changes and not config.checkpoint.allow_optimizer_change:
+        raise UserError(
+            f"{change} Set optimizer.name back to {stored.settings['optimizer.name']}, or set "
+            "checkpoint.allow_optimizer_change."
+        )
+    if changes:
+        log.warning(f"{change} A moment of the same name is kept, and any other starts at zero.")

@@ -26,7 +26,7 @@ VERSION = 1
 MANIFEST, CONFIG, TOKENIZER = "checkpoint.json", "config.toml", "tokenizer"
 SOURCE = "source"  # the small files of the Hugging Face model that the run began with
 RULES, HISTORY, PLACES = "optimizer-rules.json", "history.json", "places.json"
-_NOT_MATHS = ("name", "flavor", "hf_assets_path", "tokenizer_path", "block")  # of [model]'s keys
+_NOT_MATHS = ("name", "flavor", "hf_assets_path", "tokenizer_path", "block", "init")  # in [model]
 
 
 @dataclass(frozen=True, kw_only=True)

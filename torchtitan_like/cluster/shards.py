@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -20,9 +21,24 @@ def piece(whole: range, count: int, index: int) -> range:
 
 def region(tensor: Tensor) -> tuple[range, ...]:
     """Return, for each dim, the indices of the whole tensor that this rank holds."""
+    return _region_at(tensor, [index for _, _, index in _splits(tensor)])
+
+
+def regions(tensor: Tensor) -> dict[int, tuple[range, ...]]:
+    """Return each rank's region of a DTensor, or nothing for a plain tensor."""
+    if not isinstance(tensor, DTensor):
+        return {}
+    axes = [axis for axis, placement in enumerate(tensor.placements) if hasattr(placement, "dim")]
+    return {
+        int(rank): _region_at(tensor, [place[axis] for axis in axes])
+        for place, rank in np.ndenumerate(tensor.device_mesh.mesh.numpy())
+    }
+
+
+def _region_at(tensor: Tensor, indices: list[int]) -> tuple[range, ...]:
     ranges = [range(size) for size in tensor.shape]
     # Tensor parallelism, the mesh's last axis, splits first, and FSDP splits what it leaves.
-    for dim, count, index in reversed(_splits(tensor)):
+    for (dim, count, _), index in reversed([*zip(_splits(tensor), indices, strict=True)]):
         ranges[dim] = piece(ranges[dim], count, index)
     return tuple(ranges)
 

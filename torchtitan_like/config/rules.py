@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchtitan_like.config import fp8_rules
-from torchtitan_like.config.schema import Config, Model
+from torchtitan_like.config.schema import Config, Model, Optimizer
 from torchtitan_like.config.stages import plan_stages
 from torchtitan_like.config.weights import has_dense_layers
 from torchtitan_like.errors import UserError
@@ -297,6 +297,8 @@ def _options(config: Config) -> Iterator[str]:
             f"optimizer.implementation is {config.optimizer.implementation!r}, but a compiled "
             'update is fused. Set it to "fused", or take optimizer out of compile.components.'
         )
+    if config.optimizer.name != "Muon" and config.optimizer.momentum != Optimizer.momentum:
+        yield 'optimizer.momentum is for optimizer.name = "Muon". Set that, or use optimizer.beta1.'
     if config.compile.enable and not config.compile.components:
         yield "compile.components is empty, so compile.enable does nothing. List some, or drop it."
     if config.training.enable_cpu_offload and config.optimizer.offload != "none":

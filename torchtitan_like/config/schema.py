@@ -54,6 +54,11 @@ class Model:
         "What computes a block: plain torch, Transformer Engine's modules, or its whole layer. "
         "auto is te_modules for a dense model in FP8, and native otherwise.",
     )
+    init: Literal["gpt2", "torchtitan"] = key(
+        "gpt2",
+        "The initial weights. gpt2 gives the embedding a deviation of 0.02, like the matrices; "
+        "torchtitan gives it 1, and learns faster.",
+    )
     dim: int = key(FROM_FLAVOR, "Width of the residual stream.", at_least=1)
     n_layers: int = key(FROM_FLAVOR, "Number of transformer blocks.", at_least=1, at_most=10000)
     n_heads: int = key(FROM_FLAVOR, "Query heads.", at_least=1)
@@ -207,16 +212,22 @@ class Training:
 
 # Offloaded state streams through this many buffers on the GPU, each for this many parameters.
 OFFLOAD_BUFFERS, OFFLOAD_CHUNK_VALUES = 4, 2**24
+MUON_BATCH_VALUES = 2**26  # a rank orthogonalises this many at once, or one matrix if that is more
 
 
 @dataclass(frozen=True, kw_only=True)
 class Optimizer:
     """The update."""
 
-    name: Literal["AdamW", "Adam"] = key("AdamW", "Adam adds the decay to the gradient instead.")
+    name: Literal["AdamW", "Adam", "Muon"] = key(
+        "AdamW",
+        "Adam adds the decay to the gradient instead. Muon updates the blocks' matrices and the "
+        "experts, and leaves the rest to AdamW, at the same rate and decay.",
+    )
     lr: float = key(8e-4, "Peak learning rate.", at_least=0)
     beta1: float = key(0.9, "Decay of the first moment.", at_least=0, below=1)
     beta2: float = key(0.95, "Decay of the second moment.", at_least=0, below=1)
+    momentum: float = key(0.95, "Decay of Muon's one moment.", at_least=0, below=1)
     eps: float = key(1e-8, "Added to the update's denominator.", above=0)
     weight_decay: float = key(0.1, "Weight decay.", at_least=0)
     weight_decay_exempt: tuple[Literal["norm", "bias", "embedding"], ...] = key(
@@ -470,6 +481,9 @@ class Checkpoint:
         False,
         "Resume although the data changed. Each dataset that stays goes on from its place, unless "
         "debug.seed or training.seq_len changed too.",
+    )
+    allow_optimizer_change: bool = key(
+        False, "Resume with another optimizer. A moment that the checkpoint lacks starts at zero."
     )
     allow_tokenizer_change: bool = key(
         False, "Load weights that were trained with another tokenizer. Data starts over."

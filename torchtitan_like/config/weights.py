@@ -6,6 +6,8 @@ and a test holds the two to each other.
 """
 
 import math
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -13,6 +15,7 @@ from typing import Literal
 from torchtitan_like.config.schema import Model
 
 Kind = Literal["matrix", "norm", "bias", "embedding", "output", "router", "expert", "state"]
+MUON_KINDS = ("matrix", "expert")
 # A `residual` matrix adds to the residual stream, whose variance should not grow with depth.
 Init = Literal["normal", "residual", "ones", "zeros"]
 
@@ -144,6 +147,16 @@ def active_matmul_parameters(model: Model) -> int:
     routed = model.experts_per_token * expert_parameters(model)
     in_sparse = block_matmul_parameters(model, sparse=True) + routed
     return sparse * in_sparse + (model.n_layers - sparse) * block_matmul_parameters(model)
+
+
+def muon_matrices(model: Model, layers: Iterable[int]) -> Counter[tuple[int, ...]]:
+    """Count the whole matrices that Muon orthogonalises in these layers, by shape."""
+    shapes: Counter[tuple[int, ...]] = Counter()
+    for sparse, count in Counter(map(model.is_sparse, layers)).items():
+        for spec in (x for x in block_weights(model, sparse) if x.kind in MUON_KINDS):
+            each = model.n_experts if spec.kind == "expert" else 1
+            shapes[tuple(getattr(model, name) for name in spec.dims)] += count * each
+    return shapes
 
 
 def kind_and_init(name: str) -> tuple[Kind, Init]:

@@ -4,15 +4,18 @@ In the functions here, `room` is the device's capacity and `compute_bytes` the s
 the compute precision.
 """
 
+import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
 from torchtitan_like.config import Config
 from torchtitan_like.config.schema import (
+    MUON_BATCH_VALUES,
     OFFLOAD_BUFFERS,
     OFFLOAD_CHUNK_VALUES,
     ActivationCheckpoint,
 )
+from torchtitan_like.config.weights import muon_matrices
 from torchtitan_like.estimate import activations, constants
 from torchtitan_like.estimate.rank_plan import RankPlan, distinct_ranks, plan_rank
 
@@ -130,6 +133,11 @@ def peak_memory(config: Config, compute_bytes: int, pipeline_rank: int, offloade
     return Memory(weights, optimizer, gradients, kept, buffers, overhead, host)
 
 
+def state_bytes(share: RankPlan) -> float:
+    """Count the rank's masters and moments. Muon keeps one moment."""
+    return STATE_BYTES * share.held - 4 * share.muon_parameters
+
+
 def _state(share: RankPlan, offloaded: float) -> tuple[float, float, float, float]:
     """Count the bytes of weights, optimizer state and gradients on the device, and of the host."""
     config = share.config
@@ -140,10 +148,10 @@ def _state(share: RankPlan, offloaded: float) -> tuple[float, float, float, floa
         gradient_bytes = gradient_bytes if config.accumulates else share.itemsize
     weights = (held - in_fp8) * weight_bytes + in_fp8
     own_masters = held - in_fp8 if weight_bytes == 4 else 0
-    optimizer, gradients = held * STATE_BYTES - 4 * own_masters, held * gradient_bytes
+    optimizer, gradients = state_bytes(share) - 4 * own_masters, held * gradient_bytes
     if config.training.enable_cpu_offload:
         return 0, 0, 0, weights + optimizer + gradients
-    return weights, optimizer * (1 - offloaded), gradients, held * STATE_BYTES * offloaded
+    return weights, optimizer * (1 - offloaded), gradients, state_bytes(share) * offloaded
 
 
 def _peak_candidates(share: RankPlan, gradients: float) -> list[tuple[float, float, float]]:
@@ -184,6 +192,11 @@ def _peak_candidates(share: RankPlan, gradients: float) -> list[tuple[float, flo
         candidates.append((early, kept + after_loss + loss_kept + loss_work, gathered * table))
     if size < 4 and not (share.fsdp or config.accumulates or config.compile.covers("optimizer")):
         candidates.append((gradients, 0, 4 * _largest(share)))  # the update widens each gradient
+    if share.muon_parameters:
+        largest = max(map(math.prod, muon_matrices(config.model, range(config.model.n_layers))))
+        batch = min(max(MUON_BATCH_VALUES, largest), max(share.muon_parameters, largest))
+        # Four in an iteration, and the rounds before and after it, with their packed copies.
+        candidates.append((gradients, 0, (9 if share.fsdp else 6) * size * batch))
     return candidates
 
 

@@ -118,6 +118,21 @@ class RankPlan:
         return self.parameters / self.shards + experts
 
     @property
+    def muon_parameters(self) -> float:
+        """Those of the held ones that Muon updates."""
+        if self.config.optimizer.name != "Muon":
+            return 0
+        model, tp = self.config.model, self.config.parallelism.tensor_parallel_degree
+        matrices = sum(
+            count * spec.size(model, tp)
+            for part in self.parts
+            for kind, count in part.blocks
+            for spec in block_weights(model, kind.sparse)
+            if spec.kind == "matrix"
+        )
+        return self.held - (self.parameters - matrices) / self.shards
+
+    @property
     def stacks(self) -> bool:
         """Whether a TE block copies its matrices to stack them, as it must if they are sharded."""
         return self.te and (self.fsdp or self.config.parallelism.tensor_parallel_degree > 1)

@@ -135,9 +135,13 @@ class Llama(nn.Module):
 
 def initial_distribution(shape: Model, name: str) -> tuple[float, float]:
     """Return the mean and standard deviation of a parameter's initial values."""
-    return {
-        "ones": (1.0, 0.0),
-        "zeros": (0.0, 0.0),
-        "normal": (0.0, 0.02),
-        "residual": (0.0, 0.02 / math.sqrt(2 * shape.n_layers)),
-    }[kind_and_init(name)[1]]
+    kind, init = kind_and_init(name)
+    if init in ("ones", "zeros"):
+        return float(init == "ones"), 0.0
+    if shape.init == "gpt2":
+        return 0.0, 0.02 / math.sqrt(2 * shape.n_layers if init == "residual" else 1)
+    if kind in ("embedding", "output"):  # an embedding that is tied must not make large logits
+        return 0.0, shape.dim**-0.5 if kind == "output" or shape.tie_embeddings else 1.0
+    shrinks = init == "residual" or kind == "router" or name.endswith("w3.weight")
+    depth = int(name.split(".")[1]) + 1 if name.startswith("layers.") else shape.n_layers
+    return 0.0, 0.02 / math.sqrt(2 * depth if shrinks else 1)

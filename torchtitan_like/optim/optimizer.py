@@ -1,5 +1,6 @@
 """The global gradient norm, clipping, and the update of each rank's shards of the masters."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,10 +9,12 @@ from itertools import chain, groupby
 import torch
 from torch import Tensor
 
+from torchtitan_like.cluster.machine import compute_dtype
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.model import Llama
-from torchtitan_like.optim.adamw import Amax, update_each
+from torchtitan_like.optim.fused import Amax, update_each
+from torchtitan_like.optim.matrices import WholeMatrices
 from torchtitan_like.optim.offload import Offload
 from torchtitan_like.optim.rule import Rule
 from torchtitan_like.optim.weights import Weight, first_user
@@ -48,7 +51,12 @@ class Optimizer:
         fractions = [1 / weight.holders for weight in weights]
         self._fractions = torch.tensor(fractions, dtype=torch.float64, device=self._device)
 
-        self._streamed = [each for each in weights if each.offloaded and each.rule.elementwise]
+        dtype, experts = compute_dtype(config.training, world.device), config.model.n_experts
+        self._whole = {
+            rule: WholeMatrices([x for x in weights if x.rule == rule], experts, world, dtype)
+            for rule in dict.fromkeys(each.rule for each in weights if each.rule.precondition)
+        }
+        self._streamed = [each for each in weights if each.offloaded]
         self._offload = None
         if self._streamed:
             rows = 1 + max(len(weight.state) for weight in self._streamed)
@@ -72,7 +80,8 @@ class Optimizer:
     def grad_norm(self) -> Tensor:
         """Return the whole model's gradient norm, which is non-finite if any rank's gradient is."""
         if self._offload:  # the device is still in the backward, and the link is idle
-            self._offload.prefetch(each.flat_state for each in self._streamed)
+            first = (each.flat_moments for each in self._streamed if each.rule.make_momentum)
+            self._offload.prefetch(chain(first, (each.flat_state for each in self._streamed)))
         # A CPU's long fp32 sums drift, and differently for each way of sharding.
         dtype = torch.float64 if self._device.type == "cpu" else torch.float32
         norms = torch._foreach_norm([weight.grad for weight in self.weights], 2, dtype=dtype)
@@ -100,9 +109,8 @@ class Optimizer:
         rules = {weight.rule for weight in self.weights}
         updates = {rule: self._make_update(rule, lr, clip) for rule in rules}
         self.wait()
-        for weight in self.weights:
-            if not weight.rule.elementwise:
-                self._update_whole(weight, updates[weight.rule])
+        for rule in self._whole:
+            self._precondition(rule, clip)
         for path, weights in self._modules.items():
             grads = [weight.grad for weight in weights]
             if self._offload and any(weight.offloaded for weight in weights):
@@ -123,44 +131,53 @@ class Optimizer:
             settings, self._backend, lr, clip, self.updates, self._device, bool(self._casts)
         )
 
-    def _update_whole(self, weight: Weight, update: Callable) -> None:
-        """Run a rule that is not elementwise. Offloaded state comes in a shard at a time."""
-        stored = [weight.master, *weight.state.values()]
-        on_device = [tensor.to(self._device, non_blocking=True) for tensor in stored]
-        update(weight, weight.grad, *on_device)
-        for target, source in zip(stored, on_device, strict=True):
-            if target is not source:
-                target.copy_(source)
-        for copy in weight.copies:
-            copy.copy_(on_device[0])
+    def _precondition(self, rule: Rule, clip: float) -> None:
+        """Turn the gradients of a rule's weights into the directions of their steps."""
+        assert rule.make_momentum and rule.precondition
+        update = {rule: rule.make_momentum(self.settings, self._backend, clip, self._device)}
+
+        def add_momentum(_: str = "") -> None:
+            for weights in self._modules.values():
+                own = (each for each in weights if each.rule == rule)
+                self._run(update, {each: (each.grad, each.flat_moments, []) for each in own})
+
+        if self._offload:
+            self._offload.queue("momentum", add_momentum)
+            self._offload.wait()
+        else:
+            add_momentum()
+        self._whole[rule].apply(rule.precondition)
 
     @torch.no_grad()
     def _update_module(self, path: str, updates: dict[Rule, Callable], grads: list[Tensor]) -> None:
-        """Run the elementwise rules on a module's weights, and then its FP8 cast."""
-        cast, masters = self._casts.get(path), {}
-        resident: dict[Rule, dict[str, list[Tensor]]] = {}
+        """Update a module's weights, and then run its FP8 cast."""
+        cast, masters, tensors = self._casts.get(path), {}, {}
         for weight, grad in zip(self._modules[path], grads, strict=True):
             masters[weight.name], copies = weight.master, weight.copies
-            if not weight.rule.elementwise:
-                masters[weight.name] = weight.master.to(self._device) if cast else weight.master
-                continue
             if cast and weight.offloaded:  # keep the new master, or it would have to come back
                 masters[weight.name] = torch.empty_like(weight.master, device=self._device)
                 copies.append(masters[weight.name])
+            tensors[weight] = grad, weight.flat_state, copies
+        amaxes = self._run(updates, tensors)
+        if cast:
+            cast(masters | amaxes)
+
+    def _run(
+        self, updates: dict[Rule, Callable], tensors: dict[Weight, tuple]
+    ) -> dict[str, Tensor]:
+        """Call each weight's update on its (grad, state, copies), and return any amaxes."""
+        resident: dict[Rule, dict[str, list[Tensor]]] = defaultdict(dict)
+        for weight, (grad, state, copies) in tensors.items():
             grad, copies = grad.view(-1), [copy.view(-1) for copy in copies]
             if self._offload and weight.offloaded:
-                self._offload.stream(updates[weight.rule], grad, weight.flat_state, copies)
+                self._offload.stream(updates[weight.rule], grad, state, copies)
             elif len(grad):
-                resident.setdefault(weight.rule, {})[weight.name] = [
-                    grad,
-                    *weight.flat_state,
-                    *copies,
-                ]
+                resident[weight.rule][weight.name] = [grad, *state, *copies]
+        amaxes: dict[str, Tensor] = {}
         for rule, group in resident.items():
             results = zip(group, update_each(updates[rule], [*group.values()]), strict=True)
-            masters |= {f"{name}.amax": x.values for name, x in results if isinstance(x, Amax)}
-        if cast:
-            cast(masters)
+            amaxes |= {f"{name}.amax": x.values for name, x in results if isinstance(x, Amax)}
+        return amaxes
 
     @torch.no_grad()
     def refresh_copies(self) -> None:

@@ -4,28 +4,36 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torchtitan_like.config.schema import Optimizer
-from torchtitan_like.config.weights import kind_and_init
-from torchtitan_like.optim import adamw
+from torchtitan_like.config.weights import MUON_KINDS, kind_and_init
+from torchtitan_like.optim import adamw, muon
 
 
 @dataclass(frozen=True)
 class Rule:
     """An update, with its state, rate and decay.
 
-    `make_update` takes the arguments of `adamw.make_update`, and returns one step's update. An
-    elementwise update is called as `update(grad, master, *state, *copies)` on flat pieces of a
-    rank's shard. Any other is called as `update(weight, grad, master, *state)` on the whole shard,
-    by all ranks in the same order, so it may run collectives.
+    `make_update` takes the arguments of `adamw.make_update`, and returns one step's update. That is
+    called as `update(grad, master, *state, *copies)` on flat pieces of a rank's shard.
+
+    A rule that needs whole matrices first overwrites the gradient twice: through `make_momentum`'s
+    `update(grad, *state)`, and then `precondition`. Its last update does not get the state.
     """
 
     name: str = "AdamW"  # saved with the state
     make_update: Callable[..., Callable] = adamw.make_update
     state: tuple[str, ...] = adamw.STATE  # fp32 tensors shaped like the weight, starting at zero
-    elementwise: bool = True
     lr_scale: float = 1.0  # multiplies the schedule's rate
     decay_scale: float = 1.0  # multiplies optimizer.weight_decay
+    make_momentum: Callable[..., Callable] | None = None
+    precondition: Callable | None = None  # maps whole matrices, [count, rows, columns]
+
+
+MUON = Rule("Muon", muon.make_update, muon.STATE, 1, 1, muon.make_momentum, muon.orthogonalise)
 
 
 def rule_for(name: str, settings: Optimizer) -> Rule:
     kind, _ = kind_and_init(name)
-    return Rule(settings.name, decay_scale=float(kind not in settings.weight_decay_exempt))
+    if settings.name == "Muon" and kind in MUON_KINDS:
+        return MUON
+    adam = "Adam" if settings.name == "Adam" else "AdamW"
+    return Rule(adam, decay_scale=float(kind not in settings.weight_decay_exempt))

@@ -39,7 +39,12 @@ class Weight:
 
     @property
     def flat_state(self) -> list[Tensor]:
-        return [tensor.view(-1) for tensor in (self.master, *self.state.values())]
+        """The master, and the state that its last update takes."""
+        return [self.master.view(-1), *([] if self.rule.make_momentum else self.flat_moments)]
+
+    @property
+    def flat_moments(self) -> list[Tensor]:
+        return [tensor.view(-1) for tensor in self.state.values()]
 
     @property
     def copies(self) -> list[Tensor]:

@@ -11,6 +11,7 @@ from torchtitan_like.config.torchtitan.keys import (
     FOREIGN,
     MICROBATCHES,
     RENAMED,
+    THEIR_KEYS,
     V022,
     VERSIONS,
 )
@@ -37,6 +38,7 @@ def translate(files: list[Source], flags: Source) -> dict[str, Any]:
     if version is not None:
         idle += _drop_what_is_idle_there(layers)
         _leave_the_update_uncompiled(layers)
+    _take_their_initial_weights(layers, files)
     _report(
         "torchtitan's settings are read as ours",
         [f"{theirs}  ->  {', '.join(ours)}" for theirs, ours in layers.read_as.items()],
@@ -132,6 +134,12 @@ def _leave_the_update_uncompiled(layers: Layers) -> None:
         and "compile.components" not in layers
     ):
         layers.imply(stated, "compile.components", ("model", "loss"))
+
+
+def _take_their_initial_weights(layers: Layers, files: list[Source]) -> None:
+    if "model.init" not in layers and any(name in THEIR_KEYS for file in files for name in file):
+        layers.sources[0]["model.init"] = Setting("torchtitan", "torchtitan's defaults")
+        layers.read_as["its initial weights"] = ['model.init = "torchtitan"']
 
 
 def _report(title: str, lines: list[str]) -> None:

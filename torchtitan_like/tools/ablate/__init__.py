@@ -1,4 +1,4 @@
-"""Run the variants of a study through torchrun, and compare them with its baseline."""
+"""Run the variants of a study through torchrun, and compare layouts or rank recipes."""
 
 import argparse
 import importlib.util
@@ -13,13 +13,12 @@ from filelock import FileLock, Timeout
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
 from torchtitan_like.tools.ablate import report
-from torchtitan_like.tools.ablate.launch import Outcome, folder_of, read_finished, run_variant
+from torchtitan_like.tools.ablate.launch import Outcome, folder_of, read_finished
 from torchtitan_like.tools.ablate.results import Result, compare
+from torchtitan_like.tools.ablate.schedule import Runs, run_the_rest
 from torchtitan_like.tools.ablate.study import Study, read_study
 
-Runs = dict[str, tuple[Outcome, Path | None]]  # by name, with the folder inside the output
-
-_PLOTS = ("loss.png", "speed_memory.png", "loss_validation.png")
+_OPTIONAL = ("loss.png", "speed_memory.png", "loss_validation.png", "ranking.csv")
 
 
 def main(argv: list[str]) -> None:
@@ -40,7 +39,7 @@ def main(argv: list[str]) -> None:
     with _holding(output):
         try:
             with _signals_interrupt():
-                _run_the_rest(study, output, runs)
+                run_the_rest(study, output, runs)
         except KeyboardInterrupt:
             stopped = True
         results = compare(study, runs)
@@ -65,26 +64,14 @@ def _so_far(study: Study, output: Path, again: bool) -> Runs:
     return runs
 
 
-def _run_the_rest(study: Study, output: Path, runs: Runs) -> None:
-    for number, variant in enumerate(study.variants, start=1):
-        outcome, folder = runs[variant.name]
-        which = f"{number}/{len(study.variants)} {variant.name}"
-        if outcome.status == "finished":
-            log.info(f"{which}: finished before")
-        elif folder is not None:
-            log.info(f"{which}: running on {variant.ranks} rank(s), in {output / folder}")
-            outcome = run_variant(variant, study.options, output / folder)
-            runs[variant.name] = outcome, folder
-        if outcome.reason:
-            log.warning(f"{which}: {outcome.status}. {outcome.reason}")
-
-
 def _write(study: Study, results: list[Result], output: Path) -> None:
     finished, plots = [result for result in results if result.finished], {}
     with writing(output):
         (output / "results.csv").write_bytes(report.as_csv(study, results).encode())
-        for name in _PLOTS:  # those of an earlier study would pass for this one's
+        for name in _OPTIONAL:  # those of an earlier study would pass for this one's
             (output / name).unlink(missing_ok=True)
+        if study.ranks_recipes:
+            (output / "ranking.csv").write_bytes(report.ranking_as_csv(study, results).encode())
         if importlib.util.find_spec("matplotlib") is None:
             log.warning("no plots: pip install matplotlib, and run the same command again")
         elif finished:
@@ -99,7 +86,7 @@ def _holding(output: Path) -> Iterator[None]:
     """Lock the output folder, since two studies would spoil each other's timings and files."""
     path = output / "runs" / "study.lock"
     with writing(output):
-        theirs = [n for n in ("results.csv", "report.md", *_PLOTS) if (output / n).exists()]
+        theirs = [n for n in ("results.csv", "report.md", *_OPTIONAL) if (output / n).exists()]
         if theirs and not path.parent.is_dir():
             raise UserError(
                 f"{output / theirs[0]} is not from a study, and would be overwritten. Choose "

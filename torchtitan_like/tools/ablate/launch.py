@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -77,11 +78,17 @@ def read_finished(variant: Variant, folder: Path) -> Outcome | None:
         return None
 
 
-def run_variant(variant: Variant, options: Options, folder: Path) -> Outcome:
+def run_variant(
+    variant: Variant,
+    options: Options,
+    folder: Path,
+    gpus: Sequence[str] = (),
+    stopped: Callable[[], bool] = bool,
+) -> Outcome:
     assert variant.config is not None
     env = {k: v for k, v in trainer_environment().items() if k not in _OTHER_LAUNCHES}
-    if options.cpu:
-        env["CUDA_VISIBLE_DEVICES"] = ""
+    if options.cpu or gpus:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={variant.ranks}"]
     if variant.config.comm.mode == "fake_backend":  # one process stands for all of the ranks
         launcher, env["WORLD_SIZE"] = [], str(variant.ranks)
@@ -96,7 +103,9 @@ def run_variant(variant: Variant, options: Options, folder: Path) -> Outcome:
         shutil.rmtree(folder, ignore_errors=True)  # an earlier attempt at this same job
         folder.mkdir(parents=True)
         with (folder / "log.txt").open("wb") as output:
-            status = run_within(command, env, output, options.timeout_seconds)
+            status = run_within(command, env, output, options.timeout_seconds, stopped)
+    if status is None and stopped():
+        return Outcome("not run")
     if status is None:
         return Outcome(
             "timed out",
@@ -121,10 +130,17 @@ def _is_in_use(folder: Path) -> bool:
     return False
 
 
-def run_within(command: list[str], env: dict[str, str], output: Any, seconds: float) -> int | None:
-    """Run a command and return its status, or None after `seconds`. It leaves no process behind.
+def run_within(
+    command: list[str],
+    env: dict[str, str],
+    output: Any,
+    seconds: float,
+    stopped: Callable[[], bool] = bool,
+) -> int | None:
+    """Run a command and return its status, or None after `seconds` or once `stopped`.
 
-    torchrun gives each rank a session of its own, so no process group holds them all.
+    It leaves no process behind. torchrun gives each rank a session of its own, so no process
+    group holds them all.
     """
     launcher = psutil.Popen(
         command,
@@ -137,7 +153,7 @@ def run_within(command: list[str], env: dict[str, str], output: Any, seconds: fl
     family: set[psutil.Process] = {launcher}
     deadline = time.monotonic() + seconds
     try:
-        while (left := deadline - time.monotonic()) > 0:
+        while (left := deadline - time.monotonic()) > 0 and not stopped():
             with suppress(psutil.TimeoutExpired):
                 return launcher.wait(min(left, 1))
             with suppress(psutil.Error):  # noted now, in case they outlive the launcher

@@ -7,10 +7,12 @@ from textwrap import fill
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, StrMethodFormatter
 
+from torchtitan_like.tools.ablate.ranking import elapsed, rank
 from torchtitan_like.tools.ablate.results import Result
 from torchtitan_like.tools.ablate.study import Study
 
@@ -31,13 +33,17 @@ def write_plots(study: Study, finished: list[Result], folder: Path) -> dict[str,
     plots = {"loss.png": ("Loss", _losses), "speed_memory.png": ("Speed against memory", _speeds)}
     if any(result.val_losses for result in finished):
         plots["loss_validation.png"] = ("Validation loss", _validation)
+    labels = [_label(study, result) for result in finished]
+    if study.ranks_recipes:
+        plots = {"loss.png": ("Loss against tokens and against time", _recipes)}
+        labels = [recipe.name for recipe in rank(finished)]
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for file, (_, draw) in plots.items():
-            height = max(4.0, 0.25 * min(len(finished), _MAX_LEGEND))
+            height = max(7.0 if study.ranks_recipes else 4.0, 0.25 * min(len(labels), _MAX_LEGEND))
             figure = Figure(figsize=(11, height), layout="constrained")
             draw(figure, study, finished)
-            _legend(figure, study, finished)
+            _legend(figure, labels)
             figure.savefig(folder / file, dpi=110)
     return {file: title for file, (title, _) in plots.items()}
 
@@ -112,18 +118,43 @@ def _speeds(figure: Figure, study: Study, results: list[Result]) -> None:
     panel.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
 
 
-def _legend(figure: Figure, study: Study, results: list[Result]) -> None:
-    shown = results[:_MAX_LEGEND]
-    notes = [
-        " (flagged)" if r.flagged else " (baseline)" if r.variant.name == study.baseline else ""
-        for r in shown
-    ]
+def _recipes(figure: Figure, study: Study, results: list[Result]) -> None:
+    """Draw each recipe's mean over its seeds, in a band from the lowest to the highest."""
+    panels, recipes = figure.subplots(2, 2, sharex="col", sharey="row"), rank(results)
+    for index, recipe in enumerate(recipes):
+        runs, look = recipe.runs, _look(index) | {"linewidth": 1, "markersize": 4}
+        tokens = np.mean([[line["tokens"] for line in run.outcome.steps] for run in runs], axis=0)
+        seconds = np.mean([elapsed(run, study.options.untimed_steps) for run in runs], axis=0)
+        validated = np.array([*runs[0].val_losses]) - 1
+        curves = (
+            (validated, np.array([[*run.val_losses.values()] for run in runs]), look),
+            (slice(None), np.array([run.losses for run in runs]), look | {"marker": ""}),
+        )
+        for row, (steps, losses, style) in zip(panels, curves, strict=True):
+            for panel, x in zip(row, (tokens[steps], seconds[steps]), strict=True):
+                panel.plot(x, losses.mean(axis=0), **style)
+                panel.fill_between(x, losses.min(0), losses.max(0), color=look["color"], alpha=0.2)
+    for row, name in zip(panels, ("validation loss", "training loss"), strict=True):
+        row[0].set_ylabel(name)
+    if first := [run.losses[0] for recipe in recipes for run in recipe.finished]:
+        for panel in panels[:, 0]:  # one that diverged would flatten the others
+            if panel.get_ylim()[1] > 1.1 * max(first):
+                panel.set_ylim(0.95 * panel.dataLim.y0, 1.1 * max(first))
+    panels[1, 0].set_xlabel("tokens")
+    panels[1, 0].xaxis.set_major_formatter(EngFormatter())
+    panels[1, 1].set_xlabel("seconds of training")
+
+
+def _label(study: Study, result: Result) -> str:
+    is_baseline = result.variant.name == study.baseline
+    return result.variant.name + (" (flagged)" if result.flagged else " (baseline)" * is_baseline)
+
+
+def _legend(figure: Figure, labels: list[str]) -> None:
+    shown = labels[:_MAX_LEGEND]
     figure.legend(
         [Line2D([], [], linewidth=1, **_look(index)) for index in range(len(shown))],
-        [
-            fill(r.variant.name + note, 36, max_lines=3)
-            for r, note in zip(shown, notes, strict=True)
-        ],
+        [fill(label, 36, max_lines=3) for label in shown],
         loc="outside right center",
-        title=f"the first {len(shown)} of {len(results)}" if len(shown) < len(results) else None,
+        title=f"the first {len(shown)} of {len(labels)}" if len(shown) < len(labels) else None,
     )

@@ -3,10 +3,13 @@
 import csv
 import io
 import re
+from collections.abc import Iterable, Iterator
+from statistics import fmean
 from typing import Any
 
 from torchtitan_like.config.load import as_flags
 from torchtitan_like.estimate import parameter_count
+from torchtitan_like.tools.ablate import ranking
 from torchtitan_like.tools.ablate.results import Result
 from torchtitan_like.tools.ablate.study import Study
 from torchtitan_like.tools.plan.traffic import AXES, DENSE_AXES, EXPERT_AXES
@@ -20,19 +23,44 @@ _COLUMNS = [
     *("device", "overrides", "reason", "folder", "val_loss"),
     *(f"{axis}_bytes" for axis in EXPERT_AXES),
 ]
+_ABOUT_RANKING = (
+    "The loss is the mean over the seeds, after the last step. A recipe is worse only if it is "
+    "further behind the best than the noise: the 95% limit of a t-test between the two. Seconds "
+    "leave out starting, compiling and validating."
+)
+# ranking.csv's columns, each with its heading and its format in a table
+_RANKED = {
+    "name": ("recipe", ""),
+    "verdict": ("verdict", ""),
+    "seeds": ("seeds", ""),
+    "val_loss": ("val loss", ".4f"),
+    "deviation": ("deviation", ".4f"),
+    "val_loss_min": ("lowest", ".4f"),
+    "val_loss_max": ("highest", ".4f"),
+    "behind": ("behind", ".4f"),
+    "noise": ("noise", ".4f"),
+    "tokens": ("tokens", ",.0f"),
+    "seconds": ("seconds", ",.1f"),
+}
 
 
 def as_table(study: Study, results: list[Result]) -> str:
     notes = [f"{r.variant.name}: {r.outcome.reason}" for r in results if r.outcome.reason]
-    return "\n\n".join([as_columns(_summary(study, results), left=2), *notes])
+    rows = _ranking(study, results) if study.ranks_recipes else _summary(study, results)
+    return "\n\n".join([as_columns(rows, left=2), *notes, *_sharing(results)])
 
 
 def as_csv(study: Study, results: list[Result]) -> str:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, _COLUMNS)
-    writer.writeheader()
-    for result in results:
-        writer.writerow({name: _inert(value) for name, value in _row(study, result).items()})
+    rows = (_row(study, result) for result in results)
+    return _csv([_COLUMNS, *([row.get(name) for name in _COLUMNS] for row in rows)])
+
+
+def ranking_as_csv(study: Study, results: list[Result]) -> str:
+    return _csv([list(_RANKED), *(row.values() for row in _ranked(study, results))])
+
+
+def _csv(rows: list[Iterable]) -> str:
+    csv.writer(text := io.StringIO()).writerows(map(_inert, row) for row in rows)
     return text.getvalue()
 
 
@@ -43,19 +71,27 @@ def as_markdown(study: Study, results: list[Result], plots: dict[str, str]) -> s
         training, facts = job.training, [result.outcome.facts for result in finished]
         machines = sorted({f"{each['device']} with torch {each['torch']}" for each in facts})
         parts.append(
-            f"{parameter_count(job.model):,} parameters, {training.steps} steps of "
-            f"{training.global_batch_size} samples x {training.seq_len} tokens, seed "
-            f"{job.debug.seed}, on {_plain(' and '.join(machines))}."
+            f"{'The first run has ' * study.ranks_recipes}{parameter_count(job.model):,} "
+            f"parameters, {training.steps} steps of {training.global_batch_size} samples x "
+            f"{training.seq_len} tokens, seed {job.debug.seed}, on "
+            f"{_plain(' and '.join(machines))}."
         )
+    if study.ranks_recipes:
+        parts += [_markdown_table(_ranking(study, results), left=2), _ABOUT_RANKING, "## Runs"]
     parts.append(_markdown_table(_summary(study, results), left=2))
     parts.append(
         f"Tokens/s are for each rank: the median and the range of the steps after the first "
-        f"{options.untimed_steps}. Memory is the largest rank's. A gap is the largest in any step, "
-        f"from the baseline. It is flagged above {options.loss_tolerance:g} in loss, or above "
-        f"{options.grad_norm_tolerance:g} of the gradient norm."
+        f"{options.untimed_steps}. Memory is the largest rank's."
     )
-    if finished and not any(result.loss_gaps for result in results):
+    if any(result.loss_gaps for result in results):
+        parts[-1] += (
+            " A gap is the largest in any step, from the baseline. It is flagged above "
+            f"{options.loss_tolerance:g} in loss, or above {options.grad_norm_tolerance:g} of the "
+            "gradient norm."
+        )
+    elif finished and not study.ranks_recipes:
         parts.append("There are no gaps: the baseline did not finish, or did not communicate.")
+    parts += _sharing(results)
     parts += [f"![{title}]({file})" for file, title in plots.items()]
 
     moved = [
@@ -78,10 +114,48 @@ def as_markdown(study: Study, results: list[Result], plots: dict[str, str]) -> s
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
+def _sharing(results: list[Result]) -> list[str]:
+    count = sum(result.outcome.facts.get("shared", False) for result in results)
+    return [f"{count} run(s) shared a device with others, so their times say little."] * (count > 0)
+
+
+def _ranked(study: Study, results: list[Result]) -> Iterator[dict[str, Any]]:
+    recipes = ranking.rank(results)
+    for recipe in recipes:
+        best, runs, losses = recipes[0], recipe.finished, recipe.losses
+        row = dict.fromkeys(_RANKED) | {"name": recipe.name, "seeds": len(losses)}
+        row["verdict"] = ranking.verdict(recipe, best)
+        if losses:
+            row |= {"val_loss": recipe.mean, "deviation": recipe.deviation}
+            row |= {"val_loss_min": min(losses), "val_loss_max": max(losses)}
+            row["tokens"] = fmean(run.outcome.steps[-1]["tokens"] for run in runs)
+            row["seconds"] = fmean(
+                ranking.elapsed(x, study.options.untimed_steps)[-1] for x in runs
+            )
+        if losses and recipe is not best:
+            row |= {"behind": recipe.mean - best.mean, "noise": ranking.noise(recipe, best)}
+        yield row
+
+
+def _ranking(study: Study, results: list[Result]) -> list[list[str]]:
+    rows = [
+        ["" if value is None else format(value, _RANKED[name][1]) for name, value in row.items()]
+        for row in _ranked(study, results)
+    ]
+    return [[heading for heading, _ in _RANKED.values()], *rows]
+
+
 def _summary(study: Study, results: list[Result]) -> list[list[str]]:
     heads = ["variant", "status", "ranks", "tokens/s", "range", "peak GiB", "collectives", "bytes"]
     validated = any(result.val_loss is not None for result in results)
-    rows = [[*heads, "last loss", *["val loss"] * validated, "loss gap", "norm gap"]]
+    rows = [
+        [
+            *heads,
+            "last loss",
+            *["val loss"] * validated,
+            *["loss gap", "norm gap"] * (not study.ranks_recipes),
+        ]
+    ]
     for result in results:
         baseline, status = result.variant.name == study.baseline, str(result.outcome.status)
         if result.finished:
@@ -140,8 +214,9 @@ def _inert(value: Any) -> Any:
 
 def _plain(text: str) -> str:
     """Escape text into one line that Markdown shows as it is."""
-    special = r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])|^[#+-](?=.)|(?<=^\d)[.)](?= )"
-    return re.sub(special, r"\\\g<0>", " ".join(text.split()))
+    special = r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|^[+-](?=.)"
+    escaped = re.sub(special, r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"^(\d+)([.)](?: |$))", r"\1\\\2", escaped)  # or it would start a list
 
 
 def _markdown_table(rows: list[list[str]], left: int) -> str:

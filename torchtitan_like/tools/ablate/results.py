@@ -64,8 +64,10 @@ class Result:
 
 def compare(study: Study, runs: dict[str, tuple[Outcome, Path | None]]) -> list[Result]:
     options, results = study.options, []
-    baseline = next(variant for variant in study.variants if variant.name == study.baseline)
-    reference = _real_steps(baseline, runs[baseline.name][0])
+    reference = []  # recipes are meant to differ
+    if not study.ranks_recipes:
+        baseline = next(variant for variant in study.variants if variant.name == study.baseline)
+        reference = _real_steps(baseline, runs[baseline.name][0])
     for variant in study.variants:
         outcome, folder = runs[variant.name]
         pairs = list(zip(_real_steps(variant, outcome), reference, strict=False))

@@ -3,11 +3,12 @@
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torchtitan_like.config import Config, load_config
 from torchtitan_like.config.keys import Key, key, keys_of
@@ -35,6 +36,8 @@ SHIPPED_STUDIES = SHIPPED_CONFIGS / "ablations"
 # Variants that differed in these would not see the same samples.
 _SHARED = ("debug.seed", "data.", "model.tokenizer_path", "model.hf_assets_path")
 _SHARED_TRAINING = ("dataset", "dataset_path", "global_batch_size", "seq_len", "steps")
+_ONLY_FOR = dict.fromkeys(("baseline", "loss_tolerance", "grad_norm_tolerance"), "layouts")
+_ONLY_FOR["seeds"] = "recipes"
 _NOT_FOR_A_STUDY = {
     "job.dump_folder": "each variant gets a folder under --output",
     "job.dry_run": "a study trains",
@@ -47,6 +50,11 @@ class Options:
     """The keys at the top of a study file."""
 
     description: str = key("", "What the study compares, for its report.")
+    kind: Literal["layouts", "recipes"] = key(
+        "layouts", "Layouts must agree with the baseline. Recipes are ranked by validation loss."
+    )
+    seeds: int = key(3, "Runs of each recipe, from debug.seed up.", at_least=1, at_most=100)
+    at_once: int = key(1, "Runs at the same time, dealt over the GPUs.", at_least=1, at_most=256)
     config_file: str | None = key(None, "The job: relative to the study, or a shipped config.")
     ranks: int = key(1, "Processes of a variant that names none.", at_least=1, at_most=2**20)
     cpu: bool = key(False, "Run on the CPU, even where there are GPUs.")
@@ -68,6 +76,7 @@ class Variant:
     flags: tuple[str, ...] = ()  # all of its job
     config: Config | None = None  # None if the trainer refuses the job
     refusal: str = ""
+    recipe: str = ""  # in a study of recipes, its name without the seed
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,10 @@ class Study:
     variants: list[Variant]
     baseline: str
 
+    @property
+    def ranks_recipes(self) -> bool:
+        return self.options.kind == "recipes"
+
 
 def read_study(name: str, words: list[str]) -> Study:
     """Read a study. `words` are flags of the trainer's, which win over its [settings]."""
@@ -85,14 +98,20 @@ def read_study(name: str, words: list[str]) -> Study:
     shared = _changes(_flat(table.pop("settings", {}), f"[settings] of {path}"), str(path))
     listed, grid = _listed(table.pop("variant", []), path), _grid(table.pop("grid", {}), path)
     options = Options(**{name: _option(name, value, path) for name, value in table.items()})
+    for idle in table.keys() & _ONLY_FOR.keys():
+        if (kind := _ONLY_FOR[idle]) != options.kind:
+            raise UserError(f'{idle} in {path} is for kind = "{kind}". Set that, or remove it.')
     if not listed and not grid:
         raise UserError(f"{path} has no variants. Give it [[variant]] tables, a [grid], or both.")
     count = max(len(listed), 1) * math.prod(map(len, grid.values()))
+    count *= options.seeds if options.kind == "recipes" else 1
     if count > MAX_VARIANTS:
         raise UserError(
             f"{path} makes {count:,} variants. The limit is {MAX_VARIANTS:,}: split it."
         )
     variants = list(_cross(listed or [Variant("", 0, {})], grid, options.ranks, path))
+    for variant in variants if options.kind == "layouts" else ():
+        _refuse_other_samples(variant, path)
 
     names = [variant.name for variant in variants]
     if twice := next((name for name in names if names.count(name) > 1), None):
@@ -109,11 +128,16 @@ def read_study(name: str, words: list[str]) -> Study:
             raise UserError(f"--{flag} is what variants of {path} differ in. Drop the flag.")
 
     common = as_flags({"checkpoint.enable": False, "metrics.log_freq": 1})
+    common += ["--validation.enable"] * (options.kind == "recipes")
     if options.config_file:
         file = find_config(options.config_file, path.parent, f"config_file in {path}")
         common.append(f"--job.config_file={file}")
     common += [*as_flags(shared), *words]
-    return Study(path, options, _with_jobs(variants, common, baseline, options), baseline)
+    variants = _with_jobs(variants, common, baseline, options)
+    if options.kind == "recipes":
+        _check_comparable(variants)
+        variants = [_seeded(each, n) for each in variants for n in range(options.seeds)]
+    return Study(path, options, variants, baseline)
 
 
 def _find(name: str) -> Path:
@@ -161,13 +185,20 @@ def _key(name: str, where: str, varies: bool = False) -> Key:
     ours = present_name(name)
     if ours in _NOT_FOR_A_STUDY:
         raise UserError(f"{name} is set in {where}, but {_NOT_FOR_A_STUDY[ours]}. Remove it.")
-    shared = ours.startswith(_SHARED) or ours.removeprefix("training.") in _SHARED_TRAINING
-    if varies and (shared or ours in ("job.config_file", "job.extends")):
-        raise UserError(
-            f"{name} is set in {where}, but all variants have the same job, seed, data and global "
-            "batch. Move it to [settings]."
-        )
+    if varies and ours in ("job.config_file", "job.extends"):
+        raise UserError(f"{name} is set in {where}, but all variants have the same job. Remove it.")
     return ACCEPTED[name]
+
+
+def _refuse_other_samples(variant: Variant, path: Path) -> None:
+    for name in variant.changes:
+        ours = present_name(name)
+        if ours.startswith(_SHARED) or ours.removeprefix("training.") in _SHARED_TRAINING:
+            raise UserError(
+                f"{name} differs among the variants of {path}, but layouts are compared on the "
+                "same job, seed, data and global batch. Move it to [settings], or put "
+                'kind = "recipes" at the top to rank the variants by validation loss.'
+            )
 
 
 def _changes(flat: dict[str, Any], where: str, varies: bool = False) -> Changes:
@@ -223,24 +254,26 @@ def _cross(
 def _with_jobs(
     variants: list[Variant], common: list[str], baseline: str, options: Options
 ) -> list[Variant]:
-    """Resolve each variant's config, at the global batch of the baseline or the first legal one."""
+    """Resolve each variant's config. Layouts get the global batch of the baseline, if legal."""
     ordered = sorted(variants, key=lambda variant: variant.name != baseline)
     jobs = (_with_job(variant, common).config for variant in ordered)
     first, level = next(filter(None, jobs), None), log.level
-    if first is not None:
-        if first.training.epochs:
-            raise UserError("A study counts in steps, not training.epochs. Give training.steps.")
-        if first.training.steps <= options.untimed_steps:
-            raise UserError(
-                f"training.steps is {first.training.steps}, but a study does not time the first "
-                f"{options.untimed_steps} (untimed_steps). Train for more steps."
-            )
+    if first is not None and options.kind == "layouts":
         common = [*common, f"--training.global_batch_size={first.training.global_batch_size}"]
     log.setLevel(logging.ERROR)  # how the job's file is read has been said
     try:
-        return [_with_job(variant, common) for variant in variants]
+        variants = [_with_job(variant, common) for variant in variants]
     finally:
         log.setLevel(level)
+    for training in (variant.config.training for variant in variants if variant.config):
+        if training.epochs:
+            raise UserError("A study counts in steps, not training.epochs. Give training.steps.")
+        if training.steps <= options.untimed_steps:
+            raise UserError(
+                f"training.steps is {training.steps}, but a study does not time the first "
+                f"{options.untimed_steps} (untimed_steps). Train for more steps."
+            )
+    return variants
 
 
 def _with_job(variant: Variant, common: list[str]) -> Variant:
@@ -249,3 +282,39 @@ def _with_job(variant: Variant, common: list[str]) -> Variant:
         return replace(variant, flags=flags, config=load_config(flags, variant.ranks))
     except UserError as error:
         return replace(variant, refusal=str(error))
+
+
+def _seeded(variant: Variant, number: int) -> Variant:
+    name, config = variant.name, variant.config
+    seed = number + (config.debug.seed if config else 0)
+    config = config and replace(config, debug=replace(config.debug, seed=seed))
+    flags = (*variant.flags, f"--debug.seed={seed}")
+    return replace(variant, name=f"{name}, seed {seed}", flags=flags, config=config, recipe=name)
+
+
+def _check_comparable(variants: list[Variant]) -> None:
+    """Refuse recipes whose validation losses would not be of the same tokens."""
+    configs = [variant.config for variant in variants if variant.config]
+    if not all(job.validation.enable and job.comm.mode == "default" for job in configs):
+        raise UserError(
+            "Recipes are ranked by their validation loss, so they need validation.enable and no "
+            "comm.mode. Remove what changes those."
+        )
+
+    def held_out(job: Config) -> Any:
+        own = job.training.dataset, job.training.dataset_path, job.data
+        return job.validation.dataset_path or job.validation.datasets or own
+
+    alike: dict[str, Callable[[Config], Any]] = {
+        "tokenizer. Move it to [settings]": attrgetter(
+            "model.tokenizer_path", "model.hf_assets_path"
+        ),
+        "data. Give all of them one validation.dataset_path, in [settings]": held_out,
+        "length of sample. Set validation.seq_len in [settings]": attrgetter("validation_seq_len"),
+        "number of samples. Set validation.steps = -1 in [settings]": attrgetter(
+            "validation_samples"
+        ),
+    }
+    for what, of in alike.items():
+        if any(of(job) != of(configs[0]) for job in configs):
+            raise UserError(f"The recipes would not be validated with the same {what}.")

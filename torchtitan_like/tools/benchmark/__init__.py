@@ -1,6 +1,6 @@
-"""Time the real trainer on a named workload, with a peer beside it when that is installed.
+"""Time the real trainer on a named workload, beside each peer that is installed.
 
-The peer is torchtitan, or DeepSpeed where all of the optimizer's state is offloaded.
+The peers are torchtitan and Megatron-Core, or DeepSpeed where all optimizer state is offloaded.
 """
 
 import importlib.util
@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +29,8 @@ WORKLOADS = {
     "--training.document_mask",
     "qwen-1.7b": "--model.name qwen3 --model.flavor 1.7B --training.seq_len 4096 "
     "--training.local_batch_size 4",
+    "moe-l4": "--model.name qwen3 --model.flavor 30B-A3B --model.n_layers 4 "
+    "--model.init torchtitan --training.seq_len 4096 --training.local_batch_size 4",
     "1b": "--model.flavor 1B --model.no-tie_embeddings --training.seq_len 8192 "
     "--training.local_batch_size 4",
     "8b": f"{_8B} --training.local_batch_size 1 --training.global_batch_size 16 "
@@ -39,6 +41,7 @@ FOLDING, SAVING = "folding", "saving"  # not training runs: each has a module of
 
 VARIANTS = {
     "bf16": "",
+    "muon": "--optimizer.name Muon",
     "offload": "--optimizer.offload cpu",
     "offload-prefetch": "--optimizer.offload cpu --optimizer.offload_prefetch 22",
     "te_modules-bf16": "--model.block te_modules",
@@ -50,6 +53,7 @@ VARIANTS = {
     "fp8-params": "--fp8.enable --fp8.output --fp8.params",
     "fp8-all": "--fp8.enable --fp8.output --fp8.params --fp8.attention dpa",
 }
+PEERS = ("torchtitan", "torchtitan-varlen", "torchtitan-flex", "megatron", "deepspeed")
 _EVERY_RUN = "--compile.enable --optimizer.lr 3e-4 --metrics.log_freq 5 --training.steps 20"
 
 
@@ -86,11 +90,14 @@ def main(argv: list[str]) -> None:
         help=", ".join(VARIANTS) + " (default: bf16)",
     )
     parser.add_argument("--alone", action="store_true", help="leave the peers out")
+    parser.add_argument(
+        "--peers", nargs="+", choices=PEERS, default=PEERS, metavar="NAME", help=", ".join(PEERS)
+    )
     parser.add_argument("--output", type=Path, help="keep each run's folder and log in here")
     own, overrides = split_flags(argv)
     arguments = parser.parse_args(own)
 
-    with_peer = not arguments.alone
+    peers = () if arguments.alone else arguments.peers
     with tempfile.TemporaryDirectory() as scratch:
         folder, results = arguments.output or Path(scratch), []
         for workload in arguments.workloads:
@@ -104,7 +111,7 @@ def main(argv: list[str]) -> None:
 
                 time_saves(overrides)
                 continue
-            for result in _run_workload(workload, arguments.variants, overrides, with_peer, folder):
+            for result in _run_workload(workload, arguments.variants, overrides, peers, folder):
                 log.info(_row(result))
                 results.append(result)
     if results:
@@ -116,7 +123,7 @@ def main(argv: list[str]) -> None:
 
 
 def _run_workload(
-    workload: str, variants: list[str], overrides: list[str], with_peer: bool, folder: Path
+    workload: str, variants: list[str], overrides: list[str], wanted: Sequence[str], folder: Path
 ) -> Iterator[Result]:
     ours: dict[str, tuple[str, list[str], int]] = {}
     peers = ours.copy()
@@ -133,20 +140,24 @@ def _run_workload(
         if config.optimizer.offload != "none" and warm_up == 1 and config.training.steps > 2:
             warm_up = 2  # an offloaded update first runs, and is compiled, in the second step
         ours[name] = ("torchtitan_like.train", flags, warm_up)
-        if with_peer and (peer := _peer(config)) and importlib.util.find_spec(peer):
-            label = f"{peer}-{'fp8' if config.fp8.enable else 'bf16'}"
-            is_masked = peer == "torchtitan" and config.training.document_mask
-            for kernel in ("varlen", "flex") if is_masked else ("",):
-                run = (f"{__name__}.{peer}_peer", [kernel] * is_masked + flags, warm_up)
-                peers.setdefault(f"{label}-{kernel}".rstrip("-"), run)
+        for peer in (each for each in _peers(config) if each in wanted):
+            package, *kernel = peer.split("-")
+            if importlib.util.find_spec(package):
+                label = "-".join([package, "fp8" if config.fp8.enable else "bf16", *kernel])
+                peers.setdefault(label, (f"{__name__}.{package}_peer", kernel + flags, warm_up))
     for name, run in (ours | peers).items():
         yield _run(workload, name, *run, folder.resolve() / f"{workload}-{name}")
 
 
-def _peer(config: Config) -> str | None:
-    if config.optimizer.offload == "none":
-        return "torchtitan"
-    return "deepspeed" if config.optimizer.offload == "cpu" and not config.fp8.enable else None
+def _peers(config: Config) -> list[str]:
+    """List the peers that are set up here to run such a job."""
+    if config.optimizer.name == "Muon":
+        return []
+    if config.optimizer.offload != "none":
+        return ["deepspeed"] * (config.optimizer.offload == "cpu" and not config.fp8.enable)
+    if config.training.document_mask:
+        return ["torchtitan-varlen", "torchtitan-flex"]
+    return ["torchtitan", *["megatron"] * (config.activation_checkpoint.mode == "none")]
 
 
 def _run(

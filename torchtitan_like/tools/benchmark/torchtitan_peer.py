@@ -8,6 +8,7 @@ import json
 import os
 import socket
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,13 @@ def _add_flavor(config: Config, kernel: str) -> None:
         head_dim=shape.head_dim,
         hidden_dim=shape.ffn_dim,
         enable_weight_tying=shape.tie_embeddings,
+        moe_enabled=shape.n_experts > 0,
+        moe_inter_dim=shape.expert_dim,
+        moe_args=replace(
+            qwen3_args["30B-A3B"].moe_args,
+            num_experts=shape.n_experts,
+            top_k=shape.experts_per_token,
+        ),
     )
 
 

@@ -3,9 +3,15 @@
 from dataclasses import dataclass
 
 from torchtitan_like.config import Config
-from torchtitan_like.config.weights import expert_parameters
+from torchtitan_like.config.weights import expert_parameters, muon_matrices
 from torchtitan_like.estimate.constants import Gpu
-from torchtitan_like.estimate.memory import STATE_BYTES, chunk_bytes, fit_recompute, offload_share
+from torchtitan_like.estimate.memory import (
+    STATE_BYTES,
+    chunk_bytes,
+    fit_recompute,
+    offload_share,
+    state_bytes,
+)
 from torchtitan_like.estimate.rank_plan import (
     BlockKind,
     RankPlan,
@@ -205,9 +211,21 @@ def _update(share: RankPlan, cluster: Cluster, microbatch_seconds: float) -> flo
     each = 2 * STATE_BYTES + (8 if config.compile.covers("optimizer") else 24)
     seconds = each * held / (gpu.bandwidth * constants.MEMORY_EFFICIENCY)
     offloaded = offload_share(config, share.itemsize, share.rank, gpu.memory)
-    streaming = offloaded * held * STATE_BYTES / cluster.host_link
+    streaming = offloaded * state_bytes(share) / cluster.host_link
     if config.parallelism.pipeline_parallel_degree == 1:
         early = config.optimizer.offload_prefetch * chunk_bytes(share) / cluster.host_link
         streaming -= min(early, microbatch_seconds / 3)  # in half of the last backward
         streaming = max(streaming - microbatch_seconds / 3, 0)  # beside the next forward
-    return seconds * (1 - offloaded) + streaming
+    return seconds * (1 - offloaded) + streaming + _orthogonalising(share, gpu)
+
+
+def _orthogonalising(share: RankPlan, gpu: Gpu) -> float:
+    """Time Muon's iterations on the busiest rank. Its exchanges are taken to be hidden."""
+    if not share.muon_parameters:
+        return 0
+    config, layers = share.config, (layer for part in share.parts for layer in part.stage.layers)
+    shapes, layout = muon_matrices(config.model, layers), config.parallelism
+    flops = {x: 5 * 2 * min(x) ** 2 * (2 * max(x) + min(x)) for x in shapes}
+    ranks = share.shards * layout.data_parallel_replicate_degree * layout.tensor_parallel_degree
+    even = sum(flops[shape] * count for shape, count in shapes.items()) / ranks
+    return max(even, *flops.values()) / _matmul_rate(share, False, gpu)

@@ -1,0 +1,125 @@
+"""Muon against torch's, and the plan that deals its matrices to the ranks."""
+
+import math
+from collections import Counter
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import BASE_JOB, flags, keys, relative_error
+from torchtitan_like.cluster.shards import piece
+from torchtitan_like.config import load_config
+from torchtitan_like.data import Batch
+from torchtitan_like.estimate import peak_memory
+from torchtitan_like.optim import matrices
+from train import build
+
+JOB = BASE_JOB | keys(model__n_layers=2, optimizer__name="Muon")
+JOB |= keys(model__n_experts=4, model__expert_ffn_dim=24, model__dense_layers=0)
+
+
+def steps_beside_torch(settings):
+    """Return how far each weight has moved in three steps: here, and under torch's optimizers."""
+    trainer = build(load_config(flags(JOB | settings)))
+    first = {weight: weight.master.clone() for weight in trainer.weights}
+    theirs = {
+        weight: [
+            torch.nn.Parameter(x.clone()) for x in x.chunk(4 if "experts" in weight.name else 1)
+        ]
+        for weight, x in first.items()
+    }
+    muons = [x for weight in theirs if ".w" in weight.name[:-7] for x in theirs[weight]]
+    others = [x for weight in theirs if ".w" not in weight.name[:-7] for x in theirs[weight]]
+    optimizers = [
+        torch.optim.Muon(muons, 1e-2, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(others, 1e-2, (0.9, 0.95), eps=1e-6, weight_decay=0.1),
+    ]
+    assert len(muons) == 2 * 4 + 3 + 3 * 4
+    torch.manual_seed(0)
+    for max_norm in (0.1, 100, 0.5):
+        text = torch.randint(256, (8, 32))
+        trainer.step.forward_backward(Batch(text, text))
+        for weight, parts in theirs.items():
+            for part, grad in zip(parts, weight.grad.chunk(len(parts)), strict=True):
+                part.grad = grad.float().clone()
+        torch.nn.utils.clip_grad_norm_(muons + others, max_norm)
+        for optimizer in optimizers:
+            optimizer.step()
+        trainer.optimizer.step(1e-2, trainer.optimizer.grad_norm().item(), max_norm)
+        trainer.optimizer.wait()
+        trainer.optimizer.zero_grad()
+    return [(w.master - x, torch.cat(theirs[w]).detach() - x) for w, x in first.items()]
+
+
+@pytest.mark.parametrize("offload", ["none", "cpu"])
+def test_in_fp32_it_is_torchs_with_an_fp32_iteration(offload):
+    with patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+        moves = steps_beside_torch(keys(optimizer__offload=offload))
+    # The iteration multiplies a small singular value, and its rounding, by up to 3.4445**5 = 485.
+    assert max(relative_error(*pair) for pair in moves) < 485 * 2**-23
+
+
+def test_in_bf16_it_is_torchs_to_that_precision():
+    assert max(relative_error(*x) for x in steps_beside_torch(keys(precision="bfloat16"))) < 0.1
+
+
+def test_the_estimate_counts_one_moment():
+    config = load_config(flags(JOB))
+    held = sum(x.nbytes for weight in build(config).weights for x in weight.state.values())
+    assert peak_memory(config, 4, 0, 0).optimizer == held
+
+
+@given(
+    replicas=st.integers(1, 3),
+    shards=st.integers(1, 5),
+    tp=st.integers(1, 2),
+    experts=st.sampled_from([1, 4, 6]),
+    batch=st.sampled_from([1, 100, 10**6]),
+)
+def test_each_value_reaches_one_owner_and_comes_back_to_all(replicas, shards, tp, experts, batch):
+    ranks = list(range(replicas * shards * tp))
+    shapes = {f"layers.{n}.attention.wo.weight": (6, 8) for n in range(7)}
+    shapes |= {f"layers.{n}.moe.experts.w1.weight": (3 * experts, 4) for n in range(7)}
+    held = {
+        shape: {
+            rank: (piece(range(shape[0]), shards, rank // tp % shards), columns)
+            for rank in ranks
+            for columns in [piece(range(shape[1]), tp, rank % tp)]
+        }
+        for shape in shapes.values()
+    }
+
+    def plan_of(rank):
+        weights = [
+            SimpleNamespace(name=name, shape=x, region=held[x][rank], parameters=[x])
+            for name, x in shapes.items()
+        ]
+        with patch.multiple(matrices, regions=held.get, MUON_BATCH_VALUES=batch):
+            stacks = list(matrices._stacks(weights, experts, ranks))
+            return matrices._plan(matrices._deal(stacks, ranks), rank)
+
+    def sizes(pieces):
+        return [[each.stop - each.start for each in where] for _, where in pieces]
+
+    plans, sent, received = [plan_of(rank) for rank in ranks], Counter(), Counter()
+    for round in zip(*plans, strict=True):
+        for rank, own in enumerate(round):
+            filled = torch.zeros(own.rows, own.shape[1])
+            for other in ranks:
+                assert sizes(own.sent[other]) == sizes(round[other].gathered[rank])
+                assert sizes(own.scattered[other]) == sizes(round[other].received[rank])
+                for _, where in own.gathered[other]:
+                    filled[where] += 1
+                for counter, pieces in ((sent, own.sent[other]), (received, own.received[other])):
+                    for (weight, _), size in zip(pieces, sizes(pieces), strict=True):
+                        counter[weight.name] += math.prod(size)
+            assert filled.eq(1).all() and filled.numel() <= max(batch, 48)
+    assert sent == {name: math.prod(shape) for name, shape in shapes.items()}
+    assert received == {name: replicas * count for name, count in sent.items()}
+    if shards <= 3:  # then every rank holds a part of each dense matrix
+        dense = [sum(own.rows // 6 for own in plan if own.shape == (6, 8)) for plan in plans]
+        assert max(dense) - min(dense) <= 1

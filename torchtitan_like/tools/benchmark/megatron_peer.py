@@ -1,0 +1,139 @@
+"""Run Megatron-Core 0.21 on the job that our flags describe, with each fusion that needs no Apex.
+
+It has Transformer Engine's layers, its own gradient buffers and optimizer, and our batches.
+"""
+
+import copy
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from torchtitan_like.cluster.world import join_world
+from torchtitan_like.config import Config, load_config
+from torchtitan_like.data import open_corpus
+from torchtitan_like.log import start_logging
+from torchtitan_like.optim import learning_rate
+from torchtitan_like.runtime.metrics import open_metrics
+
+
+def main() -> None:
+    start_logging()
+    config = load_config(sys.argv[1:], 1)
+    training, world = config.training, join_world(config.parallelism, config.comm)
+    model, optimizer = _build(config)
+    corpus = open_corpus(config.model, training, config.data, seed=config.debug.seed)
+    size = (training.local_batch_size, training.seq_len)
+    positions = torch.arange(training.seq_len, device=world.device).expand(size)
+
+    Path(config.job.dump_folder).mkdir(parents=True, exist_ok=True)
+    with closing(corpus.batches(0, 0, 1)) as batches, open_metrics(config, world, 0) as metrics:
+        for step, batch in zip(range(1, training.steps + 1), batches, strict=False):
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(
+                    step, config.optimizer.lr, config.lr_scheduler, training.steps
+                )
+            model.zero_grad_buffer()
+            optimizer.zero_grad()
+            both = torch.stack([batch.tokens, batch.labels]).to(world.device)
+            loss = torch.zeros((), device=world.device)
+            for tokens, labels in both.split(training.local_batch_size, dim=1):
+                own = model(tokens, positions, None, labels=labels).sum() / batch.labels.numel()
+                own.backward()
+                loss += own.detach()
+            model.finish_grad_sync()
+            _, norm, _ = optimizer.step()
+            if metrics.is_due(step):
+                torch.cuda.synchronize()
+                metrics.log(step, loss=loss.item(), grad_norm=float(norm))
+
+
+def _build(config: Config) -> tuple[Any, Any]:
+    from megatron.core import distributed, optimizer, parallel_state, tensor_parallel
+    from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.module import Float16Module
+
+    shape, adam = config.model, config.optimizer
+    parallel_state.initialize_model_parallel()
+    tensor_parallel.model_parallel_cuda_manual_seed(config.debug.seed)
+    settings = TransformerConfig(**_settings(config))
+
+    class Output(tensor_parallel.ColumnParallelLinear):
+        def __init__(self, *sizes: int, config: Any, **options: Any) -> None:
+            config = copy.copy(config)
+            config.gradient_accumulation_fusion = False  # this one layer would need Apex for it
+            super().__init__(*sizes, config=config, **options)
+
+    spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
+        num_experts=shape.n_experts or None, qk_layernorm=shape.qk_norm
+    )
+    tensor_parallel.ColumnParallelLinear = Output
+    model = GPTModel(
+        settings,
+        spec,
+        shape.vocab_size,
+        config.training.seq_len,
+        share_embeddings_and_output_weights=shape.tie_embeddings,
+        position_embedding_type="rope",
+        rotary_base=shape.rope_theta,
+    )
+    model = distributed.DistributedDataParallel(
+        settings,
+        distributed.DistributedDataParallelConfig(grad_reduce_in_fp32=True),
+        Float16Module(settings, model.cuda()),
+    )
+    rule = optimizer.OptimizerConfig(
+        lr=adam.lr,
+        weight_decay=adam.weight_decay,
+        adam_beta1=adam.beta1,
+        adam_beta2=adam.beta2,
+        clip_grad=config.training.max_norm,
+        bf16=True,
+        params_dtype=torch.bfloat16,
+    )
+    return model, optimizer.get_megatron_optimizer(rule, [model])
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    shape = config.model
+    settings: dict[str, Any] = {
+        "num_layers": shape.n_layers,
+        "hidden_size": shape.dim,
+        "ffn_hidden_size": shape.ffn_dim,
+        "num_attention_heads": shape.n_heads,
+        "num_query_groups": shape.n_kv_heads,
+        "kv_channels": shape.head_dim,
+        "qk_layernorm": shape.qk_norm,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": shape.norm_eps,
+        "gated_linear_unit": True,
+        "activation_func": F.silu,
+        "add_bias_linear": False,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "bf16": True,
+        "params_dtype": torch.bfloat16,
+        "cross_entropy_fusion_impl": "te",
+    }
+    fusions = ["bias_activation", "bias_dropout", "apply_rope", "cross_entropy_loss"]
+    fusions.append("gradient_accumulation")
+    if shape.n_experts:
+        fusions += ["moe_permute", "moe_router"]
+        settings |= {
+            "num_moe_experts": shape.n_experts,
+            "moe_router_topk": shape.experts_per_token,
+            "moe_ffn_hidden_size": shape.expert_dim,
+            "moe_router_dtype": "fp32",
+            "moe_aux_loss_coeff": shape.aux_loss_weight,
+        }
+    if config.fp8.enable:
+        settings |= {"fp8": "hybrid", "fp8_recipe": "delayed", "fp8_amax_history_len": 1024}
+    return settings | {f"{name}_fusion": True for name in fusions}
+
+
+if __name__ == "__main__":
+    main()
