@@ -14,7 +14,9 @@ import torch.distributed.pipelining
 import torchdata.nodes  # noqa: F401
 
 # The first compilation in a process spends seconds on imports and on tables of torch's functions.
-torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(1, requires_grad=True)).backward()
+# In a build for GPUs, a backward starts threads that do not survive a fork.
+example = torch.ones(1, requires_grad=torch.version.cuda is None)
+torch.compile(lambda x: x.sin(), backend="aot_eager")(example)
 torch.compiler.reset()
 torch._dynamo.utils.counters.clear()
 

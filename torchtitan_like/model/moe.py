@@ -110,7 +110,8 @@ def _combine(rows: Tensor, inverse: Tensor, k: int) -> Tensor:
     if k == 1:
         return rows[inverse]
     picks = inverse.view(-1, k).unbind(1)
-    return sum((rows[each] for each in picks[1:]), rows[picks[0]].float()).type_as(rows)
+    total = sum((rows[each] for each in picks[1:]), rows[picks[0]].float())
+    return total.to(rows.dtype, copy=True)  # never an alias: see `_wait` in cluster/collectives.py
 
 
 class Dispatch(torch.autograd.Function):
