@@ -81,8 +81,9 @@ def data_changed(stored: Stored, config: Config, corpus: Corpus) -> bool:
     changes = _order_changes(stored, config)
     if stored.manifest.data != corpus.fingerprint:
         changes.append(
-            "the training data differs in content, tokenizer, mixture or held-out share (which a "
-            "small corpus gives up for a larger training.global_batch_size)"
+            "the training data differs in content, tokenizer, mixture, order, the files left out "
+            "for validation, or held-out share (which a small corpus gives up for a larger "
+            "training.global_batch_size)"
         )
     if not changes:
         return False
@@ -125,7 +126,8 @@ def _places_of_an_older_checkpoint(stored: Stored, config: Config) -> dict[str, 
     old = {name: value for name, value in stored.settings.items() if name.startswith(names)}
     with suppress(UserError):
         before = read_config(as_flags(old))
-        corpus = open_corpus(config.model, before.training, before.data, seed=config.debug.seed)
+        data = replace(before.data, **stored.data_versions)
+        corpus = open_corpus(config.model, before.training, data, seed=config.debug.seed)
         if corpus.fingerprint == stored.manifest.data:
             return corpus.places_after(stored.manifest.samples_consumed)
     log.warning(f"The places in {stored.folder} are lost, since its data is no longer as it was.")

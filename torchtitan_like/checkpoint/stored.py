@@ -26,6 +26,7 @@ VERSION = 1
 MANIFEST, CONFIG, TOKENIZER = "checkpoint.json", "config.toml", "tokenizer"
 SOURCE = "source"  # the small files of the Hugging Face model that the run began with
 RULES, HISTORY, PLACES = "optimizer-rules.json", "history.json", "places.json"
+DATA_VERSIONS = ("reader_version", "order_version")  # keys of [data]
 _NOT_MATHS = ("name", "flavor", "hf_assets_path", "tokenizer_path", "block", "init")  # in [model]
 
 
@@ -154,6 +155,13 @@ class Stored:
         with reading(self.folder / PLACES):
             saved = json.loads((self.folder / PLACES).read_bytes())
         return {when: {key: Place(*at) for key, at in of.items()} for when, of in saved.items()}
+
+    @property
+    def data_versions(self) -> dict[str, Any]:
+        """Return the versions of the readers and the order, if the run was held to any."""
+        default = 1 if PLACES not in self.manifest.files else None  # older than both keys
+        found = {name: self.settings.get(f"data.{name}", default) for name in DATA_VERSIONS}
+        return {name: version for name, version in found.items() if version}
 
     def source_files(self) -> dict[str, bytes]:
         names = [name for name in self.manifest.files if name.startswith(f"{SOURCE}/")]

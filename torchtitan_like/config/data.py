@@ -23,7 +23,10 @@ class Data:
         "model whose tokenizer does not.",
     )
     eos_id: int | None = key(
-        None, "The id that ends a document in .npy files. Default: the tokenizer's.", at_least=0
+        None, "The id that ends a document in token files. Default: the tokenizer's.", at_least=0
+    )
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = key(
+        None, "The type of the ids in token files that have no header. nanoGPT's are uint16."
     )
     prefer_chat: bool = key(False, "Read a record that has both text and a conversation as chat.")
     chat_template: str | None = key(None, "A Jinja file, in place of the tokenizer's template.")
@@ -50,6 +53,24 @@ class Data:
     cache_folder: str | None = key(
         None, "Where tokenized text is kept. Default: torchtitan_like in the user's cache folder."
     )
+    reader_version: int | None = key(
+        None,
+        "The rules by which files are chosen and read. 1 misses some damage, and may train on a "
+        "README or a validation file. Default: 2, but a resumed run keeps its own.",
+        at_least=1,
+        at_most=2,
+    )
+    order_version: int | None = key(
+        None,
+        "How a mixture is interleaved. 1 strays from the weights by up to a sample for each "
+        "dataset. Default: 1 for up to 16 datasets, else 2, but a resumed run keeps its own.",
+        at_least=1,
+        at_most=2,
+    )
+
+    @property
+    def strict(self) -> bool:
+        return self.reader_version != 1
 
     def __post_init__(self) -> None:
         weights = self.mixture_weights

@@ -3,24 +3,30 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from torchtitan_like.config.schema import Data, Model, Training
+from torchtitan_like.config.schema import Data, Model, Training, Validation
 from torchtitan_like.data.datasets import BUILTIN, Dataset, configured_tokenizer, open_datasets
 from torchtitan_like.data.loader import Corpus, HeldOut
-from torchtitan_like.data.order import ORDER_VERSION, Place, whole_shares
+from torchtitan_like.data.order import FEW_DATASETS, ORDER_VERSION, Place, whole_shares
+from torchtitan_like.data.readers.find import find_files, identities
 from torchtitan_like.data.splits import PACKING_VERSION, ChatSplit, Split, cut
 from torchtitan_like.data.store import digest, holdout_size
 from torchtitan_like.data.tokenizer import Tokenizer
-from torchtitan_like.data.tokens import map_file
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
 
-def open_corpus(model: Model, training: Training, data: Data, *, seed: int) -> Corpus:
-    """Open the training data. Every rank calls this."""
+def open_corpus(
+    model: Model, training: Training, data: Data, *, seed: int, validation: Validation | None = None
+) -> Corpus:
+    """Open the training data, without the files that `validation` names. Every rank calls this."""
     key, names = _named(model, training, data)
-    datasets, tokenizer = open_datasets(key, names, configured_tokenizer(model), model, data)
+    left_out = _validation_files(validation or Validation(), data)
+    datasets, tokenizer = open_datasets(
+        key, names, configured_tokenizer(model), model, data, left_out
+    )
     wholes = [as_split(d, tokenizer, model, data, training.document_mask) for d in datasets]
     cuts = [_hold_out(d, whole, data, training) for d, whole in zip(datasets, wholes, strict=True)]
     splits, held_out = zip(*cuts, strict=True)
@@ -38,13 +44,28 @@ def open_corpus(model: Model, training: Training, data: Data, *, seed: int) -> C
         (d.content, split.stop, *([data.overlong, PACKING_VERSION] if d.roles else []))
         for d, split in zip(datasets, splits, strict=True)
     ]
-    fingerprint = digest(ORDER_VERSION, contents, shares, tokenizer and tokenizer.fingerprint)
+    order = data.order_version or (1 if len(shares) <= FEW_DATASETS else ORDER_VERSION)
+    if order == 1 and len(shares) > FEW_DATASETS:
+        log.warning(
+            f"By data.order_version 1, a dataset may be up to {len(shares) - 1} samples ahead of "
+            "its weight. To change over, set it to 2, with checkpoint.allow_data_change."
+        )
+    fingerprint = digest(order, contents, shares, tokenizer and tokenizer.fingerprint)
     places, repeats = {}, Counter[tuple]()
     for stream, content in enumerate(contents):
         repeats[content] += 1
         places[digest(content, repeats[content])] = Place(stream, 0)
     sizes = (training.seq_len, training.global_batch_size)
-    return Corpus(splits, held_out, shares, *sizes, seed, tokenizer, fingerprint, places)
+    return Corpus(splits, held_out, shares, *sizes, seed, tokenizer, fingerprint, places, order)
+
+
+def _validation_files(validation: Validation, data: Data) -> set[Path]:
+    """List the files to validate on, even with validation off, which must not change the data."""
+    files: set[Path] = set()
+    for path in filter(None, [validation.dataset_path, *by_name(validation.datasets).values()]):
+        with suppress(UserError):  # it is a store, or else `open_validation` reports it
+            files.update(identities(find_files([path], "validation", strict=data.strict).files))
+    return files
 
 
 def as_split(
@@ -54,10 +75,11 @@ def as_split(
     tokens = dataset.tokens
     fields = (dataset.name, tokens, 0, len(tokens), model.vocab_size)
     if dataset.roles is not None:
+        (ends,) = tokens.files[0].index
         return ChatSplit(
             *fields,
             masked=True,
-            ends=map_file(tokens.files[0].index[0]),
+            ends=ends.read(0, ends.length),
             roles=dataset.roles,
             least_role=("all", "assistant", "last").index(data.train_on),
             drop_overlong=data.overlong == "drop",

@@ -1,7 +1,8 @@
 """Opens datasets by name, each as a store or as token files, with the tokenizer that they share."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -51,13 +52,21 @@ def configured_tokenizer(model: Model) -> Tokenizer | None:
 
 
 def open_datasets(
-    key: str, names: Sequence[str | None], tokenizer: Tokenizer | None, model: Model, data: Data
+    key: str,
+    names: Sequence[str | None],
+    tokenizer: Tokenizer | None,
+    model: Model,
+    data: Data,
+    validation: Set[Path] = frozenset(),
 ) -> tuple[list[Dataset], Tokenizer | None]:
-    """Open the datasets, and the one tokenizer that they share."""
+    """Open the datasets, and the one tokenizer that they share. Leave `validation` files out."""
     # Stores come first: where the config names no tokenizer, text is read with theirs.
     folders = {name: Path(os.path.expanduser(name)) for name in names if name is not None}
-    stores = {name: open_store(folder) for name, folder in folders.items() if is_store(folder)}
-    for name, store in stores.items():
+    stores: dict[str, Store] = {}
+    known = {tokenizer} if tokenizer else set()  # so that each is loaded once
+    for name in (name for name, folder in folders.items() if is_store(folder)):
+        store = stores[name] = open_store(folders[name], known)
+        known.add(store.tokenizer)
         tokenizer = tokenizer or store.tokenizer
         if store.tokenizer.fingerprint != tokenizer.fingerprint:
             raise UserError(
@@ -80,7 +89,7 @@ def open_datasets(
     datasets = [
         _from_store(name, stores[name], model, prepared=True)
         if name in stores
-        else _from_files(key, name, tokenizer, model, data)
+        else _from_files(key, name, tokenizer, model, data, validation)
         for name in names
     ]
     if tokenizer is None and len({dataset.tokenizer is None for dataset in datasets}) > 1:
@@ -93,7 +102,9 @@ def open_datasets(
 
 def _from_store(name: str, store: Store, model: Model, *, prepared: bool) -> Dataset:
     for note in store.manifest.notes:
-        say = log.warning if " data." in note else log.info  # it names a key to set
+        say = (
+            log.warning if re.search(r" (data|validation)\.\w", note) else log.info
+        )  # a key to set
         say(f"{name}: {note}")
     manifest = store.manifest
     content = digest(manifest.sha256, store.tokens.survey(model.vocab_size))
@@ -104,7 +115,12 @@ def _from_store(name: str, store: Store, model: Model, *, prepared: bool) -> Dat
 
 
 def _from_files(
-    key: str, name: str | None, tokenizer: Tokenizer | None, model: Model, data: Data
+    key: str,
+    name: str | None,
+    tokenizer: Tokenizer | None,
+    model: Model,
+    data: Data,
+    validation: Set[Path],
 ) -> Dataset:
     if name is None:
         name, files = BUILTIN, builtin_files()
@@ -117,13 +133,13 @@ def _from_files(
             if name.startswith(PREFIX) or name.lower() in KNOWN:
                 section = "validation" if key.startswith("validation") else "training"
                 raise not_on_disk(section, name, model, data.text_field)
-        found = find_files([name], key)
+        found = find_files([name], key, validation, data.strict)
         files = found.files
         for note in found.notes:
             log.warning(note)
     texts = [path for path in files if not is_token_file(path)]
     if not texts:
-        tokens = open_token_files(files)
+        tokens = open_token_files(files, data.token_dtype, data.strict)
         return Dataset(name, tokens, tokens.survey(model.vocab_size), tokenizer)
     if len(texts) < len(files):
         raise UserError(
@@ -141,6 +157,12 @@ def _from_files(
         _check_fits(tokenizer, model)
     from torchtitan_like.data.prepare.cache import cached_store
 
+    if not data.strict and name != BUILTIN:
+        log.warning(
+            f"{name} is read by data.reader_version 1, so that a run keeps the tokens that it began "
+            "with. That may take in a README or licence, lose rows of a TSV file, and miss damage. "
+            "To change over, set it to 2, with checkpoint.allow_data_change."
+        )
     if data.start_token is None:
         data = replace(data, start_token=tokenizer.adds_start or model.flavor != "hf")
     store = replace(cached_store(name, files, tokenizer, data), tokenizer=tokenizer)

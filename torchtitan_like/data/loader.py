@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -31,6 +32,7 @@ class Corpus:
     # By a hash of its content, where each dataset was when this mixture began. Those of the mixture
     # come first, in its order, and then any that the run has had before.
     places: dict[str, Place] = field(default_factory=dict)
+    order_version: int = 1
 
     @property
     def has_chat(self) -> bool:
@@ -43,8 +45,14 @@ class Corpus:
         texts = (split for split in self.training if not isinstance(split, ChatSplit))
         return any(split.sample(0, 0).tolist() == start for split in texts)
 
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return [split.samples(self.seq_len) for split in self.training]
+
     def places_after(self, samples: int) -> dict[str, Place]:
-        counts = itertools.chain(drawn(samples, self.shares), itertools.repeat(0))
+        counts = itertools.chain(
+            drawn(samples, self.shares, self.order_version), itertools.repeat(0)
+        )
         return {key: Place(at.stream, at.taken + next(counts)) for key, at in self.places.items()}
 
     def going_on_from(self, places: dict[str, Place]) -> "Corpus":
@@ -59,33 +67,39 @@ class Corpus:
         size, spare = divmod(self.global_batch_size, ranks)
         if spare or not 0 <= rank < ranks:
             raise ValueError(f"{self.global_batch_size} samples have no slice {rank} of {ranks}")
-        sizes = [split.samples(self.seq_len) for split in self.training]
 
         def read() -> Iterator[Batch]:
             for start in itertools.count(samples_consumed + rank * size, self.global_batch_size):
                 yield _batch(self.training, self.picks(start, size), size, self.seq_len)
 
         with closing(_prefetched(read())) as batches:
-            for start in itertools.count(samples_consumed, self.global_batch_size):
+            epochs = self._epochs(samples_consumed)
+            for stop in itertools.count(
+                samples_consumed + self.global_batch_size, self.global_batch_size
+            ):
                 batch = next(batches)
-                self._announce_epochs(start, sizes)
+                before, epochs = epochs, self._epochs(stop)
+                for split, old, new in zip(self.training, before, epochs, strict=True):
+                    if new > old:
+                        count = split.samples(self.seq_len)
+                        log.info(
+                            f"Epoch {new} of {split.name} begins: its {count:,} samples repeat."
+                        )
                 yield batch
 
     def picks(self, start: int, count: int) -> list[tuple[int, int]]:
         """Name the dataset, and the sample within it, for `count` positions of the stream."""
-        sizes = [split.samples(self.seq_len) for split in self.training]
-        places = list(self.places.values())[: len(sizes)]
-        return samples_at(start, start + count, sizes, self.shares, self.seed, places)
+        mixture = (self._sizes, self.shares, self.seed, list(self.places.values()))
+        return samples_at(start, start + count, *mixture, self.order_version)
 
-    def _announce_epochs(self, start: int, sizes: Sequence[int]) -> None:
-        before, after = (
-            [place.taken for place in self.places_after(at).values()] or drawn(at, self.shares)
-            for at in (start, start + self.global_batch_size)
-        )
-        for split, size, first, last in zip(self.training, sizes, before, after, strict=False):
-            epoch = -(-last // size)
-            if epoch > max(1, -(-first // size)):
-                log.info(f"Epoch {epoch} of {split.name} begins: its {size:,} samples repeat.")
+    def _epochs(self, samples: int) -> list[int]:
+        """Say which epoch each dataset is in, after this many samples of the mixture."""
+        counts = drawn(samples, self.shares, self.order_version)
+        earlier = itertools.chain((at.taken for at in self.places.values()), itertools.repeat(0))
+        return [
+            max(1, -(-(count + next(earlier)) // size))
+            for count, size in zip(counts, self._sizes, strict=True)
+        ]
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """Which sample comes at each position of the training stream, by arithmetic alone.
 
 There is no state and no index, so any position costs the same to reach. Checkpoints rely on this
-order: a change to it needs a new ORDER_VERSION.
+order: a change to it needs a new ORDER_VERSION, beside the old ones.
 """
 
+import bisect
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
@@ -13,7 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-ORDER_VERSION = 1
+ORDER_VERSION = 2
+FEW_DATASETS = 16  # up to here, version 1 keeps close enough to the weights to be the default
 _BLOCK = 1024  # places permuted at once, which costs numpy little more than one does
 
 
@@ -31,14 +34,14 @@ def shuffled(start: int, stop: int, size: int, seed: int, stream: int = 0) -> li
         epoch, place = divmod(start, size)
         offset = place % _BLOCK
         block = _permuted(place - offset, size, f"{seed} {stream} {epoch}")
-        taken = block[offset : offset + stop - start]
+        taken = block[offset : offset + stop - start].tolist()
         samples += taken
         start += len(taken)
     return samples
 
 
-@functools.lru_cache(256)
-def _permuted(first: int, size: int, key: str) -> tuple[int, ...]:
+@functools.lru_cache(2048)
+def _permuted(first: int, size: int, key: str) -> np.ndarray:
     """Permute a block of places with a Feistel network, cycle-walking those beyond `size`."""
     places = np.arange(first, min(first + _BLOCK, size), dtype=np.uint64)
     round_keys = np.frombuffer(hashlib.sha512(key.encode()).digest(), "<u8")  # eight rounds
@@ -51,7 +54,7 @@ def _permuted(first: int, size: int, key: str) -> tuple[int, ...]:
             left, right = right, (left + _scramble(right ^ round_key)) & mask
         places[pending] = (left << bits) | right
         pending = pending[places[pending] >= size]
-    return tuple(places.tolist())
+    return places
 
 
 def _scramble(x: np.ndarray) -> np.ndarray:
@@ -64,21 +67,38 @@ def _scramble(x: np.ndarray) -> np.ndarray:
 def whole_shares(weights: Sequence[float]) -> tuple[int, ...]:
     """Reduce `weights` to the smallest whole numbers, so 0.7, 0.3 mix just as 70, 30 do."""
     exact = [Fraction(str(weight)) for weight in weights]
-    parts = [weight / sum(exact) for weight in exact]
+    total = sum(exact)
+    parts = [weight / total for weight in exact]
     common = math.lcm(*(part.denominator for part in parts))
     return tuple(int(part * common) for part in parts)
 
 
-def drawn(position: int, shares: Sequence[int]) -> list[int]:
-    """Count how many of the first `position` samples each dataset gives.
+def _divide(count: int, group: range, totals: list[int], version: int) -> tuple[int, int]:
+    """Cut a group of datasets in two. Return the first part's size, and its part of `count`.
 
-    The first takes its share, rounded down, and the others divide the rest in the same way. So
-    one more position raises exactly one count.
+    Each part is cut again, down to single datasets, so one more sample goes to exactly one of them.
+    Version 1 cuts off the first dataset and rounds down, so the last one collects every remainder.
+    Version 2 halves the weight and rounds to the nearest, so no dataset is 2.5 samples out.
     """
-    counts, rest = [], sum(shares)
-    for share in shares:
-        counts.append(position * share // rest)
-        position, rest = position - counts[-1], rest - share
+    before, after = totals[group.start], totals[group.stop]
+    weight = after - before
+    if version == 1:
+        return 1, count * (totals[group.start + 1] - before) // weight
+    cut = bisect.bisect_left(totals, (before + after + 1) // 2, group.start + 1, group.stop - 1)
+    return cut - group.start, (count * (totals[cut] - before) + weight // 2) // weight
+
+
+def drawn(position: int, shares: Sequence[int], version: int = 1) -> list[int]:
+    """Count how many of the first `position` samples each dataset gives."""
+    totals = [0, *itertools.accumulate(shares)]
+    counts, groups = [], [(position, range(len(shares)))]
+    while groups:
+        count, group = groups.pop()
+        if len(group) == 1:
+            counts.append(count)
+        else:
+            cut, first = _divide(count, group, totals, version)
+            groups += [(count - first, group[cut:]), (first, group[:cut])]
     return counts
 
 
@@ -89,23 +109,21 @@ def samples_at(
     shares: Sequence[int],
     seed: int,
     places: Sequence[Place] = (),
+    version: int = 1,
 ) -> list[tuple[int, int]]:
     """Pick the dataset, and the sample within it, for each position from `start` to `stop`.
 
     `places` has where each dataset is at position 0. By default, all are at their beginning.
     """
-    before = drawn(start, shares)
-    places = places or [Place(dataset, 0) for dataset in range(len(sizes))]
-    queues = [
-        iter(shuffled(taken + first, taken + last, size, seed, stream))
-        for first, last, size, (stream, taken) in zip(
-            before, drawn(stop, shares), sizes, places, strict=True
-        )
-    ]
-    picks = []
+    totals, picks = [0, *itertools.accumulate(shares)], []
     for position in range(start, stop):
-        after = drawn(position + 1, shares)
-        dataset = next(i for i, count in enumerate(after) if count > before[i])
-        picks.append((dataset, next(queues[dataset])))
-        before = after
+        count, group = position, range(len(shares))  # the group's samples before this one
+        while len(group) > 1:
+            cut, first = _divide(count, group, totals, version)
+            is_first = _divide(count + 1, group, totals, version)[1] > first
+            count, group = (first, group[:cut]) if is_first else (count - first, group[cut:])
+        (dataset,) = group
+        stream, taken = places[dataset] if places else Place(dataset, 0)
+        (sample,) = shuffled(taken + count, taken + count + 1, sizes[dataset], seed, stream)
+        picks.append((dataset, sample))
     return picks

@@ -140,6 +140,9 @@ class Tokenizer:
     def _identity(self) -> bytes:
         return self._files[self.file_name]
 
+    def is_from(self, content: bytes, companions: dict[str, bytes]) -> bool:
+        return self._files == companions | {self.file_name: content}
+
     def save(self, folder: str | Path) -> None:
         """Write the files from which `load_tokenizer(folder)` gives this tokenizer back."""
         Path(folder).mkdir(parents=True, exist_ok=True)
@@ -173,7 +176,7 @@ def shared_start(first: Any, second: Any) -> int:
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | bytearray) -> None:
     """Write a small file whole or not at all, also if another process writes it too."""
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     with scratch.open("wb") as file:

@@ -1,33 +1,18 @@
 """A long run of token ids that stays on disk, in one file or many."""
 
 import bisect
-import functools
 import hashlib
 import itertools
-import mmap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
+from torchtitan_like.data.arrays import TokenFile
 from torchtitan_like.errors import UserError
-from torchtitan_like.log import heartbeat
+from torchtitan_like.log import heartbeat, log
 
-_MAPPED_AT_ONCE = 128  # each map holds a file descriptor, and a corpus may have thousands of files
 _SURVEY_BLOCKS, _SURVEY_BLOCK_TOKENS = 64, 4096
 _SURVEY_ALL_UP_TO = 2**24
-
-
-@dataclass(frozen=True)
-class TokenFile:
-    path: Path  # resolved, so that one file by two names compares equal
-    dtype: np.dtype
-    length: int
-    offset: int = 0  # bytes of header
-    # Where its documents end: one rising array. A Megatron index needs two, which are each
-    # document's first sequence, and each sequence's first byte.
-    index: tuple["TokenFile", ...] = field(default=(), compare=False)
 
 
 class Tokens:
@@ -36,7 +21,6 @@ class Tokens:
     def __init__(self, files: Sequence[TokenFile]) -> None:
         self.files = [file for file in files if file.length]
         self.starts = [0, *itertools.accumulate(file.length for file in self.files)]
-        self._mapped = functools.lru_cache(_MAPPED_AT_ONCE)(map_file)
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -47,7 +31,7 @@ class Tokens:
         while start < stop:
             index = bisect.bisect_right(self.starts, start) - 1
             file, first = self.files[index], start - self.starts[index]
-            ids = self._mapped(file)[first : first + stop - start].astype(np.int64)
+            ids = file.read(first, min(first + stop - start, file.length)).astype(np.int64)
             outside = ids.view(np.uint64) >= vocab_size  # a negative id becomes a huge one
             if outside.any():
                 raise _outside_vocabulary(file, first, ids, vocab_size)
@@ -65,30 +49,21 @@ class Tokens:
             if file.index:
                 low, high = max(start - first, 0), min(stop - first, file.length)
                 is_last[first + low - start : first + high - start] = False
-                is_last[[first + end - 1 - start for end in self._ends(file, low, high)]] = True
+                is_last[[first + end - 1 - start for end in _ends(file, low, high)]] = True
         return is_last
-
-    def _ends(self, file: TokenFile, low: int, high: int) -> list[int]:
-        """List the documents' ends in (low, high]. numpy's search would copy Megatron's index."""
-        entries, *megatron = map(self._mapped, file.index)
-
-        def end(entry: int) -> int:
-            if not megatron:
-                return int(entry)
-            offsets = megatron[0]
-            return (
-                int(offsets[entry]) // file.dtype.itemsize if entry < len(offsets) else file.length
-            )
-
-        first, last = (bisect.bisect_right(entries, at, key=end) for at in (low, high))  # type: ignore[call-overload]
-        return [found for found in map(end, entries[first:last]) if low < found <= high]
 
     def survey(self, vocab_size: int) -> str:
         """Check and hash the ids: all of a small corpus, evenly spread blocks of a large one."""
         digest = hashlib.sha256(str(len(self)).encode())
+        zeroed = None
         for start, stop in self._survey_blocks():
-            digest.update(self.read(start, stop, vocab_size).astype("<u4").tobytes())
+            ids = self.read(start, stop, vocab_size)
+            digest.update(ids.astype("<u4").tobytes())
+            if len(ids) >= _SURVEY_BLOCK_TOKENS and not ids[-_SURVEY_BLOCK_TOKENS:].any():
+                zeroed = self.files[bisect.bisect_left(self.starts, stop) - 1]
             heartbeat.tick()
+        if zeroed and not zeroed.checksums:
+            log.warning(f"{zeroed.path} has a long run of zeros, as a stopped copy would leave.")
         return digest.hexdigest()
 
     def _survey_blocks(self) -> Iterator[tuple[int, int]]:
@@ -101,15 +76,20 @@ class Tokens:
                 yield start, start + _SURVEY_BLOCK_TOKENS
 
 
-def map_file(file: TokenFile) -> np.ndarray:
-    try:
-        with file.path.open("rb") as handle:
-            mapped = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.frombuffer(mapped, file.dtype, file.length, file.offset)
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"{file.path} cannot be read ({error}). Token files must stay as they are during a run."
-        ) from None
+def _ends(file: TokenFile, low: int, high: int) -> list[int]:
+    """List the documents' ends in (low, high], by a binary search of the index on disk."""
+    entries, *megatron = file.index
+
+    def end(number: int) -> int:
+        entry = entries[number]
+        if not megatron:
+            return entry
+        offsets = megatron[0]
+        return offsets[entry] // file.dtype.itemsize if entry < offsets.length else file.length
+
+    first = bisect.bisect_right(range(entries.length), low, key=end)
+    ends = map(end, range(first, entries.length))
+    return list(itertools.takewhile(lambda found: found <= high, ends))
 
 
 def _outside_vocabulary(file: TokenFile, first: int, ids: np.ndarray, size: int) -> UserError:

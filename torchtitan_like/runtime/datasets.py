@@ -3,8 +3,10 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-from torchtitan_like.checkpoint.folder import locate
+from torchtitan_like.checkpoint.folder import locate, saved_steps, step_folder
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config, fp8_rules
@@ -14,21 +16,42 @@ from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
 
-def inherit_start_token(config: Config, world: World) -> Config:
-    """Have a run go on with start tokens if it has them from a release that always added them."""
-    if config.data.start_token is not None or config.model.flavor != "hf" or world.fake:
+def inherit_data_keys(config: Config, world: World) -> Config:
+    """Have a resumed run read its data as it began to, where this release's defaults differ."""
+    if world.fake:
         return config
-    inherited = False
+    inherited: dict[str, Any] = {}
     with suppress(UserError):  # `find_start` reports a damaged checkpoint
-        if world.rank == 0 and (latest := locate(config.checkpoint_folder)):
-            stored = Stored(latest)
-            inherited = stored.settings.get("data.start_token", stored.places is None)
-            tokenizer = next(stored.tokenizers(), None)
-            inherited &= bool(tokenizer and tokenizer.start_ids() and not tokenizer.adds_start)
-    if not world.gather(inherited)[0]:
-        return config
-    log.warning("Texts keep the start token that this run began with, which its tokenizer omits.")
-    return replace(config, data=replace(config.data, start_token=True))
+        if world.rank == 0 and (stored := _resumed(config)):
+            inherited = stored.data_versions
+            began_with_start = stored.settings.get("data.start_token", stored.places is None)
+            if began_with_start and config.model.flavor == "hf":
+                tokenizer = next(stored.tokenizers(), None)
+                if tokenizer and tokenizer.start_ids() and not tokenizer.adds_start:
+                    inherited["start_token"] = True
+    inherited = world.gather(inherited)[0]
+    unset = {name: value for name, value in inherited.items() if getattr(config.data, name) is None}
+    if "start_token" in unset:
+        log.warning(
+            "Texts keep the start token that this run began with, which its tokenizer omits."
+        )
+    return replace(config, data=replace(config.data, **unset))
+
+
+inherit_start_token = inherit_data_keys
+
+
+def _resumed(config: Config) -> Stored | None:
+    """Open a checkpoint of the run that this one goes on from, if there is one."""
+    folder, initial = config.checkpoint_folder, config.initial_load_path
+    for step in saved_steps(folder):
+        with suppress(UserError):
+            if config.checkpoint.load_step in (-1, step):
+                return Stored(step_folder(folder, step))
+    if initial and not config.checkpoint.initial_load_model_only:
+        found = locate(Path(initial).expanduser())
+        return Stored(found) if found else None
+    return None
 
 
 def open_data(config: Config, world: World) -> tuple[Corpus, dict[str, HeldOut]]:
@@ -49,8 +72,8 @@ def open_data(config: Config, world: World) -> tuple[Corpus, dict[str, HeldOut]]
 
 def _open_own_data(config: Config) -> tuple[Corpus, dict[str, HeldOut]]:
     """Open the corpus, and each validation set by its name. A single one has none."""
-    corpus = open_corpus(config.model, config.training, config.data, seed=config.debug.seed)
-    settings = config.validation
+    settings, seed = config.validation, config.debug.seed
+    corpus = open_corpus(config.model, config.training, config.data, seed=seed, validation=settings)
     paths: dict = by_name(settings.datasets) or {"": settings.dataset_path}
     return corpus, {
         name: open_validation(

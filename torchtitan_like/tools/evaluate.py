@@ -35,8 +35,12 @@ _IN_USE = (
     *("training.varlen_kernel", "validation.seq_len", "validation.local_batch_size"),
     *(f"data.{name}" for name in ("text_field", "cache_folder", "chat_template", "train_on")),
     *(f"data.{name}" for name in ("eos_id", "special_tokens", "prefer_chat", "start_token")),
+    "data.token_dtype",
 )
-_INHERITED = ("training.document_mask", "data.train_on", "data.eos_id", "data.special_tokens")
+_INHERITED = (
+    "training.document_mask",
+    *(f"data.{name}" for name in ("train_on", "eos_id", "special_tokens", "token_dtype")),
+)
 _BATCH_TOKENS = 4096
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from torchtitan_like.checkpoint.stored import DATA_VERSIONS
 from torchtitan_like.config import Config, load_config
 from torchtitan_like.config.load import read_config
 from torchtitan_like.data import IGNORE, Corpus, Tokenizer, open_corpus
@@ -41,7 +42,10 @@ def main(argv: list[str]) -> None:
         config = load_config(flags)
     else:
         start, config = _as_it_ran(Path(os.path.expanduser(args.run)), args.step, start, flags)
-    corpus = open_corpus(config.model, config.training, config.data, seed=config.debug.seed)
+    seed, validation = config.debug.seed, config.validation
+    corpus = open_corpus(
+        config.model, config.training, config.data, seed=seed, validation=validation
+    )
     if start["data"] not in (None, corpus.fingerprint):
         raise UserError(
             f"The data is not what step {args.step} of {args.run} trained on. Run this where the "
@@ -64,6 +68,8 @@ def _as_it_ran(folder: Path, step: int, start: dict, flags: list[str]) -> tuple[
     if not (folder / "config.toml").is_file():
         raise UserError(f"{folder} has no config.toml. Give a run's job.dump_folder.")
     start = start_before(folder, step) or start
+    if "config" not in start:  # the release that ran this step recorded no starts
+        flags = [*(f"--data.{name}=1" for name in DATA_VERSIONS), *flags]
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".toml") as file:
         file.write(start.get("config") or (folder / "config.toml").read_text(encoding="utf-8"))
         file.flush()

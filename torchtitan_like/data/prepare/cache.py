@@ -1,18 +1,19 @@
 """Text that is given to the trainer is tokenized once, into a store named after its content."""
 
+import hashlib
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from torchtitan_like.config.schema import Data
-from torchtitan_like.data.prepare.writer import Job, locked, prepare, sha256_of
-from torchtitan_like.data.readers.documents import file_inputs
+from torchtitan_like.data.prepare.writer import READER_VERSION, Job, locked, prepare
+from torchtitan_like.data.readers.documents import changed_while_read, file_inputs, state_of
 from torchtitan_like.data.readers.find import format_of
 from torchtitan_like.data.store import MANIFEST, Store, digest, open_store
 from torchtitan_like.data.tokenizer import Tokenizer, write_atomically
 from torchtitan_like.errors import UserError
-from torchtitan_like.log import log
+from torchtitan_like.log import heartbeat, log
 
 _ALWAYS_HASH_BYTES = 2**26
 _SETTLED_SECONDS = 2  # a file's times are coarse, so a fresh one can change and keep them
@@ -26,14 +27,24 @@ def cached_store(name: str, files: Sequence[Path], tokenizer: Tokenizer, data: D
         cache.mkdir(parents=True, exist_ok=True)
         formats = [format_of(path) for path in files]
         reading = (data.text_field, *["chat"] * data.prefer_chat)
-        inputs = file_inputs(files, data.text_field, data.prefer_chat)
-        identity = digest(_content(files, cache), formats, *reading)
+        # First the inputs, which refuse a file that changes from here on, and then the hash.
+        inputs = file_inputs(files, data.text_field, data.prefer_chat, data.strict)
+        content = _content(files, cache)
+
+        def confirm() -> None:
+            if (
+                _content(files, cache) != content
+            ):  # a change that a file's times were too coarse for
+                raise changed_while_read(name)
+
         job = Job(
             inputs,
-            identity,
+            digest(content, formats, *reading),
             tokenizer,
             special_tokens=data.special_tokens,
             start_token=data.start_token is not False,
+            reader_version=data.reader_version or READER_VERSION,
+            confirm=confirm,
         )
         folder = cache / job.recipe[:32]
         if not (folder / MANIFEST).exists():
@@ -44,13 +55,12 @@ def cached_store(name: str, files: Sequence[Path], tokenizer: Tokenizer, data: D
             f"{name} cannot be tokenized into {cache}: {error}. Set data.cache_folder to a "
             "writable folder with room."
         ) from None
-    return open_store(folder)
+    return open_store(folder, [tokenizer])
 
 
 def file_states(files: Sequence[Path]) -> str:
     """Hash the files' names, sizes and times, without reading them."""
-    stats = [(str(path.resolve()), path.stat()) for path in files]
-    return digest([(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats])
+    return digest([(str(path.resolve()), *state_of(path)) for path in files])
 
 
 def _content(files: Sequence[Path], cache: Path) -> str:
@@ -73,7 +83,11 @@ def _hash(files: Sequence[Path]) -> str:
     hashes = []
     for path in files:
         try:
-            hashes.append(sha256_of(path))
+            with path.open("rb") as file:
+                hashes.append(hashlib.sha256())
+                while block := file.read(2**20):
+                    hashes[-1].update(block)
+                    heartbeat.tick()
         except OSError as error:
             raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    return digest(hashes)
+    return digest([each.hexdigest() for each in hashes])

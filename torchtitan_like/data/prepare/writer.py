@@ -5,10 +5,8 @@ file short of its final size, and replace the small files atomically.
 """
 
 import copy
-import hashlib
 import itertools
 import json
-import logging
 import os
 import time
 from collections import Counter
@@ -30,7 +28,8 @@ from torchtitan_like.data.tokenizer import Tokenizer, write_atomically
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import heartbeat, log
 
-READER_VERSION = 1  # raise it when the same files would give other tokens, to retire cached stores
+READER_VERSION = 2  # raise it when the same files would give other tokens, to retire cached stores
+_MAX_READER_NOTES = 10
 _SAVE_SECONDS, _LOG_SECONDS, _STALLED_SECONDS = 2.0, 30.0, 60.0
 
 
@@ -44,17 +43,14 @@ class Job:
     notes: Sequence[str] = ()
     special_tokens: bool = False
     start_token: bool = True
+    reader_version: int = READER_VERSION  # by which the inputs are read
+    confirm: Callable[[], None] = lambda: None  # raises if the inputs are no longer `identity`
 
     @cached_property
     def is_chat(self) -> bool:
         """Tell from the first record whether the inputs are conversations."""
-        level = log.level
-        log.setLevel(logging.ERROR)  # reading them in earnest gives the same warnings
-        try:
-            parts = (part for source in self.inputs for part in source.read())
-            first = next((part for part in parts if part.conversation or part.text), None)
-        finally:
-            log.setLevel(level)
+        parts = (part for source in self.inputs if source.may_be_chat for part in source.read())
+        first = next((part for part in parts if part.conversation or part.text), None)
         return bool(first and first.conversation)
 
     @property
@@ -64,8 +60,8 @@ class Job:
         more += ["no start"] if self.tokenizer.start_ids() and not self.start_token else []
         if self.is_chat:
             more = [self.tokenizer.chat_templates, self.tokenizer.named_specials]
-        # Text has the recipe that it had in a store of version 1, so those are still found.
-        return store.digest(1, READER_VERSION, self.identity, options, *more)
+        # Text keeps the recipe that it had in a store of version 1, so those are still found.
+        return store.digest(1, self.reader_version, self.identity, options, *more)
 
     @property
     def dtype(self) -> np.dtype:
@@ -84,6 +80,8 @@ class _Progress:
     empty: int = 0
     unknown: int = 0
     counts: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # the readers'
+    reader_version: int = 1
 
 
 @contextmanager
@@ -120,6 +118,14 @@ def check_folder(folder: Path) -> None:
         )
 
 
+def reader_version_of(folder: Path) -> int:
+    """Find the version of the readers that began the store in `folder`, or else the latest."""
+    for name in (store.MANIFEST, store.UNFINISHED):
+        with suppress(OSError, ValueError, AttributeError):  # `prepare` deals with a damaged one
+            return json.loads((folder / name).read_bytes()).get("reader_version", 1)
+    return READER_VERSION
+
+
 def prepare(job: Job, folder: Path) -> store.Manifest:
     """Make `folder` the job's store: start it, go on with it, or find it finished."""
     if not (folder / store.MANIFEST).exists():
@@ -149,12 +155,14 @@ def _sizes(job: Job, done: _Progress) -> dict[str, int]:
 
 def _write(job: Job, folder: Path, chat: Callable | None) -> None:
     done = _resume(job, folder)
-    _write_json(folder / store.UNFINISHED, done)
+    done.reader_version = job.reader_version
+    _save_progress(folder, done)
     try:
         with ExitStack() as stack:
             sizes = _sizes(job, done).items()
             files = [stack.enter_context(_open_at(folder / name, size)) for name, size in sizes]
             _tokenize(job, folder, done, files, chat)
+        job.confirm()
         if not done.documents:
             more = f" and {len(job.inputs) - 1:,} more" if len(job.inputs) > 1 else ""
             raise UserError(
@@ -174,14 +182,15 @@ def _write(job: Job, folder: Path, chat: Callable | None) -> None:
         tokens=done.tokens,
         documents=done.documents,
         holdout_tokens=store.holdout_size(done.tokens, job.holdout_fraction),
-        sha256=sha256_of(folder / store.TOKENS),
+        sha256="",  # `seal` fills the hashes in
         tokenizer=job.tokenizer.fingerprint,
         recipe=job.recipe,
         notes=[*job.notes, *_notes(job, done)],
-        roles_sha256=sha256_of(folder / store.ROLES) if chat else None,
+        reader_version=job.reader_version,
+        roles_sha256="" if chat else None,
         text_bytes=done.counts.get("bytes") if not done.counts.get("inexact") else None,
     )
-    _write_json(folder / store.MANIFEST, manifest)
+    store.seal(folder, manifest)
     (folder / store.UNFINISHED).unlink(missing_ok=True)
 
 
@@ -193,15 +202,6 @@ def _open_at(path: Path, offset: int) -> Iterator[BinaryIO]:
         file.seek(offset)
         yield file
         file.truncate()
-
-
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-            heartbeat.tick()
-    return digest.hexdigest()
 
 
 def _resume(job: Job, folder: Path) -> _Progress:
@@ -253,7 +253,9 @@ def _tokenize(
         with suppress(FileNotFoundError):
             if json.loads((folder / store.UNFINISHED).read_bytes())["recipe"] != job.recipe:
                 raise UserError(f"Another process is writing other data to {folder}. Use another.")
-        _write_json(folder / store.UNFINISHED, done)
+        notes = [*done.notes, *(note for source in job.inputs for note in source.notes)]
+        done.notes = list(dict.fromkeys(notes))[: _MAX_READER_NOTES + 1]
+        _save_progress(folder, done)
 
     starts = [0, *itertools.accumulate(source.size for source in job.inputs)]
     total, unit = (starts[-1], "B") if job.max_tokens is None else (job.max_tokens, " tokens")
@@ -310,6 +312,9 @@ def _append(job: Job, result: Encoded, done: _Progress, files: list[BinaryIO]) -
 
 
 def _notes(job: Job, done: _Progress) -> Iterator[str]:
+    yield from done.notes[:_MAX_READER_NOTES]
+    if done.notes[_MAX_READER_NOTES:]:
+        yield "Other files have notes too, which were logged as they were read."
     if done.empty:
         yield f"Skipped {done.empty:,} of {done.empty + done.documents:,} documents as empty."
     if done.unknown:
@@ -337,5 +342,5 @@ def _notes(job: Job, done: _Progress) -> Iterator[str]:
         yield "The tokenizer has no start or end token, so nothing separates the documents."
 
 
-def _write_json(path: Path, record: _Progress | store.Manifest) -> None:
-    write_atomically(path, (json.dumps(asdict(record), indent=2) + "\n").encode())
+def _save_progress(folder: Path, done: _Progress) -> None:
+    write_atomically(folder / store.UNFINISHED, json.dumps(asdict(done), indent=2).encode())

@@ -1,9 +1,9 @@
 """The documents in a file, whatever its format."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from torchtitan_like.data.readers.find import FORMATS, format_of
 from torchtitan_like.data.readers.json_records import json_documents
 from torchtitan_like.data.readers.tables import csv_documents, parquet_documents
 from torchtitan_like.errors import UserError
-from torchtitan_like.log import log
+from torchtitan_like.log import heartbeat, log
 
 
 class StreamBroke(UserError):
@@ -42,57 +42,103 @@ class Input:
     name: str
     size: int  # bytes; 0 where unknown
     read: Callable[[], Iterator[Part]]
+    notes: Sequence[str] = ()  # what reading has passed over so far
+    may_be_chat: bool = True
 
 
-def file_inputs(paths: Sequence[Path], field: str | None, prefer_chat: bool = False) -> list[Input]:
+def file_inputs(
+    paths: Sequence[Path], field: str | None, prefer_chat: bool = False, strict: bool = True
+) -> list[Input]:
+    """Make inputs of the files as they are now. Unless `strict`, by data.reader_version 1."""
     if field is not None and all(format_of(path) == "text" for path in paths):
         log.warning(
             f"The text field {field!r} does not apply to {paths[0]}, which is read as plain text. "
             f"Files with fields end in {', '.join(FORMATS)}."
         )
-    field = field or DEFAULT_FIELD
+    files = [_File(path, field or DEFAULT_FIELD, prefer_chat, strict) for path in paths]
     return [
-        Input(str(path), path.stat().st_size, partial(_read, path, field, prefer_chat))
-        for path in paths
+        Input(str(f.path), f.state[0], f.read, f.notes, f.kind in ("json", "parquet"))
+        for f in files
     ]
 
 
-def _read(path: Path, field: str, prefer_chat: bool) -> Iterator[Part]:
-    kind, bytes_read = format_of(path), 0
-    document: str | Conversation | None = None
+def state_of(file: Path | int) -> tuple[int, int, int]:
+    """Return a file's size and times. Any write changes them, even one that restores its date."""
+    stat = os.stat(file)
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
-    def pieces() -> Iterator[str]:
-        nonlocal bytes_read
-        with path.open("rb") as raw:
-            for piece in text.chunks(path, raw):
-                bytes_read = raw.tell()
-                yield piece
 
-    try:
-        if kind == "text":
-            for document, last in _plain(path, pieces()):
-                yield Part(document, last, bytes_read)
-        elif kind == "parquet":
-            size = path.stat().st_size
-            for document, share in parquet_documents(path, field, prefer_chat):
-                yield Part.of(document, int(size * share))
-        elif kind == "json":
-            for document in json_documents(path, pieces(), field, prefer_chat):
-                yield Part.of(document, bytes_read)
+def changed_while_read(name: object) -> UserError:
+    return UserError(
+        f"{name} changed while it was being read. Let whatever writes it finish, and start again."
+    )
+
+
+class _File:
+    """Reads a file, and gives nothing that was written to it after this object was made."""
+
+    def __init__(self, path: Path, field: str, prefer_chat: bool, strict: bool) -> None:
+        self.path, self.field, self.prefer_chat, self.strict = path, field, prefer_chat, strict
+        self.kind, self.state, self.bytes_read = format_of(path), state_of(path), 0
+        self.notes: list[str] = []
+
+    def read(self) -> Iterator[Part]:
+        part = None
+        try:
+            try:
+                for part in self._parts():
+                    yield part
+            except UserError:
+                self._check(self.path)  # a change would be the cause
+                raise
+        except OSError as error:
+            raise UserError(f"{self.path} cannot be read: {error.strerror}.") from None
+        if part is None:
+            self._note(f"{self.path} has no records.")
+
+    def _parts(self) -> Iterator[Part]:
+        path, options = self.path, (self.field, self.prefer_chat, self.strict)
+        if self.kind == "text":
+            for piece, last in _plain(path, self._pieces(), self._note):
+                yield Part(piece, last, self.bytes_read)
+        elif self.kind == "parquet":
+            for document, share in parquet_documents(path, *options):
+                self._check(path)
+                yield Part.of(document, int(self.state[0] * share))
+        elif self.kind == "json":
+            for document in json_documents(path, self._pieces(), *options):
+                yield Part.of(document, self.bytes_read)
         else:
-            for document in csv_documents(path, pieces(), field):
-                yield Part(document, True, bytes_read)
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    if document is None:
-        log.warning(f"{path} has no records.")
+            again = self._pieces if self.strict else None
+            for cell in csv_documents(path, self._pieces(), self.field, self._note, again):
+                yield Part(cell, True, self.bytes_read)
+
+    def _pieces(self) -> Iterator[str]:
+        with self.path.open("rb") as raw:
+            for piece in text.chunks(self.path, raw, self.strict):
+                self._check(raw.fileno())
+                self.bytes_read = raw.tell()
+                heartbeat.tick()
+                yield piece
+            self._check(raw.fileno())
+
+    def _check(self, file: Path | int) -> None:
+        if state_of(file) != self.state:
+            raise changed_while_read(self.path)
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:  # a file may be read more than once
+            self.notes.append(note)
+            log.warning(note)
 
 
-def _plain(path: Path, pieces: Iterator[str]) -> Iterator[tuple[str, bool]]:
+def _plain(
+    path: Path, pieces: Iterator[str], note: Callable[[str], None]
+) -> Iterator[tuple[str, bool]]:
     """Read the file as one document, and end it in a newline if the editor did not."""
     piece = next(pieces, "")
     if re.match(r'\{\s*"[^"\n]*"\s*:.*\}\n\{\s*"', piece):
-        log.warning(f"{path} looks like JSON Lines but is read as plain text. Name it *.jsonl.")
+        note(f"{path} looks like JSON Lines but is read as plain text. Name it *.jsonl.")
     for following in pieces:
         yield piece, False
         piece = following

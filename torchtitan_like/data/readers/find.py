@@ -4,13 +4,15 @@ import glob
 import os
 import re
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchtitan_like.data.readers.token_files import is_token_file
+from torchtitan_like.data.readers.token_files import is_token_file, main_file, real_paths
 from torchtitan_like.data.store import is_store
 from torchtitan_like.errors import UserError, did_you_mean
+from torchtitan_like.log import heartbeat
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 FORMATS = {
@@ -24,6 +26,10 @@ _PAPERWORK = re.compile(
     r"|(byte_)?tokenizer(_config)?\.(json|model)|special_tokens_map\.json",
     re.IGNORECASE,
 )
+_SPLIT = re.compile(
+    r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<validation>val|valid|validation|dev|eval)"
+    r"|(?P<test>test))(?![a-z])"
+)
 # Tests include files that are broken on purpose; the others are tables, or differ by installation.
 _NOT_BUILTIN = re.compile(
     r"(site|dist)-packages|tests?|idle_test|lib2to3|encodings|config-.*|__.*|_sysconfig.*"
@@ -34,7 +40,7 @@ _NOT_BUILTIN = re.compile(
 @dataclass(frozen=True)
 class Found:
     files: list[Path]
-    notes: list[str]  # what was passed over, and why
+    notes: list[str]  # what was passed over and why, and what may not be meant
 
 
 def format_of(path: Path) -> str:
@@ -44,25 +50,73 @@ def format_of(path: Path) -> str:
     return FORMATS.get(path.suffix.lower(), "text")
 
 
-def find_files(patterns: Sequence[str], origin: str) -> Found:
-    """Expand files, folders and globs. `origin` names the key that gave them, for errors."""
-    files: dict[Path, Path] = {}
+def find_files(
+    patterns: Sequence[str], origin: str, validation: Set[Path] = frozenset(), strict: bool = True
+) -> Found:
+    """Expand files, folders and globs. `origin` names the key that gave them, for errors.
+
+    `validation` has the `identities` of files to leave out. Unless `strict`, the files are those of
+    data.reader_version 1.
+    """
+    by_real_path: dict[Path, Path] = {}
     skipped: dict[str, list[Path]] = {}
     try:
-        for pattern in patterns:
-            for path in _matches(pattern, origin, skipped):
-                if files.setdefault(path.resolve(), path) is not path:
-                    skipped.setdefault("already listed", []).append(path)
+        paths = [path for each in patterns for path in _matches(each, origin, skipped, strict)]
+        for path, real in zip(paths, real_paths(paths), strict=True):
+            if by_real_path.setdefault(real, path) is not path:
+                skipped.setdefault("already listed", []).append(path)
+        files = list(by_real_path.values())
+        if strict and files and "not text" in skipped:
+            _check_mostly_read(files, skipped["not text"], f"{origin}: {', '.join(patterns)}")
     except OSError as error:
         raise UserError(f"{origin}: {error.filename} cannot be read: {error.strerror}.") from None
-    notes = [
-        f"Skipped as {why}: {', '.join(map(str, paths[:3]))}"
-        + (f" and {len(paths) - 3:,} more." if len(paths) > 3 else ".")
-        for why, paths in skipped.items()
-    ]
+    pairs = zip(files, identities(files), strict=True) if validation else ()
+    shared = dict.fromkeys(path for path, identity in pairs if identity in validation)
+    if shared and strict and len(shared) < len(files):
+        files = [path for path in files if path not in shared]
+        skipped["validation data"], shared = list(shared), {}
+    notes = [f"Skipped as {why}: {_some(paths)}." for why, paths in skipped.items()]
     if not files:
         raise UserError(" ".join([f"{origin}: {', '.join(patterns)} has no data files.", *notes]))
-    return Found(list(files.values()), notes)
+    if shared:
+        notes.append(f"Validation data is also trained on: {_some(list(shared))}.")
+    return Found(files, [*notes, *_merged_splits(files)])
+
+
+def identities(files: Sequence[Path]) -> Iterator[Path]:
+    """Give each file a name that is the same however it was reached."""
+    return real_paths(map(main_file, files))
+
+
+def _some(paths: Sequence[Path]) -> str:
+    more = f" and {len(paths) - 3:,} more" if len(paths) > 3 else ""
+    return ", ".join(map(str, paths[:3])) + more
+
+
+def _check_mostly_read(files: list[Path], binary: list[Path], what: str) -> None:
+    sizes = Counter({path: path.stat().st_size for path in binary})
+    if sizes.total() > (kept := sum(path.stat().st_size for path in files)):
+        raise UserError(
+            f"{what} has {kept:,} bytes of data, but {sizes.total():,} in files that are not text: "
+            f"{_some([path for path, _ in sizes.most_common()])}. Unpack or convert those. If they "
+            f"are not data, choose the others with a glob, such as '{files[0].parent}/*"
+            f"{files[0].suffix}'."
+        )
+
+
+def _merged_splits(files: list[Path]) -> Iterator[str]:
+    common = len(os.path.commonprefix([file.parts[:-1] for file in files]))  # noqa: RUF071
+    examples: dict[str | None, Path] = {}
+    for file in files:
+        if splits := [
+            found.lastgroup for found in _SPLIT.finditer(str(file.parts[common:]).lower())
+        ]:
+            examples.setdefault(splits[-1], file)
+    if len(examples) > 1:
+        yield (
+            f"These look like separate splits, but are merged: {_some(list(examples.values()))}. "
+            "Choose the training files with a glob, and give the others as validation.dataset_path."
+        )
 
 
 def builtin_files() -> list[Path]:
@@ -75,7 +129,7 @@ def builtin_files() -> list[Path]:
     return sorted(path for path in files if path.is_file() and path.read_bytes().strip())
 
 
-def _matches(pattern: str, origin: str, skipped: dict[str, list[Path]]) -> list[Path]:
+def _matches(pattern: str, origin: str, skipped: dict[str, list[Path]], strict: bool) -> list[Path]:
     path = Path(os.path.expanduser(pattern))
     if path.is_file():  # before globbing, because a real name may have brackets
         return [path]
@@ -95,22 +149,26 @@ def _matches(pattern: str, origin: str, skipped: dict[str, list[Path]]) -> list[
     stores = set(filter(is_store, tops))
     tops = [top for top in tops if not stores or stores.isdisjoint(top.parents)]
     files = list(dict.fromkeys(file for top in tops for file in _walk(top, skipped, ())))
-    structured = any(is_token_file(file) or format_of(file) != "text" for file in files)
+    # Where a glob asks for nothing but READMEs, they are the data.
+    has_data = (strict and not all(_PAPERWORK.fullmatch(file.name) for file in files)) or any(
+        is_token_file(file) or format_of(file) != "text" for file in files
+    )
     kept = []
     for file in files:
-        if structured and _PAPERWORK.fullmatch(file.name):
+        heartbeat.tick()
+        if has_data and _PAPERWORK.fullmatch(file.name):
             skipped.setdefault("not data", []).append(file)
-        elif not is_token_file(file) and format_of(file) == "text" and _is_binary(file):
+        elif not is_token_file(file) and format_of(file) == "text" and _is_binary(file, strict):
             skipped.setdefault("not text", []).append(file)
         else:
             kept.append(file)
     return kept
 
 
-def _is_binary(path: Path) -> bool:
+def _is_binary(path: Path, strict: bool) -> bool:
     from torchtitan_like.data.readers.text import is_binary  # token files need no text reader
 
-    return is_binary(path)
+    return is_binary(path, strict)
 
 
 def _walk(path: Path, skipped: dict[str, list[Path]], above: tuple[Path, ...]) -> Iterator[Path]:
@@ -120,9 +178,9 @@ def _walk(path: Path, skipped: dict[str, list[Path]], above: tuple[Path, ...]) -
         raise UserError(f"{path} is a broken link, a pipe or a device. Give a file in its place.")
     elif is_store(path):
         skipped.setdefault("a token store", []).append(path)
-    elif path.resolve() not in above:  # a link may lead back up
-        for child in sorted(path.iterdir()):
+    elif (real := path.resolve()) not in above:  # a link may lead back up
+        for child in map(path.joinpath, sorted(os.listdir(path))):
             if child.name.startswith(".") or child.name == "__MACOSX":
                 skipped.setdefault("hidden", []).append(child)
             else:
-                yield from _walk(child, skipped, (*above, path.resolve()))
+                yield from _walk(child, skipped, (*above, real))

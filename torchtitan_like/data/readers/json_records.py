@@ -6,25 +6,42 @@ over many lines.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from torchtitan_like.data.readers import text
 from torchtitan_like.data.readers.conversations import Conversation, as_conversation, chat_fields
-from torchtitan_like.data.readers.fields import DEFAULT_FIELD, BadRecord, as_text, field_index
+from torchtitan_like.data.readers.fields import (
+    DEFAULT_FIELD,
+    BadRecord,
+    as_text,
+    field_index,
+    matching,
+)
 from torchtitan_like.errors import UserError
 
 _SPACE = re.compile(r"[ \t\n\ufeff]*")  # files joined with cat keep their byte-order marks
 # Objects come as tuples of pairs, so that a repeated name is seen. Numbers are never used.
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=float)
 _LONGEST_ATOM = 16  # more than -Infinity, or a pair of \u escapes
+_MEMBER = re.compile(r'\s*[{,]\s*"([^"\\]*)"\s*:\s*')  # an object's next name, up to its value
+_WRAPPER_CHARS = 2**22  # an object that shows no text within these wraps a whole dataset
 
 
 def json_documents(
-    path: Path, pieces: Iterator[str], field: str, prefer_chat: bool = False
+    path: Path, pieces: Iterator[str], field: str, prefer_chat: bool = False, strict: bool = True
 ) -> Iterator[str | Conversation]:
-    window, usual_names, index, chat = _Window(path, pieces), None, 0, []
+    def is_record(names: list[str]) -> bool:
+        return bool(matching(names, field) or chat_fields(names, field, prefer_chat))
+
+    def check_long(members: list[str], unfinished: str) -> None:
+        # The text field holds a list only where the user has named it, as a conversation's.
+        may_be_chat = field != DEFAULT_FIELD or not matching([unfinished], field)
+        if strict and not is_record(members + [unfinished] * may_be_chat):
+            raise _wrapped(unfinished)
+
+    window, usual_names, index, chat = _Window(path, pieces, check_long), None, 0, []
     try:
         for record in _array(window) if window.peek() == "[" else _sequence(window):
             if isinstance(record, str):
@@ -33,6 +50,10 @@ def json_documents(
             if not isinstance(record, tuple):
                 raise BadRecord(f'the record is no object or string. Write {{"{field}": "..."}}.')
             if (names := [name for name, _ in record]) != usual_names:
+                for name, value in () if is_record(names) else record:
+                    first = value[0] if value and isinstance(value, list) else None
+                    if isinstance(first, tuple) and is_record([inner for inner, _ in first]):
+                        raise _wrapped(name)
                 usual_names, chat = names, chat_fields(names, field, prefer_chat)
                 index, *_ = (field_index(names, name) for name in chat or [field])
             if chat or (isinstance(record[index][1], list) and field != DEFAULT_FIELD):
@@ -44,11 +65,18 @@ def json_documents(
         raise UserError(f"{window.where()}: {error}") from None
 
 
+def _wrapped(name: str) -> BadRecord:
+    return BadRecord(
+        f"the records are wrapped in one object, under {name!r}. Save them as an array, or one to "
+        f"a line, as this does: jq -c '.[{json.dumps(name)}][]' FILE > records.jsonl"
+    )
+
+
 class _Window:
     """The part of the file that is in memory, and a place in it."""
 
-    def __init__(self, path: Path, pieces: Iterator[str]) -> None:
-        self.path, self.pieces = path, pieces
+    def __init__(self, path: Path, pieces: Iterator[str], check_long: Callable) -> None:
+        self.path, self.pieces, self.check_long = path, pieces, check_long
         self.text, self.first_line = "", 1
         self.start = self.end = 0  # of what was last looked at
         self.counted = 0  # `first_line` is the line at this place
@@ -81,6 +109,8 @@ class _Window:
                 if near_end or error.msg.startswith("Unterminated string"):
                     if len(self.text) - self.start > text.MAX_RECORD_CHARS:
                         raise text.too_long(self.where()) from None
+                    if len(self.text) - self.start > _WRAPPER_CHARS:
+                        self._check_unfinished()
                     if self._extend():
                         continue
                 raise BadRecord(
@@ -92,9 +122,22 @@ class _Window:
                 raise text.too_long(self.where())
             return value
 
+    def _check_unfinished(self) -> None:
+        """If the window ends in an object's list or object, give `check_long` its names so far."""
+        names, at = [], self.start
+        while member := _MEMBER.match(self.text, at):
+            try:
+                _, at = _DECODER.raw_decode(self.text, member.end())
+            except json.JSONDecodeError:
+                if self.text.startswith(("[", "{"), member.end()):
+                    self.check_long(names, member[1])
+                return
+            names.append(member[1])
+
     def _extend(self) -> bool:
         """Drop what is parsed and double the rest, so that a long record takes linear time."""
-        more, wanted = [], len(self.text) - self.start
+        held = len(self.text) - self.start
+        more, wanted = [], min(held, text.MAX_RECORD_CHARS - held)
         for piece in self.pieces:
             more.append(piece)
             wanted -= len(piece)

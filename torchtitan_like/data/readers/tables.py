@@ -2,7 +2,8 @@
 
 import csv
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from torchtitan_like.data.readers import text
@@ -14,9 +15,17 @@ from torchtitan_like.log import log
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\ud800"  # no decoded text has it
 _HEADER_WITHIN_LINES = 50
+_BATCH_BYTES, _BATCH_ROWS = 2**20, 64  # of Parquet
 
 
-def csv_documents(path: Path, pieces: Iterator[str], field: str) -> Iterator[str]:
+def csv_documents(
+    path: Path,
+    pieces: Iterator[str],
+    field: str,
+    note: Callable[[str], None] = log.warning,
+    again: Callable[[], Iterator[str]] | None = None,
+) -> Iterator[str]:
+    """Yield each row's text. Given `again`, which gives the pieces anew, a TSV may be unquoted."""
     csv.field_size_limit(text.MAX_RECORD_CHARS)
     lines = text.lines(path, pieces)
     head = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
@@ -26,30 +35,32 @@ def csv_documents(path: Path, pieces: Iterator[str], field: str) -> Iterator[str
             raise UserError(f"{path} starts with {_HEADER_WITHIN_LINES} blank lines. Remove them.")
         return
     above, delimiter = _find_header(head, field)
-    rows = csv.reader(
-        itertools.chain(head[above:], lines),
-        delimiter=delimiter,
-        skipinitialspace=f"{delimiter} " in head[above],  # typed by hand: id, text
-        strict=True,
-    )
+    spaced = f"{delimiter} " in head[above]  # typed by hand: id, text
+    reader = partial(csv.reader, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    is_tsv = delimiter == "\t" or (delimiter == _NO_DELIMITER and ".tsv" in path.name.lower())
+    if again and is_tsv and (line := _unquoted_at(path, again(), above, reader, delimiter)):
+        note(f"{path}: quotes are read as text, since line {line} has one that quotes no cell.")
+        reader = partial(reader, quoting=csv.QUOTE_NONE)
+    rows = reader(itertools.chain(head[above:], lines))
     line = above + 1
     try:
         header = next(rows)
         column = field_index(header, field)
         if titles := [title.strip() for title in head[:above] if title.strip(_DELIMITERS + " \n")]:
-            log.warning(f"{path}: skipped what is above the header, line {line}: {titles[0]!r:.60}")
-        width = max(i for i, name in enumerate(header) if name.strip()) + 1
+            note(f"{path}: skipped what is above the header, line {line}: {titles[0]!r:.60}")
+        has_repeat = False
         line = above + rows.line_num + 1
         for row in rows:
             if len(row) > 1 and [cell.lstrip("\ufeff") for cell in row] == header:
-                log.warning(f"{path}, line {line}: skipped a repeat of the header.")
+                if not has_repeat:
+                    note(f"{path}, line {line}: skipped a repeat of the header, and any later one.")
+                has_repeat = True
             elif any(map(str.strip, row)):
-                if len(row) < width or any(map(str.strip, row[len(header) :])):
+                if not _fits(row, header):
                     raise BadRecord(
                         f"the row has {len(row)} cells, but the header has {len(header)}. Put "
                         f"text that has a {delimiter!r} or a line break in double quotes."
                     )
-                _note_swallowed_rows(path, line, row[column], delimiter, width)
                 yield row[column]
             elif row:
                 yield ""
@@ -65,15 +76,47 @@ def csv_documents(path: Path, pieces: Iterator[str], field: str) -> Iterator[str
         ) from None
 
 
-def _note_swallowed_rows(path: Path, line: int, cell: str, delimiter: str, width: int) -> None:
-    """Warn of a TSV cell whose opening quote has taken in the rows after it."""
-    if delimiter == "\t" and "\t" in cell and width > 1:
-        _, *later = cell.split("\n")
-        if later and all(each.count("\t") == width - 1 for each in later[:-1] or later):
-            log.warning(
-                f"{path}, line {line}: a quoted cell takes in {len(later)} more line(s) that look "
-                'like rows. If they are, put the cell in quotes and write its own as "".'
-            )
+def _fits(row: list[str], header: list[str]) -> bool:
+    """Tell whether a row has the header's cells, give or take empty ones at the end."""
+    return not "".join(row[len(header) :] + header[len(row) :]).strip()
+
+
+def _unquoted_at(
+    path: Path, pieces: Iterable[str], above: int, reader: Callable, delimiter: str
+) -> int | None:
+    """Find the line that shows a TSV file to be unquoted, if it is.
+
+    Spreadsheets quote TSV as they do CSV, and most other programs do not quote it at all. A file is
+    unquoted if it is no valid quoted file, and each line up to the fault is a whole row.
+    """
+    lines = itertools.islice(text.lines(path, pieces), above, None)
+    header, all_fit = next(lines).split(delimiter), True
+
+    def watched() -> Iterator[str]:
+        nonlocal all_fit
+        for each in lines:
+            all_fit &= each.isspace() or _fits(each.split(delimiter), header)
+            yield each
+
+    if header[0].startswith('"'):
+        return None
+    rows, line, doubt = reader(watched()), above + 2, None
+    try:
+        for _ in rows:
+            if not all_fit:  # only quoting explains this row
+                return None
+            start, line = line, above + 2 + rows.line_num
+            if line - start > 1 and len(header) > 1:
+                doubt = doubt or start
+    except csv.Error:
+        return line if all_fit else None
+    if doubt:
+        raise UserError(
+            f"{path}, line {doubt}: a quote opens a cell that takes in the lines after it, but "
+            "each of them is also a whole row. If they are rows, put that cell in quotes and write "
+            'its own as "". If it is one cell, save the file as CSV or JSON Lines.'
+        )
+    return None
 
 
 def _find_header(head: list[str], field: str) -> tuple[int, str]:
@@ -99,7 +142,7 @@ def _find_header(head: list[str], field: str) -> tuple[int, str]:
 
 
 def parquet_documents(
-    path: Path, field: str, prefer_chat: bool = False
+    path: Path, field: str, prefer_chat: bool = False, strict: bool = True
 ) -> Iterator[tuple[str | Conversation, float]]:
     """Yield each document, and the share of the file that is read by then."""
     try:
@@ -109,17 +152,24 @@ def parquet_documents(
         raise UserError(f"Reading {path} needs pyarrow. Run: pip install pyarrow") from None
     done, where = 0, str(path)
     try:
-        # Without these, pyarrow loads a whole row group, which may be the whole file.
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        # Without the buffer's settings, pyarrow loads a whole row group, which may be the file.
+        with pyarrow.parquet.ParquetFile(
+            path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=strict
+        ) as file:
             names, rows = file.schema_arrow.names, file.metadata.num_rows
             is_chat = chat_fields(names, field, prefer_chat)
             names = names if is_chat else [names[field_index(names, field)]]
-            for batch in file.iter_batches(256, columns=names, use_threads=False):
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            row_bytes = max([1, *(g.total_byte_size // max(g.num_rows, 1) for g in groups)])
+            size = min(_BATCH_BYTES // row_bytes + 1, _BATCH_ROWS)
+            for batch in file.iter_batches(size, columns=names, use_threads=False):
                 for cells in zip(*batch.columns, strict=True):
                     done += 1
                     where = f"{path}, row {done}"
                     row = {name: cell.as_py() for name, cell in zip(names, cells, strict=True)}
-                    yield row_document(row, field, prefer_chat, where), done / rows
+                    yield row_document(row, field, prefer_chat, where), done / max(rows, 1)
+        if strict and done != rows:
+            raise OSError(f"its footer counts {rows:,} rows")
     except BadRecord as error:
         raise UserError(f"{where}: {error}") from None
     except UnicodeDecodeError:

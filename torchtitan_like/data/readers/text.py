@@ -9,7 +9,8 @@ import lzma
 import re
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,23 +23,26 @@ else:
 
 MAX_RECORD_CHARS = 2**26
 _BLOCK_BYTES = 2**18
+_PDF = b"%PDF-"
+_PACKED = {".gz": b"\x1f", ".zst": b"\x28", ".bz2": b"B", ".xz": b"\xfd"}  # each one's first byte
 
 
-def chunks(path: Path, raw: BinaryIO) -> Iterator[str]:
+def chunks(path: Path, raw: BinaryIO, strict: bool = True) -> Iterator[str]:
     """Decode the text in `raw`, a bounded piece at a time, with every line end as \\n."""
     line, decoder = 1, None
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     try:
-        stream = _decompressed(raw)
+        stream = _decompressed(path, raw, strict)
         while True:
             block = stream.read(_BLOCK_BYTES)
             if is_first := decoder is None:
                 # Only with a byte-order mark: 16-bit token ids would pass for unmarked UTF-16.
                 encoding = re.sub(r".*-[lb]e", "utf-8", json.detect_encoding(block))
+                _check_is_text(path, block, strict)
                 decoder = codecs.getincrementaldecoder(encoding)()
             if text := newlines.decode(decoder.decode(block, not block), not block):
-                if is_first:
-                    _check_is_text(path, text)
+                if strict or is_first:
+                    _check_has_no_nul(path, text if strict else text[:2048], line)
                 line += text.count("\n")
                 yield text
             if not block:
@@ -83,16 +87,19 @@ def too_long(where: str) -> UserError:
     )
 
 
-def is_binary(path: Path) -> bool:
+def is_binary(path: Path, strict: bool = True) -> bool:
     """Tell whether a file is plainly no text in any encoding: a picture, say."""
+    if strict and path.suffix.lower() == ".txt":  # if it is binary, it is damaged
+        return False
     with path.open("rb") as raw:
-        if _decompressed(raw) is not raw:
+        if _decompressed(path, raw, strict=False) is not raw:
             return False
         head = raw.read(8192)
-    return "\0" in head.decode(json.detect_encoding(head), "replace")
+    is_pdf = strict and head.startswith(_PDF)
+    return is_pdf or "\0" in head.decode(json.detect_encoding(head), "replace")
 
 
-def _decompressed(raw: BinaryIO) -> Any:
+def _decompressed(path: Path, raw: BinaryIO, strict: bool) -> Any:
     # By content: browsers unpack a download and leave its name, and people rename files.
     head = raw.read(10)
     raw.seek(0)
@@ -101,20 +108,60 @@ def _decompressed(raw: BinaryIO) -> Any:
     if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":  # pzstd's first frame
         # Corpora are often packed with --long=31, which the default window refuses.
         return zstd.open(raw, options={zstd.DecompressionParameter.window_log_max: 31})
-    if head.startswith(b"BZh") and head[4:] == b"1AY&SY":
-        return bz2.open(raw)
+    if head.startswith(b"BZh") and head[4:] in (b"1AY&SY", b"\x17rE8P\x90"):  # a block, or the end
+        return io.BufferedReader(_Streams(raw, bz2.BZ2Decompressor)) if strict else bz2.open(raw)
     if head.startswith(b"\xfd7zXZ\0"):
-        return lzma.open(raw)
+        xz = partial(lzma.LZMADecompressor, lzma.FORMAT_XZ)
+        return io.BufferedReader(_Streams(raw, xz, padding=b"\0")) if strict else lzma.open(raw)
+    if strict and 0 < len(head) < 10 and head[:1] == _PACKED.get(path.suffix.lower()):
+        raise EOFError
     return raw
 
 
-def _check_is_text(path: Path, head: str) -> None:
-    if head.startswith("version https://git-lfs.github.com/spec/"):
+class _Streams(io.RawIOBase):
+    """Reads compressed streams that lie end to end.
+
+    `bz2.open` and `lzma.open` take a later stream that starts badly for the file's end, and the
+    padding that xz allows between streams too.
+    """
+
+    def __init__(self, raw: BinaryIO, start: Callable[[], Any], padding: bytes = b"") -> None:
+        self._raw, self._start, self._padding, self._stream = raw, start, padding, start()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        block = b""
+        while not block:
+            packed = b""
+            if self._stream.eof:
+                packed = self._stream.unused_data
+                while not (packed := packed.lstrip(self._padding)):
+                    if not (packed := self._raw.read(io.DEFAULT_BUFFER_SIZE)):
+                        return 0
+                self._stream = self._start()
+            elif self._stream.needs_input and not (
+                packed := self._raw.read(io.DEFAULT_BUFFER_SIZE)
+            ):
+                raise EOFError
+            block = self._stream.decompress(packed, len(buffer))
+        buffer[: len(block)] = block
+        return len(block)
+
+
+def _check_is_text(path: Path, head: bytes, strict: bool) -> None:
+    if head.startswith(b"version https://git-lfs.github.com/spec/"):
         raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    if "\0" in head[:8192]:
-        line = head.count("\n", 0, head.index("\0")) + 1
+    if strict and head.startswith(_PDF):
+        raise UserError(f"{path} is a PDF. Extract its text, with pdftotext for one.")
+
+
+def _check_has_no_nul(path: Path, text: str, line: int) -> None:
+    if "\0" in text:
+        line += text.count("\n", 0, text.index("\0"))
         raise UserError(
-            f"{path}, line {line}: there is a NUL byte, so this is not UTF-8 text. Save text as "
-            "UTF-8, and unpack a zip or tar archive. "
-            "Give tokens as .npy, or as Megatron's .bin with its .idx."
+            f"{path}, line {line}: there is a NUL byte, so the file is damaged or not UTF-8 text. "
+            "Copy it again if a copy was stopped, or drop stray NULs with tr -d '\\000'. Save text "
+            "as UTF-8, and unpack a zip or tar archive. Give tokens as .npy or .bin."
         )

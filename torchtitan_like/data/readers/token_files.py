@@ -1,60 +1,122 @@
-"""Where the ids lie in a .npy file, or in Megatron's .bin and .idx. They are read in place."""
+"""Finds where the ids lie in token files: .npy, Megatron's, llm.c's, or a bare array."""
 
+import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
-from torchtitan_like.data.tokens import TokenFile, Tokens
+from torchtitan_like.data.arrays import Stamp, TokenFile
+from torchtitan_like.data.tokens import Tokens
 from torchtitan_like.errors import UserError
-from torchtitan_like.log import heartbeat
+from torchtitan_like.log import heartbeat, log
 
 # After this header (magic, version, dtype code, sequences, documents) come each sequence's length
 # as int32, each one's byte offset as int64, and the documents' boundaries as int64.
 _IDX_HEADER = struct.Struct("<9sQBQQ")
 _IDX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _INT64 = np.dtype("<i8")
+# llm.c's header is 256 int32, which start with a magic number, a version and the count of ids.
+_LLMC_HEADER = struct.Struct("<3i1012x")
+_LLMC_DTYPES = {(20240520, 1): np.dtype("<u2"), (20240801, 7): np.dtype("<u4")}
 
 
 def is_token_file(path: Path) -> bool:
     return path.suffix.lower() in (".npy", ".bin", ".idx")
 
 
-def open_token_files(paths: Sequence[Path]) -> Tokens:
-    # Either half of a Megatron pair stands for both.
-    named = dict.fromkeys(p if p.suffix.lower() == ".npy" else p.with_suffix(".idx") for p in paths)
+def real_paths(paths: Iterable[Path]) -> Iterator[Path]:
+    """Resolve paths, and each folder only once: a mixture may have half a million files."""
+    real_folder = functools.cache(Path.resolve)
+    for path in paths:
+        real = path.resolve() if path.is_symlink() else real_folder(path.parent) / path.name
+        yield path if real == path else real
+
+
+def main_file(path: Path) -> Path:
+    """Name the index for either half of a Megatron pair, and any other file as it is."""
+    is_half = path.suffix.lower() == ".bin" and path.with_suffix(".idx").is_file()
+    return path.with_suffix(".idx") if is_half else path
+
+
+def open_token_files(
+    paths: Sequence[Path], bare_dtype: str | None = None, strict: bool = True
+) -> Tokens:
+    """Open token files, end to end. `bare_dtype` is the type of any that have no header."""
+    named, files = dict.fromkeys(map(main_file, paths)), []
     try:
-        return Tokens([_megatron(p) if p.suffix == ".idx" else _npy(p) for p in named])
+        for path, real in zip(named, real_paths(named), strict=True):
+            heartbeat.tick()
+            is_index = path.suffix.lower() == ".idx"
+            files.append(_megatron(path) if is_index else _single(path, real, bare_dtype, strict))
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
+    return Tokens(files)
 
 
-def _npy(path: Path) -> TokenFile:
-    heartbeat.tick()
+def _single(path: Path, real: Path, bare_dtype: str | None, strict: bool) -> TokenFile:
+    with real.open("rb") as file:
+        stamp, head = Stamp.of(file.fileno()), file.read(_LLMC_HEADER.size)
+        magic, version, length = _LLMC_HEADER.unpack(head.ljust(_LLMC_HEADER.size, b"\0"))
+        if head.startswith(b"\x93NUMPY") or (path.suffix.lower() == ".npy" and not bare_dtype):
+            dtype, length, offset = _npy_header(path, file)
+        elif (magic, version) in _LLMC_DTYPES:
+            dtype, offset = _LLMC_DTYPES[magic, version], _LLMC_HEADER.size
+        else:
+            dtype, offset = _bare_type(path, head, bare_dtype), 0
+            length = -(-stamp.size // dtype.itemsize)
+    expected = offset + length * dtype.itemsize
+    if stamp.size < expected or length < 0 or (stamp.size > expected and strict):
+        fault = "is cut off" if stamp.size < expected else "has more after its array"
+        raise UserError(
+            f"{path} {fault}: it has {stamp.size:,} bytes, but {length:,} ids of {dtype} end at "
+            f"byte {expected:,}. Copy it again, or write it again as one array."
+        )
+    return TokenFile(real, dtype, length, offset, stamp=stamp)
+
+
+def _npy_header(path: Path, file: BinaryIO) -> tuple[np.dtype, int, int]:
+    npy = np.lib.format
     try:
-        array = np.lib.format.open_memmap(path, mode="r")
+        file.seek(0)
+        is_short = npy.read_magic(file) == (1, 0)
+        shape, _, dtype = (npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0)(
+            file
+        )
     except Exception as error:  # numpy parses the header as Python, which fails in many ways
         raise UserError(
-            f"{path} is cut off, or is no .npy file of numbers ({error}). Write it with "
-            "numpy.save, from a 1-D array of integers."
+            f"{path} is cut off, or is no .npy file ({error}). Write it with numpy.save, from a "
+            "1-D array of integers. If it is bare ids, name their type in data.token_dtype."
         ) from None
-    if array.ndim != 1 or array.dtype.kind not in "iu":
+    if len(shape) != 1 or dtype.kind not in "iu":
         raise UserError(
-            f"{path} holds {array.dtype} of shape {array.shape}, but tokens must be a 1-D array of "
-            "integers. Save array.reshape(-1).astype('uint32'), without any padding."
+            f"{path} holds {dtype} of shape {shape}, but tokens must be a 1-D array of integers. "
+            "Save array.reshape(-1).astype('uint32'), without any padding."
         )
-    return TokenFile(path.resolve(), array.dtype, len(array), array.offset)
+    return dtype, shape[0], file.tell()
+
+
+def _bare_type(path: Path, head: bytes, name: str | None) -> np.dtype:
+    if head.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if name is None:
+        raise UserError(
+            f"{path} has no {path.stem}.idx beside it, and no header, to give the type of its ids. "
+            "If it is Megatron's, copy its index too. If it is bare ids, name their type in "
+            "data.token_dtype: nanoGPT's are uint16."
+        )
+    dtype = np.dtype(name).newbyteorder("<")
+    ids = np.frombuffer(head, dtype, len(head) // dtype.itemsize)
+    if len(ids) >= 64 and ids[1::2].max() < 4 <= ids[::2].max():  # the high halves of wider ids
+        log.warning(f"Every second id of {path} is near 0. Is data.token_dtype wider than {name}?")
+    return dtype
 
 
 def _megatron(index: Path) -> TokenFile:
-    heartbeat.tick()
     data = index.with_suffix(".bin")
-    if not index.is_file():
-        raise UserError(
-            f"{data} has no {index.name} beside it to give the type of its ids. Copy that too. If "
-            "these are bare ids, convert them: numpy.save(NAME, numpy.fromfile(FILE, DTYPE))."
-        )
+    index_stamp, data_stamp = Stamp.of(index), Stamp.of(data)
     with index.open("rb") as file:
         header = file.read(_IDX_HEADER.size).ljust(_IDX_HEADER.size, b"\xff")
         magic, version, code, sequences, documents = _IDX_HEADER.unpack(header)
@@ -63,7 +125,7 @@ def _megatron(index: Path) -> TokenFile:
                 f"{index} is not a Megatron index of version 1 with integer ids. Write it with "
                 "megatron-core's IndexedDatasetBuilder."
             )
-        if index.stat().st_size < _IDX_HEADER.size + 12 * sequences + 8 * documents:
+        if index_stamp.size < _IDX_HEADER.size + 12 * sequences + 8 * documents:
             raise UserError(f"{index} is cut off. Download or copy it again.")
         dtype, expected = np.dtype(_IDX_DTYPES[code]), 0
         if sequences:  # they lie end to end, so the last one gives the total
@@ -71,11 +133,13 @@ def _megatron(index: Path) -> TokenFile:
             (length,) = struct.unpack("<i", file.read(4))
             file.seek(_IDX_HEADER.size + 4 * sequences + 8 * (sequences - 1))
             expected = struct.unpack("<q", file.read(8))[0] + length * dtype.itemsize
-    if data.stat().st_size != expected:
+    if data_stamp.size != expected:
         raise UserError(
-            f"{data} has {data.stat().st_size:,} bytes, but {index.name} describes {expected:,}. "
+            f"{data} has {data_stamp.size:,} bytes, but {index.name} describes {expected:,}. "
             "It is cut off, or they are not a pair. Copy both again."
         )
-    firsts = TokenFile(index.resolve(), _INT64, documents, _IDX_HEADER.size + 12 * sequences)
-    offsets = TokenFile(index.resolve(), _INT64, sequences, _IDX_HEADER.size + 4 * sequences)
-    return TokenFile(data.resolve(), dtype, expected // dtype.itemsize, index=(firsts, offsets))
+    part = functools.partial(TokenFile, index.resolve(), _INT64, stamp=index_stamp)
+    firsts = part(documents, _IDX_HEADER.size + 12 * sequences)
+    offsets = part(sequences, _IDX_HEADER.size + 4 * sequences)
+    length = expected // dtype.itemsize
+    return TokenFile(data.resolve(), dtype, length, index=(firsts, offsets), stamp=data_stamp)

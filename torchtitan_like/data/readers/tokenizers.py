@@ -4,7 +4,7 @@ import base64
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -206,8 +206,11 @@ def tokenizers_in(folder: Path) -> Iterator[Tokenizer]:
     return (load_tokenizer(folder / name) for name in FILES if os.path.isfile(folder / name))
 
 
-def load_tokenizer(path: str | Path | None) -> Tokenizer:
-    """Load the tokenizer in this file or folder, whatever its kind. None gives bytes."""
+def load_tokenizer(path: str | Path | None, known: Iterable[Tokenizer] = ()) -> Tokenizer:
+    """Load the tokenizer in this file or folder, whatever its kind. None gives bytes.
+
+    If one of the `known` came from the same bytes, it is shared.
+    """
     if path is None:
         return Bytes()
     path = local_path(str(path))
@@ -225,7 +228,8 @@ def load_tokenizer(path: str | Path | None) -> Tokenizer:
             f"The tokenizer {error.filename} cannot be read: {error.strerror}. Check the path."
         ) from None
     try:
-        return _from_content(content, companions)
+        same = (each for each in known if each.is_from(content, companions))
+        return next(same, None) or _from_content(content, companions)
     except ImportError:
         raise
     except Exception as error:  # the libraries raise anything, Exception itself included

@@ -9,24 +9,42 @@ from pathlib import Path
 
 from torchtitan_like.config.schema import KEYS, Data
 from torchtitan_like.data.prepare.cache import file_states
-from torchtitan_like.data.prepare.writer import Job, check_folder, prepare
+from torchtitan_like.data.prepare.writer import (
+    READER_VERSION,
+    Job,
+    check_folder,
+    prepare,
+    reader_version_of,
+)
 from torchtitan_like.data.readers.documents import Input, file_inputs
 from torchtitan_like.data.readers.find import find_files
 from torchtitan_like.data.readers.token_files import is_token_file
 from torchtitan_like.data.readers.tokenizers import load_tokenizer, with_template_file
-from torchtitan_like.data.store import digest
+from torchtitan_like.data.store import MANIFEST, check_store, digest, is_store
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 from torchtitan_like.tools.arguments import Parser
 from torchtitan_like.tools.prepare_data import hub
 from torchtitan_like.tools.prepare_data.train_tokenizer import train_tokenizer
 
+_OLDER = (
+    "An earlier release began this store, so its inputs were read as data.reader_version 1 reads "
+    "them, which misses some damage. For today's checks, prepare them into a new folder."
+)
+
 
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
+    if args.check:
+        if args != _parser().parse_args(["--check", "--", *args.inputs]):
+            raise UserError("--check takes stores, and no other option. Drop the others.")
+        return _check(args.inputs)
     output, started = Path(os.path.expanduser(args.output)), time.monotonic()
     try:
-        inputs, identity, notes = _inputs(args.inputs, args.text_field, args.prefer_chat)
+        version, was_finished = reader_version_of(output), os.path.exists(output / MANIFEST)
+        inputs, identity, notes = _inputs(
+            args.inputs, args.text_field, args.prefer_chat, version > 1
+        )
         check_folder(output)
         if args.train_tokenizer is None:
             tokenizer = load_tokenizer(args.tokenizer)
@@ -35,7 +53,9 @@ def main(argv: list[str]) -> None:
             tokenizer = train_tokenizer(inputs, args.train_tokenizer)
         tokenizer = with_template_file(tokenizer, args.chat_template)
         options = (args.holdout_fraction, args.max_tokens, notes, args.special_tokens, args.start)
-        store = prepare(Job(inputs, identity, tokenizer, *options), output)
+        store = prepare(Job(inputs, identity, tokenizer, *options, version), output)
+        if was_finished:
+            check_store(output)
     except OSError as error:
         raise UserError(
             f"--output {output} cannot be written: {error}. Make room or give another folder, "
@@ -47,7 +67,8 @@ def main(argv: list[str]) -> None:
     print(f"  documents  {store.documents:,}" + " conversations" * bool(store.roles_sha256))
     print(f"  tokens     {store.tokens:,}, of which {store.holdout_tokens:,} are for validation")
     print(f"  tokenizer  {tokenizer}")
-    for note in store.notes or ["Nothing was skipped."]:
+    older = [_OLDER] * (store.reader_version < READER_VERSION)
+    for note in [*store.notes, *older] or ["Nothing was skipped."]:
         print(f"  {note}")
     print(
         f"Train with --training.dataset_path {shlex.quote(str(output))} and a model.vocab_size of "
@@ -55,8 +76,15 @@ def main(argv: list[str]) -> None:
     )
 
 
+def _check(names: list[str]) -> None:
+    for name in names:
+        if not is_store(folder := Path(os.path.expanduser(name))):
+            raise UserError(f"{name} is no token store. Give --check the folder of one.")
+        print(f"{name} is whole: {check_store(folder).tokens:,} tokens.")
+
+
 def _inputs(
-    names: list[str], field: str | None, prefer_chat: bool
+    names: list[str], field: str | None, prefer_chat: bool, strict: bool
 ) -> tuple[list[Input], str, list[str]]:
     """Return the inputs (files first, then streams), a hash of them, and what was skipped."""
     streams = [name for name in names if name.startswith(hub.PREFIX)]
@@ -65,14 +93,14 @@ def _inputs(
     patterns = [name for name in names if name not in streams]
     if not patterns:
         return inputs, digest(streams, *reading), []
-    found = find_files(patterns, "prepare_data")
+    found = find_files(patterns, "prepare_data", strict=strict)
     if tokens := next(filter(is_token_file, found.files), None):
         raise UserError(
             f"{tokens} holds tokens, which need no preparing. Give it as training.dataset_path, "
             "and leave it out here."
         )
-    identity = digest(file_states(found.files), streams, *reading)
-    return file_inputs(found.files, field, prefer_chat) + inputs, identity, found.notes
+    inputs = file_inputs(found.files, field, prefer_chat, strict) + inputs
+    return inputs, digest(file_states(found.files), streams, *reading), found.notes
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,7 +112,11 @@ def _parser() -> argparse.ArgumentParser:
         help="a file, folder or glob of plain text, JSON Lines, JSON, CSV or Parquet, compressed "
         "or not; or hf:NAME[:CONFIG[:SPLIT]] to stream a Hugging Face dataset",
     )
-    parser.add_argument("--output", required=True, metavar="DIR", help="a new or empty folder")
+    task = parser.add_mutually_exclusive_group(required=True)
+    task.add_argument("--output", metavar="DIR", help="a new or empty folder")
+    task.add_argument(
+        "--check", action="store_true", help="the inputs are stores: read them whole, for damage"
+    )
     either = parser.add_mutually_exclusive_group()
     either.add_argument(
         "--tokenizer",
