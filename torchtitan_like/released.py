@@ -51,7 +51,6 @@ MOVED = {
     "config.load:SECTIONS": "config.torchtitan.keys:SECTIONS",
     "config.torchtitan:key_tables": "config.help:key_tables",
     "config.torchtitan.keys:OUR_KEYS": "config.schema:KEYS",
-    "data.readers.text:COMPRESSED_SUFFIXES": "data.readers.find:COMPRESSED_SUFFIXES",
     "estimate.rank_plan:Part": "estimate.rank_plan:StagePlan",
     "estimate.rank_plan:Share": "estimate.rank_plan:RankPlan",
     "estimate.rank_plan:reshards": "released:reshards",

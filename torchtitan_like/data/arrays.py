@@ -52,10 +52,8 @@ class TokenFile:
         block = BLOCK_BYTES // self.dtype.itemsize
         first, last = start // block, -(-stop // block)
         items = self._read(first * block, min(last * block, self.length))
-        wrong = block_checksums(items.data.cast("B"), self.seed) != self.checksums._read(
-            first, last
-        )
-        if wrong.any():
+        found = block_checksums(items.data.cast("B"), self.seed)
+        if (wrong := found != self.checksums._read(first, last)).any():
             raise UserError(
                 f"{self.path} is damaged: the block at byte "
                 f"{(first + wrong.argmax()) * BLOCK_BYTES:,} does not match its checksum in "
@@ -76,12 +74,14 @@ class TokenFile:
             # Afterwards, since a write sets the file's time before it changes the bytes.
             if size == items.nbytes and (not stamp or Stamp.of(opened.number)[:2] == stamp[:2]):
                 return items
-            fault = "has changed since it was opened"
         except OSError as error:
-            fault = f"cannot be read ({error.strerror})"
+            raise UserError(
+                f"{self.path} cannot be read: {error.strerror}. Mend that, and start the same "
+                "command again."
+            ) from None
         raise UserError(
-            f"{self.path} {fault}. Token files must stay as they are during a run. Put it back, "
-            "and start the same command again."
+            f"{self.path} has changed since it was opened. Token files must stay as they are "
+            "during a run. Put it back, and start the same command again."
         )
 
 

@@ -102,10 +102,8 @@ def open_datasets(
 
 def _from_store(name: str, store: Store, model: Model, *, prepared: bool) -> Dataset:
     for note in store.manifest.notes:
-        say = (
-            log.warning if re.search(r" (data|validation)\.\w", note) else log.info
-        )  # a key to set
-        say(f"{name}: {note}")
+        names_a_key = re.search(r" (data|validation)\.\w", note)
+        (log.warning if names_a_key else log.info)(f"{name}: {note}")
     manifest = store.manifest
     content = digest(manifest.sha256, store.tokens.survey(model.vocab_size))
     own_holdout = manifest.holdout_tokens if prepared else None
@@ -159,9 +157,9 @@ def _from_files(
 
     if not data.strict and name != BUILTIN:
         log.warning(
-            f"{name} is read by data.reader_version 1, so that a run keeps the tokens that it began "
-            "with. That may take in a README or licence, lose rows of a TSV file, and miss damage. "
-            "To change over, set it to 2, with checkpoint.allow_data_change."
+            f"{name} is read by data.reader_version 1, so that a run keeps the tokens that it "
+            "began with. That may take in a README or licence, lose rows of a TSV file, and miss "
+            "damage. To change over, set it to 2, with checkpoint.allow_data_change."
         )
     if data.start_token is None:
         data = replace(data, start_token=tokenizer.adds_start or model.flavor != "hf")

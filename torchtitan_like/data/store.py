@@ -75,9 +75,11 @@ def open_store(folder: Path, known: Iterable[Tokenizer] = ()) -> Store:
     """Open a store at once, whatever its size. It shares a `known` tokenizer that is its own."""
     store = _open(folder, known)
     (ids,) = store.tokens.files
-    if ids.checksums is None and ids.length * ids.dtype.itemsize <= _HASH_ON_OPENING_BYTES:
+    if ids.checksums is not None:
+        return store
+    if ids.length * ids.dtype.itemsize <= _HASH_ON_OPENING_BYTES or _has_zeroed_part(ids):
         _check_whole(store)
-    elif ids.checksums is None:
+    else:
         log.warning(
             f"{folder} is a store of version 1, which has no checksums for its blocks, so only "
             f"parts of it were checked. `prepare_data.py --check {folder}` checks it all."
@@ -172,6 +174,12 @@ def _whole(file: TokenFile) -> Iterator[np.ndarray]:
     for start in range(0, file.length, _READ_ITEMS):
         work.show(start)
         yield file.read(start, min(start + _READ_ITEMS, file.length))
+
+
+def _has_zeroed_part(ids: TokenFile) -> bool:
+    """Look in evenly spread places for the run of zeros that a stopped copy leaves."""
+    stops = (max(ids.length * n // 64, 1) for n in range(1, 65))
+    return not all(ids.read(max(stop - 1024, 0), stop).any() for stop in stops)
 
 
 def _check_ends(ids: TokenFile, ends: TokenFile, eos_id: int | None) -> None:

@@ -38,9 +38,6 @@ def inherit_data_keys(config: Config, world: World) -> Config:
     return replace(config, data=replace(config.data, **unset))
 
 
-inherit_start_token = inherit_data_keys
-
-
 def _resumed(config: Config) -> Stored | None:
     """Open a checkpoint of the run that this one goes on from, if there is one."""
     folder, initial = config.checkpoint_folder, config.initial_load_path

@@ -25,7 +25,7 @@ from torchtitan_like.log import log
 from torchtitan_like.parallel.compile import check_compile
 from torchtitan_like.runtime import memory
 from torchtitan_like.runtime.datasets import (
-    inherit_start_token,
+    inherit_data_keys,
     open_data,
     with_chat_masked,
     with_steps,
@@ -65,7 +65,7 @@ def open_run(config: Config) -> Iterator[Run]:
         with world.sync_errors():
             config = with_revisions(config)
         _introduce(config, world)
-        config = inherit_start_token(config, world)
+        config = inherit_data_keys(config, world)
         corpus, validations = open_data(config, world)
         config = with_steps(config, corpus)
         _describe_length(config)

@@ -31,10 +31,8 @@ def cached_store(name: str, files: Sequence[Path], tokenizer: Tokenizer, data: D
         inputs = file_inputs(files, data.text_field, data.prefer_chat, data.strict)
         content = _content(files, cache)
 
-        def confirm() -> None:
-            if (
-                _content(files, cache) != content
-            ):  # a change that a file's times were too coarse for
+        def confirm() -> None:  # that no change was too quick for the files' times to show it
+            if _content(files, cache) != content:
                 raise changed_while_read(name)
 
         job = Job(
@@ -75,7 +73,10 @@ def _content(files: Sequence[Path], cache: Path) -> str:
         with locked(memo.with_suffix(".lock"), "hashing the data"):
             if not memo.exists():
                 log.info("Hashing the data, to see whether it is in the cache.")
-                write_atomically(memo, _hash(files).encode())
+                content = _hash(files)
+                if file_states(files) != memo.name:
+                    raise changed_while_read("The data")
+                write_atomically(memo, content.encode())
     return memo.read_text() or _hash(files)
 
 

@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import time
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -82,6 +83,7 @@ class _Progress:
     counts: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # the readers'
     reader_version: int = 1
+    crcs: dict[str, int] = field(default_factory=dict)  # of each file so far; none in version 1
 
 
 @contextmanager
@@ -209,16 +211,29 @@ def _resume(job: Job, folder: Path) -> _Progress:
         return _Progress(job.recipe)
     try:
         done = _Progress(**json.loads((folder / store.UNFINISHED).read_bytes()))
-        sizes = _sizes(job, done).items()
-        if done.recipe == job.recipe and all((folder / f).stat().st_size >= n for f, n in sizes):
+        sizes = _sizes(job, done).items() if done.recipe == job.recipe else ()
+        crcs = {name: _crc_of_start(folder / name, size) for name, size in sizes}
+        if crcs and done.crcs in (crcs, {}):
+            done.crcs = crcs
             if done.tokens and not done.counts:  # version 1 began it
                 done.counts["inexact"] = 1
             log.info(f"Resuming {folder} after {done.tokens:,} tokens.")
             return done
-    except (FileNotFoundError, ValueError, TypeError):
+    except (FileNotFoundError, EOFError, ValueError, TypeError):
         pass
     log.warning(f"The unfinished store in {folder} is damaged or of other inputs: starting over.")
     return _Progress(job.recipe)
+
+
+def _crc_of_start(path: Path, size: int) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while size:
+            if not (block := file.read(min(size, 2**20))):
+                raise EOFError
+            crc, size = zlib.crc32(block, crc), size - len(block)
+            heartbeat.tick()
+    return crc
 
 
 def _of_one_kind(job: Job, source: Input) -> Iterator[Part]:
@@ -298,10 +313,11 @@ def _append(job: Job, result: Encoded, done: _Progress, files: list[BinaryIO]) -
             size = next(end for end in boundaries if end >= size)
         kept, boundaries = kept[:size], [end for end in boundaries if end < size] + [size]
         done.counts["inexact"] = 1
-    files[0].write(kept.tobytes())
-    files[1].write((np.array(boundaries, "<u8") + np.uint64(done.tokens)).tobytes())
-    if result.roles is not None:
-        files[2].write(result.roles[: len(kept)].tobytes())
+    arrays = [kept, np.array(boundaries, "<u8") + np.uint64(done.tokens)]
+    arrays += [] if result.roles is None else [result.roles[: len(kept)]]
+    for name, file, array in zip(_sizes(job, done), files, arrays, strict=True):
+        file.write(content := array.tobytes())
+        done.crcs[name] = zlib.crc32(content, done.crcs.get(name, 0))
     done.counts = dict(result.counts + Counter(done.counts))
     done.input, done.pieces = result.place[:2]
     done.tokens += len(kept)

@@ -102,8 +102,10 @@ class _File:
             for piece, last in _plain(path, self._pieces(), self._note):
                 yield Part(piece, last, self.bytes_read)
         elif self.kind == "parquet":
+            checked = None
             for document, share in parquet_documents(path, *options):
-                self._check(path)
+                if checked != (checked := share):  # more has been read
+                    self._check(path)
                 yield Part.of(document, int(self.state[0] * share))
         elif self.kind == "json":
             for document in json_documents(path, self._pieces(), *options):

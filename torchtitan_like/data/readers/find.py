@@ -108,9 +108,8 @@ def _merged_splits(files: list[Path]) -> Iterator[str]:
     common = len(os.path.commonprefix([file.parts[:-1] for file in files]))  # noqa: RUF071
     examples: dict[str | None, Path] = {}
     for file in files:
-        if splits := [
-            found.lastgroup for found in _SPLIT.finditer(str(file.parts[common:]).lower())
-        ]:
+        name = "/".join(file.parts[common:]).lower()
+        if splits := [found.lastgroup for found in _SPLIT.finditer(name)]:
             examples.setdefault(splits[-1], file)
     if len(examples) > 1:
         yield (

@@ -163,11 +163,12 @@ def parquet_documents(
             row_bytes = max([1, *(g.total_byte_size // max(g.num_rows, 1) for g in groups)])
             size = min(_BATCH_BYTES // row_bytes + 1, _BATCH_ROWS)
             for batch in file.iter_batches(size, columns=names, use_threads=False):
+                share = (done + len(batch)) / max(rows, 1)
                 for cells in zip(*batch.columns, strict=True):
                     done += 1
                     where = f"{path}, row {done}"
                     row = {name: cell.as_py() for name, cell in zip(names, cells, strict=True)}
-                    yield row_document(row, field, prefer_chat, where), done / max(rows, 1)
+                    yield row_document(row, field, prefer_chat, where), share
         if strict and done != rows:
             raise OSError(f"its footer counts {rows:,} rows")
     except BadRecord as error:

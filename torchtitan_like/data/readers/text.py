@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from torchtitan_like.data.readers.find import COMPRESSED_SUFFIXES
 from torchtitan_like.errors import UserError
 
 if sys.version_info >= (3, 14):
@@ -24,7 +25,6 @@ else:
 MAX_RECORD_CHARS = 2**26
 _BLOCK_BYTES = 2**18
 _PDF = b"%PDF-"
-_PACKED = {".gz": b"\x1f", ".zst": b"\x28", ".bz2": b"B", ".xz": b"\xfd"}  # each one's first byte
 
 
 def chunks(path: Path, raw: BinaryIO, strict: bool = True) -> Iterator[str]:
@@ -35,14 +35,14 @@ def chunks(path: Path, raw: BinaryIO, strict: bool = True) -> Iterator[str]:
         stream = _decompressed(path, raw, strict)
         while True:
             block = stream.read(_BLOCK_BYTES)
-            if is_first := decoder is None:
+            if decoder is None:
                 # Only with a byte-order mark: 16-bit token ids would pass for unmarked UTF-16.
                 encoding = re.sub(r".*-[lb]e", "utf-8", json.detect_encoding(block))
                 _check_is_text(path, block, strict)
                 decoder = codecs.getincrementaldecoder(encoding)()
             if text := newlines.decode(decoder.decode(block, not block), not block):
-                if strict or is_first:
-                    _check_has_no_nul(path, text if strict else text[:2048], line)
+                if strict:
+                    _check_has_no_nul(path, text, line)
                 line += text.count("\n")
                 yield text
             if not block:
@@ -89,8 +89,8 @@ def too_long(where: str) -> UserError:
 
 def is_binary(path: Path, strict: bool = True) -> bool:
     """Tell whether a file is plainly no text in any encoding: a picture, say."""
-    if strict and path.suffix.lower() == ".txt":  # if it is binary, it is damaged
-        return False
+    if strict and path.suffix.lower() in (".txt", *COMPRESSED_SUFFIXES):
+        return False  # if it is binary, it is damaged, and reading it will say so
     with path.open("rb") as raw:
         if _decompressed(path, raw, strict=False) is not raw:
             return False
@@ -108,13 +108,14 @@ def _decompressed(path: Path, raw: BinaryIO, strict: bool) -> Any:
     if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":  # pzstd's first frame
         # Corpora are often packed with --long=31, which the default window refuses.
         return zstd.open(raw, options={zstd.DecompressionParameter.window_log_max: 31})
-    if head.startswith(b"BZh") and head[4:] in (b"1AY&SY", b"\x17rE8P\x90"):  # a block, or the end
+    is_empty_bz2 = strict and head[4:] == b"\x17rE8P\x90"  # its first stream has no block
+    if head.startswith(b"BZh") and (head[4:] == b"1AY&SY" or is_empty_bz2):
         return io.BufferedReader(_Streams(raw, bz2.BZ2Decompressor)) if strict else bz2.open(raw)
     if head.startswith(b"\xfd7zXZ\0"):
         xz = partial(lzma.LZMADecompressor, lzma.FORMAT_XZ)
         return io.BufferedReader(_Streams(raw, xz, padding=b"\0")) if strict else lzma.open(raw)
-    if strict and 0 < len(head) < 10 and head[:1] == _PACKED.get(path.suffix.lower()):
-        raise EOFError
+    if strict and len(head) < 10 and path.suffix.lower() in COMPRESSED_SUFFIXES:
+        raise EOFError  # inside its header
     return raw
 
 

@@ -21,6 +21,7 @@ _INT64 = np.dtype("<i8")
 # llm.c's header is 256 int32, which start with a magic number, a version and the count of ids.
 _LLMC_HEADER = struct.Struct("<3i1012x")
 _LLMC_DTYPES = {(20240520, 1): np.dtype("<u2"), (20240801, 7): np.dtype("<u4")}
+_LLMC_MAGICS = (20240520, 20240801, 20240522)  # the last is that of its multiple-choice files
 
 
 def is_token_file(path: Path) -> bool:
@@ -64,6 +65,11 @@ def _single(path: Path, real: Path, bare_dtype: str | None, strict: bool) -> Tok
             dtype, length, offset = _npy_header(path, file)
         elif (magic, version) in _LLMC_DTYPES:
             dtype, offset = _LLMC_DTYPES[magic, version], _LLMC_HEADER.size
+        elif magic in _LLMC_MAGICS:
+            raise UserError(
+                f"{path} has llm.c's header, but is no shard of tokens that is known here (magic "
+                f"number {magic}, version {version}). Leave it out, with a glob."
+            )
         else:
             dtype, offset = _bare_type(path, head, bare_dtype), 0
             length = -(-stamp.size // dtype.itemsize)
