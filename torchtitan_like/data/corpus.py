@@ -59,9 +59,9 @@ def open_corpus(
     return Corpus(splits, held_out, shares, *sizes, seed, tokenizer, fingerprint, places, order)
 
 
-def _validation_files(validation: Validation, data: Data) -> set[Path]:
+def _validation_files(validation: Validation, data: Data) -> set[str]:
     """List the files to validate on, even with validation off, which must not change the data."""
-    files: set[Path] = set()
+    files: set[str] = set()
     for path in filter(None, [validation.dataset_path, *by_name(validation.datasets).values()]):
         with suppress(UserError):  # it is a store, or else `open_validation` reports it
             files.update(identities(find_files([path], "validation", strict=data.strict).files))

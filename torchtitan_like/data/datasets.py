@@ -57,7 +57,7 @@ def open_datasets(
     tokenizer: Tokenizer | None,
     model: Model,
     data: Data,
-    validation: Set[Path] = frozenset(),
+    validation: Set[str] = frozenset(),
 ) -> tuple[list[Dataset], Tokenizer | None]:
     """Open the datasets, and the one tokenizer that they share. Leave `validation` files out."""
     # Stores come first: where the config names no tokenizer, text is read with theirs.
@@ -118,7 +118,7 @@ def _from_files(
     tokenizer: Tokenizer | None,
     model: Model,
     data: Data,
-    validation: Set[Path],
+    validation: Set[str],
 ) -> Dataset:
     if name is None:
         name, files = BUILTIN, builtin_files()

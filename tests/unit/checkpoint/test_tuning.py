@@ -4,6 +4,7 @@ import io
 import json
 import math
 import shutil
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -14,7 +15,15 @@ import torch.nn.functional as F
 from tests.chats import conversations, write_records, write_tokenizer
 from tests.support import flags, keys, read_metrics, torchrun
 from tests.theirs import batch_of, importing, their_loss, their_model
-from tests.unit.checkpoint.helpers import checkpoints, first_tokens, masters, run
+from tests.unit.checkpoint.helpers import (
+    checkpoints,
+    during_step,
+    first_tokens,
+    listing,
+    masters,
+    run,
+    same,
+)
 from tests.unit.data.helpers import prose, write_jsonl
 from torchtitan_like import estimate
 from torchtitan_like.checkpoint import save
@@ -246,3 +255,21 @@ def test_each_dataset_goes_on_from_its_place_when_the_mixture_changes(
     unchanged = train("ab", "1,1", 8)
     for dataset in (0, 1):
         assert of(dataset, seen) == of(dataset, unchanged)[: len(of(dataset, seen))]
+
+
+@pytest.mark.parametrize("count", [6000, 100], ids=["same size", "shorter"])
+def test_a_run_stops_when_its_token_file_is_overwritten(job, finished, count):
+    path = Path(job["training.dataset_path"])
+    original, job = path.read_bytes(), job | keys(training__steps=12)
+    with (
+        during_step(3, lambda: np.save(path, np.full(count, 255, np.int32))),
+        first_tokens() as seen,
+        pytest.raises(UserError, match=r"tokens\.npy has changed since it was opened"),
+    ):
+        run(job)
+    assert [255] * 8 not in np.reshape(seen, (-1, 8)).tolist()
+    path.write_bytes(original)
+    for later in set(listing(job)) - {"step-2", "step-4", "step-6"}:  # batches are read ahead
+        shutil.rmtree(checkpoints(job) / later)
+    assert "step-2" in listing(job)
+    assert same(masters(run(job, training__steps=6)), finished[1])

@@ -64,7 +64,8 @@ def config_of(path=None, **settings):
 
 def corpus_of(path=None, seed=0, **settings):
     config = config_of(path, **settings)
-    return open_corpus(config.model, config.training, config.data, seed=seed)
+    sections = (config.model, config.training, config.data)
+    return open_corpus(*sections, seed=seed, validation=config.validation)
 
 
 def held_out_of(corpus, path=None, seq_len=8, max_samples=None, **settings):

@@ -1,15 +1,19 @@
 import json
 import os
+import resource
 import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from tests.unit.data.helpers import corpus_of, held_out_of, prepare, prose, rows, rows_of, write_ids
 from torchtitan_like.data.prepare import cache
+from torchtitan_like.data.readers import tokenizers
 from torchtitan_like.errors import UserError
 
 
@@ -89,6 +93,71 @@ def test_validating_on_other_data_uses_all_of_it(said):
     assert "also trained on" in said.text
     with pytest.raises(UserError, match="tokenizer is unknown"):
         held_out_of(corpus, "a.txt")
+
+
+def text_of(corpus):
+    (split,) = corpus.training
+    return bytes(split.tokens.read(0, len(split.tokens), 256).tolist())
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        dict(validation__dataset_path="ds/dev.txt"),
+        dict(validation__dataset_path="link"),
+        dict(validation__datasets="a.txt,dev=ds/../ds/d*.txt"),
+    ],
+)
+def test_validation_files_are_left_out_of_training(said, setting):
+    Path("ds").mkdir()
+    shutil.copy("a.txt", "ds/all.txt")
+    Path("ds/dev.txt").write_text("held out " * 9)
+    Path("link").symlink_to("ds/dev.txt")
+    on, off = (corpus_of("ds", validation__enable=enable, **setting) for enable in (True, False))
+    assert text_of(on) == prose(3000).encode() + b"\xff" and on.fingerprint == off.fingerprint
+    assert "Skipped as validation data: ds/dev.txt" in said.text
+    assert b"held out" in text_of(corpus_of("ds", data__reader_version=1, **setting))
+    assert "Validation data is also trained on: ds/dev.txt" in said.text
+
+
+def test_a_megatron_pair_for_validation_is_left_out_whole():
+    shutil.copytree(Path(__file__).with_name("megatron"), "ds")
+    shutil.copy("a.npy", "ds")
+    corpus = corpus_of("ds", validation__datasets="ds/int32,ds/uint16.bin")
+    assert [file.path.name for file in corpus.training[0].tokens.files] == ["a.npy"]
+
+
+@pytest.mark.slow
+def test_a_mixture_of_more_files_than_may_be_open():
+    for source in range(10):
+        Path(f"s{source}").mkdir()
+        for file in range(150):
+            write_ids(f"s{source}/{file:03}.npy", np.full(8, source * 150 + file))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        mixture = ",".join(f"s{source}" for source in range(10))
+        corpus = corpus_of(data__mixture=mixture, data__holdout_fraction=0, training__seq_len=4)
+        assert {row[0] for row in rows(corpus, 10 * 299 // 4 + 1)} == set(range(1500))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_the_datasets_of_a_mixture_share_one_loaded_tokenizer(tokenizer_files):
+    for name in "bcde":
+        Path(f"{name}.txt").write_text(prose(900, ord(name)))
+    for name in "bc":
+        prepare(f"{name}.txt", "--output", name, "--tokenizer", tokenizer_files["huggingface"])
+    with patch.object(tokenizers, "_from_content", wraps=tokenizers._from_content) as load:
+        held_out_of(corpus_of(data__mixture="d.txt,b,c,e.txt"), "c")
+    assert load.call_count == 1
+
+
+def test_many_datasets_get_the_order_that_keeps_to_their_weights(said):
+    settings = dict(data__mixture=",".join(["a.npy"] * 20), data__mixture_weights="1," * 19 + "57")
+    new, old = corpus_of(**settings), corpus_of(data__order_version=1, **settings)
+    assert [[dataset for dataset, _ in c.picks(0, 40)].count(19) for c in (new, old)] == [30, 40]
+    assert new.fingerprint != old.fingerprint and said.text.count("data.order_version 1") == 1
 
 
 def test_validating_on_the_training_store_uses_its_split():

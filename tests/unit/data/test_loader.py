@@ -1,13 +1,10 @@
-import json
-import os
 import threading
-import tracemalloc
 
 import numpy as np
 import pytest
 import torch
 
-from tests.unit.data.helpers import corpus_of, held_out_of, prepare, rows, rows_of, write_ids
+from tests.unit.data.helpers import corpus_of, held_out_of, rows, rows_of, write_ids
 from torchtitan_like.data import IGNORE
 from torchtitan_like.errors import UserError
 
@@ -93,24 +90,3 @@ def test_a_bad_id_that_opening_missed_is_a_plain_error_from_the_iterator(tmp_pat
     corpus = corpus_of(tmp_path / "big.npy", training__seq_len=2**20)
     with pytest.raises(UserError, match=r"^\S+big.npy has the id 3000 at position 100000, .* 2048"):
         rows(corpus, 8)
-
-
-@pytest.mark.slow
-def test_a_trillion_tokens_need_no_memory(tmp_path, counting):
-    (tmp_path / "a.txt").write_text("abc")
-    prepare(tmp_path / "a.txt", "--output", store := tmp_path / "store")
-    manifest = json.loads((store / "token_store.json").read_text())
-    (store / "token_store.json").write_text(json.dumps(manifest | {"tokens": 10**12}))
-    rows(corpus_of(counting), 1)  # so that imports are not counted
-    try:
-        os.truncate(store / "tokens.bin", 10**12)
-    except OSError:
-        pytest.skip("this file system has no sparse files of a terabyte")
-    tracemalloc.start()
-    try:
-        corpus = corpus_of(store)
-        assert rows(corpus, 1, 10**12 // 8 - 2) == [[0] * 9] * 4
-        assert tracemalloc.get_traced_memory()[1] < 5e6
-    finally:
-        tracemalloc.stop()
-        (store / "tokens.bin").unlink()

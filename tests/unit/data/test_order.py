@@ -9,7 +9,7 @@ from torchtitan_like.data.order import ORDER_VERSION, drawn, samples_at, shuffle
 
 def test_the_order_is_frozen():
     """Checkpoints in the wild depend on these. A new order needs a new version beside this one."""
-    assert ORDER_VERSION == 1
+    assert ORDER_VERSION == 2
     assert shuffled(0, 20, 10, seed=0) == [
         3,
         0,
@@ -47,6 +47,8 @@ def test_the_order_is_frozen():
         (0, 1),
         (2, 869),
     ]
+    picks = samples_at(3, 11, [5, 7, 1000], [5, 3, 2], seed=1, version=2)
+    assert picks == [(2, 694), (0, 0), (1, 2), (0, 3), (2, 282), (0, 1), (1, 5), (0, 3)]
 
 
 @settings(max_examples=40)
@@ -60,12 +62,19 @@ def test_every_epoch_is_a_permutation(size, seed, epoch):
     st.lists(st.tuples(st.integers(5, 40), st.integers(1, 9)), min_size=1, max_size=4),
     st.integers(0, 10**13),
     st.integers(0, 30),
+    st.integers(1, 2),
 )
-def test_the_stream_does_not_depend_on_where_it_is_cut(datasets, start, cut):
+def test_the_stream_does_not_depend_on_where_it_is_cut(datasets, start, cut, version):
     sizes, shares = zip(*datasets, strict=True)
-    first = samples_at(start, start + cut, sizes, shares, 3)
-    second = samples_at(start + cut, start + 30, sizes, shares, 3)
-    assert first + second == samples_at(start, start + 30, sizes, shares, 3)
+    mixture = (sizes, shares, 3, (), version)
+    first = samples_at(start, start + cut, *mixture)
+    second = samples_at(start + cut, start + 30, *mixture)
+    assert first + second == samples_at(start, start + 30, *mixture)
+    for dataset, (before, after) in enumerate(
+        zip(drawn(start, shares, version), drawn(start + 30, shares, version), strict=True)
+    ):
+        own = [sample for source, sample in first + second if source == dataset]
+        assert own == shuffled(before, after, sizes[dataset], 3, dataset)
 
 
 def test_epochs_seeds_and_datasets_have_unrelated_orders():
@@ -86,6 +95,27 @@ def test_a_mixture_keeps_to_its_weights_at_every_position(shares, position):
     assert sorted(np.subtract(following, counts)) == [0] * (len(shares) - 1) + [1]
     for count, share in zip(counts, shares, strict=True):
         assert abs(count * sum(shares) - position * share) < len(shares) * sum(shares)
+
+
+@settings(max_examples=60)
+@given(st.integers(1, 500), st.integers(0, 2**32), st.integers(0, 10**15))
+def test_version_2_is_as_close_to_the_weights_for_any_number_of_datasets(count, seed, position):
+    shares = [int(10**power) for power in np.random.default_rng(seed).uniform(0, 6, count)]
+    counts, following, total = (
+        drawn(position, shares, 2),
+        drawn(position + 1, shares, 2),
+        sum(shares),
+    )
+    assert sorted(np.subtract(following, counts)) == [0] * (count - 1) + [1]
+    for given_count, share in zip(counts, shares, strict=True):
+        assert abs(given_count * total - position * share) < 2.5 * total
+
+
+def test_a_large_dataset_after_499_small_ones_gets_its_share():
+    shares = [1] * 499 + [1497]
+    assert drawn(1000, shares, version=1)[-1] == 1000
+    picks = samples_at(0, 1000, [9] * 499 + [2000], shares, 0, version=2)
+    assert sum(dataset == 499 for dataset, _ in picks) == 750
 
 
 def test_weights_have_no_unit():

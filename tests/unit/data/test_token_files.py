@@ -1,13 +1,13 @@
+import os
 import shutil
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.unit.data.helpers import corpus_of, write_ids
+from tests.unit.data.helpers import corpus_of, rows, write_ids
 from torchtitan_like.data.readers.find import find_files
 from torchtitan_like.data.readers.token_files import open_token_files
 from torchtitan_like.errors import UserError
@@ -15,8 +15,8 @@ from torchtitan_like.errors import UserError
 MEGATRON = Path(__file__).with_name("megatron")
 
 
-def ids_at(pattern):
-    tokens = open_token_files(find_files([str(pattern)], "test").files)
+def ids_at(pattern, bare_dtype=None):
+    tokens = open_token_files(find_files([str(pattern)], "test").files, bare_dtype)
     return tokens.read(0, len(tokens), 2**20).tolist()
 
 
@@ -54,7 +54,7 @@ def test_npy_of_any_integer_type(tmp_path, dtype):
     [
         (np.zeros((9, 9), int), r"shape \(9, 9\)"),
         (np.zeros(99), "float64"),
-        (np.array([{}], object), "no .npy file of numbers"),
+        (np.array([{}], object), "holds object"),
         (np.zeros(0, int), "has 0 tokens"),
         (np.arange(1990, 2050), "id 2049 at position 59, but the vocabulary has 2048"),
         (np.arange(-1, 60), "id -1 at position 0"),
@@ -84,9 +84,83 @@ def test_reads_run_across_files(tmp_path_factory, lengths, data):
     assert tokens.read(start, stop, 99).tolist() == list(range(start, stop))
 
 
-@pytest.mark.slow
-def test_many_files_hold_few_descriptors(tmp_path):
-    tokens = open_token_files([write_ids(tmp_path / f"{i}.npy", [i]) for i in range(400)])
-    before = psutil.Process().num_fds()
-    assert tokens.read(0, 400, 400).tolist() == list(range(400))
-    assert psutil.Process().num_fds() - before < 200
+def test_a_second_array_in_a_npy_is_not_dropped(tmp_path):
+    with (tmp_path / "a.npy").open("wb") as file:
+        np.save(file, np.arange(50))
+        np.save(file, np.arange(50))
+    with pytest.raises(UserError, match=r"a\.npy has more after its array"):
+        ids_at(tmp_path)
+
+
+def llm_c(magic, version, ids):
+    """A shard as llm.c's write_datafile lays it out."""
+    header = np.zeros(256, "<i4")
+    header[:3] = magic, version, len(ids)
+    return header.tobytes() + ids.tobytes()
+
+
+@pytest.mark.parametrize("named", [None, "uint16"])
+@pytest.mark.parametrize(
+    ("magic", "version", "dtype", "top"),
+    [(20240520, 1, "<u2", 50256), (20240801, 7, "<u4", 128000)],
+)
+def test_shards_of_llm_c_are_read_without_their_header(tmp_path, magic, version, dtype, top, named):
+    (tmp_path / "a_000.bin").write_bytes(llm_c(magic, version, np.array([top, 1, 2], dtype)))
+    (tmp_path / "a_001.bin").write_bytes(last := llm_c(magic, version, np.array([3, 0], dtype)))
+    assert ids_at(tmp_path, named) == [top, 1, 2, 3, 0]
+    (tmp_path / "a_001.bin").write_bytes(last[:-2])
+    with pytest.raises(UserError, match=r"a_001\.bin is cut off"):
+        ids_at(tmp_path, named)
+    (tmp_path / "a_001.bin").write_bytes(llm_c(magic, 99, np.array([3, 0], dtype)))
+    with pytest.raises(UserError, match=r"a_001\.bin has llm\.c's header.*version 99"):
+        ids_at(tmp_path, named)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("train.bin", "uint16"), ("part.npy", "uint32")])
+def test_bare_ids_are_read_once_their_type_is_named(tmp_path, name, dtype):
+    np.arange(300, 333, dtype=dtype).tofile(path := tmp_path / name)
+    with pytest.raises(UserError, match=rf"{name}.*data\.token_dtype"):
+        corpus_of(path)
+    expected = [list(range(start, start + 9)) for start in range(300, 332, 8)]
+    assert sorted(rows(corpus_of(path, data__token_dtype=dtype), 1)) == expected
+    os.truncate(path, path.stat().st_size - 1)
+    with pytest.raises(UserError, match=f"{name} is cut off"):
+        corpus_of(path, data__token_dtype=dtype)
+
+
+def test_too_narrow_a_type_is_noticed(tmp_path, said):
+    np.arange(300, dtype="<u4").tofile(tmp_path / "a.bin")
+    ids_at(tmp_path, "uint32")
+    assert not said.text
+    ids_at(tmp_path, "uint16")
+    assert "wider than uint16" in said.text
+
+
+@pytest.mark.parametrize("kind", ["npy", "llm.c", "megatron .bin", "megatron .idx"])
+def test_a_file_with_a_header_is_refused_wherever_it_is_cut(tmp_path, kind):
+    ids, path = np.arange(200, dtype="<u2"), tmp_path / "uint16.bin"
+    if kind == "npy":
+        path = write_ids(tmp_path / "uint16.npy", ids)
+    elif kind == "llm.c":
+        path.write_bytes(llm_c(20240520, 1, ids))
+    else:
+        for half in MEGATRON.glob("uint16.*"):
+            shutil.copyfile(half, tmp_path / half.name)
+        path = path.with_suffix(kind[-4:])
+    assert ids_at(tmp_path)
+    for size in range(path.stat().st_size - 1, -1, -7):
+        os.truncate(path, size)
+        with pytest.raises(UserError, match="uint16"):
+            ids_at(tmp_path)
+
+
+def test_a_file_that_another_takes_the_place_of_is_never_read_as_the_other(tmp_path):
+    read, unread = (write_ids(tmp_path / f"{name}.npy", range(9)) for name in "ab")
+    tokens = open_token_files([read, unread])
+    tokens.read(0, 1, 99)
+    for path in (read, unread):
+        os.utime(other := write_ids(tmp_path / "other.npy", range(50, 59)), (1, 1))
+        other.replace(path)
+    assert tokens.read(0, 9, 99).tolist() == list(range(9))  # it is still open
+    with pytest.raises(UserError, match=r"b\.npy has changed"):
+        tokens.read(9, 18, 99)

@@ -51,14 +51,14 @@ def format_of(path: Path) -> str:
 
 
 def find_files(
-    patterns: Sequence[str], origin: str, validation: Set[Path] = frozenset(), strict: bool = True
+    patterns: Sequence[str], origin: str, validation: Set[str] = frozenset(), strict: bool = True
 ) -> Found:
     """Expand files, folders and globs. `origin` names the key that gave them, for errors.
 
     `validation` has the `identities` of files to leave out. Unless `strict`, the files are those of
     data.reader_version 1.
     """
-    by_real_path: dict[Path, Path] = {}
+    by_real_path: dict[str, Path] = {}
     skipped: dict[str, list[Path]] = {}
     try:
         paths = [path for each in patterns for path in _matches(each, origin, skipped, strict)]
@@ -83,7 +83,7 @@ def find_files(
     return Found(files, [*notes, *_merged_splits(files)])
 
 
-def identities(files: Sequence[Path]) -> Iterator[Path]:
+def identities(files: Sequence[Path]) -> Iterator[str]:
     """Give each file a name that is the same however it was reached."""
     return real_paths(map(main_file, files))
 

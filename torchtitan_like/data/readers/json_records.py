@@ -26,7 +26,8 @@ _SPACE = re.compile(r"[ \t\n\ufeff]*")  # files joined with cat keep their byte-
 _DECODER = json.JSONDecoder(object_pairs_hook=tuple, parse_int=float)
 _LONGEST_ATOM = 16  # more than -Infinity, or a pair of \u escapes
 _MEMBER = re.compile(r'\s*[{,]\s*"([^"\\]*)"\s*:\s*')  # an object's next name, up to its value
-_WRAPPER_CHARS = 2**22  # an object that shows no text within these wraps a whole dataset
+_COLLECTION = re.compile(r'\{|\[\s*[{"]')  # of what could be records
+_WRAPPER_CHARS = 2**22  # a first object that shows no text within these wraps a whole dataset
 
 
 def json_documents(
@@ -38,7 +39,7 @@ def json_documents(
     def check_long(members: list[str], unfinished: str) -> None:
         # The text field holds a list only where the user has named it, as a conversation's.
         may_be_chat = field != DEFAULT_FIELD or not matching([unfinished], field)
-        if strict and not is_record(members + [unfinished] * may_be_chat):
+        if strict and usual_names is None and not is_record(members + [unfinished] * may_be_chat):
             raise _wrapped(unfinished)
 
     window, usual_names, index, chat = _Window(path, pieces, check_long), None, 0, []
@@ -129,7 +130,7 @@ class _Window:
             try:
                 _, at = _DECODER.raw_decode(self.text, member.end())
             except json.JSONDecodeError:
-                if self.text.startswith(("[", "{"), member.end()):
+                if _COLLECTION.match(self.text, member.end()):
                     self.check_long(names, member[1])
                 return
             names.append(member[1])

@@ -1,6 +1,7 @@
 """Finds where the ids lie in token files: .npy, Megatron's, llm.c's, or a bare array."""
 
 import functools
+import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -28,12 +29,13 @@ def is_token_file(path: Path) -> bool:
     return path.suffix.lower() in (".npy", ".bin", ".idx")
 
 
-def real_paths(paths: Iterable[Path]) -> Iterator[Path]:
+def real_paths(paths: Iterable[Path]) -> Iterator[str]:
     """Resolve paths, and each folder only once: a mixture may have half a million files."""
-    real_folder = functools.cache(Path.resolve)
-    for path in paths:
-        real = path.resolve() if path.is_symlink() else real_folder(path.parent) / path.name
-        yield path if real == path else real
+    real_folder = functools.cache(os.path.realpath)
+    for path in map(str, paths):
+        folder, name = os.path.split(path)
+        is_link = os.path.islink(path)
+        yield os.path.realpath(path) if is_link else os.path.join(real_folder(folder), name)
 
 
 def main_file(path: Path) -> Path:
@@ -57,8 +59,8 @@ def open_token_files(
     return Tokens(files)
 
 
-def _single(path: Path, real: Path, bare_dtype: str | None, strict: bool) -> TokenFile:
-    with real.open("rb") as file:
+def _single(path: Path, real: str, bare_dtype: str | None, strict: bool) -> TokenFile:
+    with open(real, "rb") as file:
         stamp, head = Stamp.of(file.fileno()), file.read(_LLMC_HEADER.size)
         magic, version, length = _LLMC_HEADER.unpack(head.ljust(_LLMC_HEADER.size, b"\0"))
         if head.startswith(b"\x93NUMPY") or (path.suffix.lower() == ".npy" and not bare_dtype):
@@ -80,7 +82,7 @@ def _single(path: Path, real: Path, bare_dtype: str | None, strict: bool) -> Tok
             f"{path} {fault}: it has {stamp.size:,} bytes, but {length:,} ids of {dtype} end at "
             f"byte {expected:,}. Copy it again, or write it again as one array."
         )
-    return TokenFile(real, dtype, length, offset, stamp=stamp)
+    return TokenFile(Path(real), dtype, length, offset, stamp=stamp)
 
 
 def _npy_header(path: Path, file: BinaryIO) -> tuple[np.dtype, int, int]:
@@ -88,9 +90,8 @@ def _npy_header(path: Path, file: BinaryIO) -> tuple[np.dtype, int, int]:
     try:
         file.seek(0)
         is_short = npy.read_magic(file) == (1, 0)
-        shape, _, dtype = (npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0)(
-            file
-        )
+        read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
     except Exception as error:  # numpy parses the header as Python, which fails in many ways
         raise UserError(
             f"{path} is cut off, or is no .npy file ({error}). Write it with numpy.save, from a "
