@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 FLAGS = {
@@ -35,6 +36,18 @@ FLAGS = {
     "validation.enable": True,
     "checkpoint.enable": True,
     "checkpoint.interval": 20,
+}
+MIXTURE_FLAGS = {name: value for name, value in FLAGS.items() if "dataset" not in name} | {
+    "data.mixture": "plain," * 19 + "texts",
+    "data.mixture_weights": "1," * 19 + "57",
+    "data.cache_folder": "cache",
+    "validation.dataset_path": "texts/dev.txt",
+    "model.dim": 8,
+    "model.n_layers": 1,
+    "model.vocab_size": 256,
+    "training.steps": 6,
+    "lr_scheduler.total_steps": 6,
+    "checkpoint.interval": 2,
 }
 SAVED_STEP, PROMPT = 20, "the red"
 WORDS = [["the", "a"], ["red", "old", "shy"], ["fox", "owl"], ["sleeps.", "hunts.", "waits."]]
@@ -90,21 +103,47 @@ def record_api(checkout):
     return {"modules": api, "config_keys": sorted(keys)}
 
 
+def run_python(checkout, folder, *arguments):
+    env = os.environ | {"PYTHONPATH": str(checkout), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.check_output(command, cwd=folder, env=env, text=True)
+
+
+def run_training(checkout, folder, flags, ranks):
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
+    words = (f"--{name}={value}" for name, value in flags.items())
+    run_python(checkout, folder, *launcher, checkout / "train.py", *words)
+    lines = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
+    kept = ("step", "loss", "grad_norm", "val_loss")
+    return [{key: line[key] for key in kept if key in line} for line in lines]
+
+
+def write_mixture(folder):
+    """Write files that later readers take otherwise, for a mixture that a later order would."""
+    for name, content in {
+        "plain/small.txt": "a shy owl waits. " * 9,
+        "plain/README": "about the texts " * 9,
+        "texts/dev.txt": "the old owl sleeps. " * 9,
+        "texts/rows.tsv": 'note\ttext\n"open\tone\nx\ttwo\nsize 5"\tthree\nz\tfour\n',
+        "texts/zeroed.txt": "the red fox hunts. " * 500 + "\0" * 99,
+    }.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content.encode())
+
+
+def record_mixture(checkout, output):
+    with tempfile.TemporaryDirectory() as scratch:
+        write_mixture(folder := Path(scratch))
+        figures = run_training(checkout, folder, MIXTURE_FLAGS, ranks=1)
+        shutil.copytree(folder / "run/checkpoint/step-2", output / "mixture-checkpoint/step-2")
+        return {"flags": MIXTURE_FLAGS, "resumed": figures[2:]}
+
+
 def record_run(checkout, output):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-
-        def python(*arguments):
-            env = os.environ | {"PYTHONPATH": str(checkout), "CUDA_VISIBLE_DEVICES": ""}
-            command = [sys.executable, *map(str, arguments)]
-            return subprocess.check_output(command, cwd=folder, env=env, text=True)
-
-        def train():
-            launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-            python(*launcher, checkout / "train.py", *(f"--{k}={v}" for k, v in FLAGS.items()))
-            lines = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
-            kept = ("step", "loss", "grad_norm", "val_loss")
-            return [{key: line[key] for key in kept if key in line} for line in lines]
+        python = partial(run_python, checkout, folder)
+        train = partial(run_training, checkout, folder, FLAGS, ranks=2)
 
         rng = random.Random(0)
         with (folder / "text.jsonl").open("w") as file:
@@ -134,5 +173,6 @@ def record_run(checkout, output):
 if __name__ == "__main__":
     checkout, output = (Path(word).resolve() for word in sys.argv[1:])
     output.mkdir(exist_ok=True)
-    for name, facts in {"api": record_api(checkout), "run": record_run(checkout, output)}.items():
+    records = {"run": record_run(checkout, output), "mixture": record_mixture(checkout, output)}
+    for name, facts in (records | {"api": record_api(checkout)}).items():
         (output / f"{name}.json").write_text(json.dumps(facts, indent=1) + "\n")

@@ -8,10 +8,12 @@ import pytest
 import safetensors.torch
 
 from tests import faults
+from tests.released.record import write_mixture
 from tests.support import Case, assert_ran, flags, keys, launch, read_metrics
 from tests.unit.checkpoint.conftest import one_rank  # noqa: F401
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.config import load_config
+from torchtitan_like.errors import UserError
 from torchtitan_like.tools import export_hf, generate, prepare_data
 from train import train
 
@@ -53,6 +55,21 @@ def test_the_same_flags_train_the_same_from_the_start(job, tmp_path):
     # The rate is high, so later steps would magnify the rounding of another layout or CPU.
     train(load_config(flags(job | keys(training__steps=8, lr_scheduler__total_steps=24))))
     assert_same_figures(read_metrics(tmp_path / "new"), RECORD["from_start"][:8])
+
+
+def test_a_run_keeps_the_tokens_and_the_order_that_it_began_with(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_mixture(tmp_path)
+    shutil.copytree(RELEASE / "mixture-checkpoint", "run/checkpoint")
+    record = json.loads((RELEASE / "mixture.json").read_text())
+    for steps in (4, 6):  # the second resume is from a checkpoint of today's
+        with faults.messages() as said:
+            train(load_config(flags(record["flags"] | keys(training__steps=steps))))
+        for warning in ("data.reader_version 1", "data.order_version 1", "is also trained on"):
+            assert any(warning in line for line in said)
+    assert_same_figures(read_metrics("run"), record["resumed"])
+    with pytest.raises(UserError, match=r"rows\.tsv, line 2"):
+        train(load_config(flags(record["flags"] | keys(job__dump_folder="new"))))
 
 
 def test_it_exports_the_same_files(job, tmp_path):
