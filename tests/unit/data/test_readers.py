@@ -74,6 +74,7 @@ def test_files_as_people_save_them(tmp_path, how):
     [
         ("a.csv", as_csv(TEXTS, ";")),
         ("a.tsv", as_csv(TEXTS, "\t")),
+        ("a.tsv", f'id\ttext\t\n0\t{TEXTS[0]}\t\n1\t"{TEXTS[1]}"\t\n2\t007\t\n'),
         ("a.csv", "sep=;\n" + as_csv(TEXTS, ";")),
         ("a.csv", "My export,\n\n" + as_csv(TEXTS) + "\n\n"),
         ("a.csv", as_csv(TEXTS).replace("id,text", "ID,Text ")),
@@ -84,7 +85,7 @@ def test_files_as_people_save_them(tmp_path, how):
         ("a.jsonl", CLEAN["a.jsonl"].replace("}\n", "}\n \n\ufeff").replace('"text"', '"TEXT"')),
         ("a.jsonl", "".join(json.dumps({"Text": 1, "text": t}, indent=1) for t in TEXTS)),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_other_layouts(tmp_path, name, content):
     assert read(tmp_path, name, content) == TEXTS
@@ -302,14 +303,15 @@ def test_damaged_parquet_gives_its_documents_or_an_error(tmp_path, compression):
     assert_whole_or_refused(path, texts)
 
 
-def test_parquet_with_long_rows_is_read_a_few_at_a_time(tmp_path):
+@pytest.mark.parametrize("distinct", [1, 96])
+def test_parquet_with_long_rows_is_read_a_few_at_a_time(tmp_path, distinct):
     pyarrow = pytest.importorskip("pyarrow")
     parquet = pytest.importorskip("pyarrow.parquet")
-    table = pyarrow.table({"text": [f"{n}".ljust(2**19, "x") for n in range(64)]})
+    table = pyarrow.table({"text": [f"{n % distinct}".ljust(2**19, "x") for n in range(96)]})
     parquet.write_table(table, tmp_path / "a.parquet", write_batch_size=1)
     before, parts = pyarrow.total_allocated_bytes(), file_inputs([tmp_path / "a.parquet"], None)
     held = [pyarrow.total_allocated_bytes() - before for _ in parts[0].read()]
-    assert len(held) == 64 and max(held) < table.nbytes / 3
+    assert len(held) == 96 and max(held) < table.nbytes / 3
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl"])

@@ -15,7 +15,8 @@ from torchtitan_like.log import log
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\ud800"  # no decoded text has it
 _HEADER_WITHIN_LINES = 50
-_BATCH_BYTES, _BATCH_ROWS = 2**20, 64  # of Parquet
+# Of Parquet. Its footer counts a repeated text once, so the rows have a limit too.
+_BATCH_BYTES, _BATCH_ROWS = 2**20, 8
 
 
 def csv_documents(
@@ -94,8 +95,12 @@ def _unquoted_at(
 
     def watched() -> Iterator[str]:
         nonlocal all_fit
+        width = 0  # the first row's, which may lack empty cells that the header ends in
         for each in lines:
-            all_fit &= each.isspace() or _fits(each.split(delimiter), header)
+            if not each.isspace():
+                cells = each.split(delimiter)
+                width = width or min(len(cells), len(header))
+                all_fit &= len(cells) >= width and _fits(cells, header)
             yield each
 
     if header[0].startswith('"'):
