@@ -16,7 +16,7 @@ import numpy as np
 
 from torchtitan_like.errors import UserError
 
-BLOCK_BYTES = 2**14  # each block of a store has a checksum
+BLOCK_BYTES = 2**12  # each block of a store has a checksum
 REDO = "Copy the store again, or delete it and prepare it again."
 _OPEN_AT_ONCE = 128  # in the whole process, however many datasets and files there are
 
@@ -47,33 +47,32 @@ class TokenFile:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Read items `start` to `stop`, and check them by the checksums, or else by the stamp."""
+        start, stop = start * self.dtype.itemsize, stop * self.dtype.itemsize
         if self.checksums is None:
-            return self._read(start, stop, self.stamp)
-        block = BLOCK_BYTES // self.dtype.itemsize
-        first, last = start // block, -(-stop // block)
-        items = self._read(first * block, min(last * block, self.length))
-        found = block_checksums(items.data.cast("B"), self.seed)
-        if (wrong := found != self.checksums._read(first, last)).any():
+            return np.frombuffer(self._bytes(start, stop, self.stamp), self.dtype)
+        first, last = start // BLOCK_BYTES, -(-stop // BLOCK_BYTES)
+        low, high = first * BLOCK_BYTES, min(last * BLOCK_BYTES, self.length * self.dtype.itemsize)
+        blocks = self._bytes(low, high)
+        if block_checksums(blocks, self.seed) != self.checksums._bytes(4 * first, 4 * last):
             raise UserError(
-                f"{self.path} is damaged: the block at byte "
-                f"{(first + wrong.argmax()) * BLOCK_BYTES:,} does not match its checksum in "
-                f"{self.checksums.path.name}. {REDO}"
+                f"{self.path} is damaged: bytes {low:,} to {high:,} do not match their checksums "
+                f"in {self.checksums.path.name}. {REDO}"
             )
-        return items[start - first * block : stop - first * block]
+        return np.frombuffer(blocks[start - low : stop - low], self.dtype)
 
     def __getitem__(self, at: int) -> int:
         """Read one item, for a binary search."""
         number, within = divmod(at, BLOCK_BYTES // self.dtype.itemsize)
         return int(_block(self, number)[within])
 
-    def _read(self, start: int, stop: int, stamp: Stamp | None = None) -> np.ndarray:
-        items = np.empty(stop - start, self.dtype)
+    def _bytes(self, start: int, stop: int, stamp: Stamp | None = None) -> bytes:
         try:
             opened = _Descriptor(self.path, self.stamp)
-            size = os.preadv(opened.number, [items], self.offset + start * items.itemsize)
+            content = os.pread(opened.number, stop - start, self.offset + start)
             # Afterwards, since a write sets the file's time before it changes the bytes.
-            if size == items.nbytes and (not stamp or Stamp.of(opened.number)[:2] == stamp[:2]):
-                return items
+            is_same = not stamp or Stamp.of(opened.number)[:2] == stamp[:2]
+            if is_same and len(content) == stop - start:
+                return content
         except OSError as error:
             raise UserError(
                 f"{self.path} cannot be read: {error.strerror}. Mend that, and start the same "
@@ -85,9 +84,9 @@ class TokenFile:
         )
 
 
-def block_checksums(content: bytes | memoryview, seed: int) -> np.ndarray:
-    starts = range(0, len(content), BLOCK_BYTES)
-    return np.array([zlib.crc32(content[at : at + BLOCK_BYTES], seed) for at in starts], "<u4")
+def block_checksums(content: bytes, seed: int) -> bytes:
+    blocks = (content[at : at + BLOCK_BYTES] for at in range(0, len(content), BLOCK_BYTES))
+    return b"".join(zlib.crc32(block, seed).to_bytes(4, "little") for block in blocks)
 
 
 @functools.lru_cache(_OPEN_AT_ONCE)
@@ -99,7 +98,7 @@ class _Descriptor:
         weakref.finalize(self, os.close, self.number).atexit = False
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(4096)
 def _block(file: TokenFile, number: int) -> np.ndarray:
     size = BLOCK_BYTES // file.dtype.itemsize
     return file.read(number * size, min((number + 1) * size, file.length))

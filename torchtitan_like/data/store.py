@@ -132,7 +132,7 @@ def seal(folder: Path, manifest: Manifest) -> None:
         # With no stamp, since a second writer may be putting the same bytes there.
         for items in _whole(replace(file, stamp=None)):
             found.update(items)
-            checksums += block_checksums(items.data.cast("B"), manifest.seed).tobytes()
+            checksums += block_checksums(items.tobytes(), manifest.seed)
         hashes[name] = found.hexdigest()
     write_atomically(folder / CHECKSUMS, checksums)
     fields = asdict(replace(manifest, sha256=hashes[TOKENS], roles_sha256=hashes.get(ROLES)))

@@ -51,7 +51,7 @@ def test_the_checksums_are_as_the_docs_describe_them():
     prepare("a.jsonl", "--output", "store")
     seed = zlib.crc32(json.loads(Path("store", store.MANIFEST).read_text())["recipe"].encode())
     files = [Path("store", name).read_bytes() for name in ("tokens.bin", "documents.bin")]
-    blocks = [each[at : at + 16384] for each in files for at in range(0, len(each), 16384)]
+    blocks = [each[at : at + 4096] for each in files for at in range(0, len(each), 4096)]
     expected = [zlib.crc32(block, seed) for block in blocks]
     assert np.fromfile("store/checksums.bin", "<u4").tolist() == expected
 
@@ -66,7 +66,7 @@ def test_a_stopped_copy_is_neither_trained_on_nor_called_prepared(capsys):
         lambda: prepare("a.jsonl", "--output", "store"),
         lambda: prepare("--check", "store"),
     ):
-        with pytest.raises(UserError, match=r"tokens\.bin is damaged: the block at byte 0 "):
+        with pytest.raises(UserError, match=r"tokens\.bin is damaged: bytes 0 to"):
             use()
     assert not capsys.readouterr().out
 
@@ -78,7 +78,7 @@ def test_a_large_store_opens_unread_and_checks_a_block_when_it_is_read(monkeypat
     overwrite("store/tokens.bin", 40_000, b"\1")
     corpus = corpus_of("store", training__seq_len=1000)
     assert len(corpus.training[0].sample(3, 1000)) == 1001
-    with pytest.raises(UserError, match=r"tokens\.bin is damaged: the block at byte 32,768 "):
+    with pytest.raises(UserError, match=r"tokens\.bin is damaged: bytes 3[26],"):
         rows(corpus, 30)
 
 
@@ -170,9 +170,9 @@ def test_a_trillion_tokens_need_no_memory():
     manifest |= {"tokens": 2**40, "holdout_tokens": 0}
     manifest["digest"] = store.digest(sorted(manifest.items()))
     Path("store", store.MANIFEST).write_text(json.dumps(manifest))
-    of_zeros = zlib.crc32(bytes(2**14), zlib.crc32(manifest["recipe"].encode()))
+    of_zeros = zlib.crc32(bytes(2**12), zlib.crc32(manifest["recipe"].encode()))
     try:
-        for name, size in (("store/tokens.bin", 2**40), ("store/checksums.bin", 2**28 + 4)):
+        for name, size in (("store/tokens.bin", 2**40), ("store/checksums.bin", 2**30 + 4)):
             os.truncate(name, 0)
             os.truncate(name, size)
     except OSError:
@@ -181,7 +181,7 @@ def test_a_trillion_tokens_need_no_memory():
     for start, _ in tokens.Tokens(
         [store.TokenFile(Path(), np.dtype("u1"), 2**40)]
     )._survey_blocks():
-        overwrite("store/checksums.bin", start // 2**14 * 4, of_zeros.to_bytes(4, "little") * 2)
+        overwrite("store/checksums.bin", start // 2**12 * 4, of_zeros.to_bytes(4, "little") * 2)
     tracemalloc.start()
     try:
         (split,) = corpus_of("store").training
@@ -189,7 +189,7 @@ def test_a_trillion_tokens_need_no_memory():
         assert tracemalloc.get_traced_memory()[1] < 5e6
     finally:
         tracemalloc.stop()
-        os.unlink("store/tokens.bin")
+        shutil.rmtree("store")
 
 
 def test_an_unfinished_store_that_was_damaged_is_begun_again(monkeypatch, said):
