@@ -114,7 +114,7 @@ def _check_whole(store: Store) -> None:
     ):
         found = hashlib.sha256()
         for items in _whole(file):
-            found.update(items)
+            found.update(items.data)
         if found.hexdigest() != expected:
             raise UserError(f"{file.path} is damaged: it does not match its SHA-256. {REDO}")
     last = np.zeros(1, ends.dtype)
@@ -131,7 +131,7 @@ def seal(folder: Path, manifest: Manifest) -> None:
         file, found = _array(folder / name, dtype, length), hashlib.sha256()
         # With no stamp, since a second writer may be putting the same bytes there.
         for items in _whole(replace(file, stamp=None)):
-            found.update(items)
+            found.update(items.data)
             checksums += block_checksums(items.tobytes(), manifest.seed)
         hashes[name] = found.hexdigest()
     write_atomically(folder / CHECKSUMS, checksums)

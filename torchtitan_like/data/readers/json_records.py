@@ -125,7 +125,8 @@ class _Window:
 
     def _check_unfinished(self) -> None:
         """If the window ends in an object's list or object, give `check_long` its names so far."""
-        names, at = [], self.start
+        names: list[str] = []
+        at = self.start
         while member := _MEMBER.match(self.text, at):
             try:
                 _, at = _DECODER.raw_decode(self.text, member.end())

@@ -21,7 +21,7 @@ _IDX_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _INT64 = np.dtype("<i8")
 # llm.c's header is 256 int32, which start with a magic number, a version and the count of ids.
 _LLMC_HEADER = struct.Struct("<3i1012x")
-_LLMC_DTYPES = {(20240520, 1): np.dtype("<u2"), (20240801, 7): np.dtype("<u4")}
+_LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _LLMC_MAGICS = (20240520, 20240801, 20240522)  # the last is that of its multiple-choice files
 
 
@@ -66,7 +66,7 @@ def _single(path: Path, real: str, bare_dtype: str | None, strict: bool) -> Toke
         if head.startswith(b"\x93NUMPY") or (path.suffix.lower() == ".npy" and not bare_dtype):
             dtype, length, offset = _npy_header(path, file)
         elif (magic, version) in _LLMC_DTYPES:
-            dtype, offset = _LLMC_DTYPES[magic, version], _LLMC_HEADER.size
+            dtype, offset = np.dtype(_LLMC_DTYPES[magic, version]), _LLMC_HEADER.size
         elif magic in _LLMC_MAGICS:
             raise UserError(
                 f"{path} has llm.c's header, but is no shard of tokens that is known here (magic "
