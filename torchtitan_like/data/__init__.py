@@ -1,8 +1,8 @@
 """From a user's files to batches of tokens.
 
-A training step goes through `loader`, `order`, `splits` and `tokens`. At the start, `corpus` opens
-the `datasets`, each of them token files or a `store`. A first reading can skip `readers`, which
-parses users' files, and `prepare` and `chat`, which turn their text into a store.
+A training step goes through `loader`, `order`, `splits`, `tokens` and `arrays`. At the start,
+`corpus` opens the `datasets`, each of them token files or a `store`. A first reading can skip
+`readers`, which parses users' files, and `prepare` and `chat`, which turn their text into a store.
 Nothing here talks to another rank, and torch is imported only when the first batch is made.
 """
 
