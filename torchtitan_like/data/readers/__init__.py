@@ -4,3 +4,5 @@
 and `token_files` locates the ids in files that are tokenized already. `tokenizers`
 reads a tokenizer's file.
 """
+
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchtitan_like.data.readers import COMPRESSED_SUFFIXES
 from torchtitan_like.data.readers.token_files import is_token_file, main_file, real_paths
 from torchtitan_like.data.store import is_store
 from torchtitan_like.errors import UserError, did_you_mean
 from torchtitan_like.log import heartbeat
 
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 FORMATS = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from torchtitan_like.data.readers.find import COMPRESSED_SUFFIXES
+from torchtitan_like.data.readers import COMPRESSED_SUFFIXES
 from torchtitan_like.errors import UserError
 
 if sys.version_info >= (3, 14):
