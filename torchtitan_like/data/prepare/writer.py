@@ -5,12 +5,11 @@ file short of its final size, and replace the small files atomically.
 """
 
 import copy
-import hashlib
 import itertools
 import json
-import logging
 import os
 import time
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -30,7 +29,8 @@ from torchtitan_like.data.tokenizer import Tokenizer, write_atomically
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import heartbeat, log
 
-READER_VERSION = 1  # raise it when the same files would give other tokens, to retire cached stores
+READER_VERSION = 2  # raise it when the same files would give other tokens, to retire cached stores
+_MAX_READER_NOTES = 10
 _SAVE_SECONDS, _LOG_SECONDS, _STALLED_SECONDS = 2.0, 30.0, 60.0
 
 
@@ -44,17 +44,14 @@ class Job:
     notes: Sequence[str] = ()
     special_tokens: bool = False
     start_token: bool = True
+    reader_version: int = READER_VERSION  # by which the inputs are read
+    confirm: Callable[[], None] = lambda: None  # raises if the inputs are no longer `identity`
 
     @cached_property
     def is_chat(self) -> bool:
         """Tell from the first record whether the inputs are conversations."""
-        level = log.level
-        log.setLevel(logging.ERROR)  # reading them in earnest gives the same warnings
-        try:
-            parts = (part for source in self.inputs for part in source.read())
-            first = next((part for part in parts if part.conversation or part.text), None)
-        finally:
-            log.setLevel(level)
+        parts = (part for source in self.inputs if source.may_be_chat for part in source.read())
+        first = next((part for part in parts if part.conversation or part.text), None)
         return bool(first and first.conversation)
 
     @property
@@ -64,8 +61,8 @@ class Job:
         more += ["no start"] if self.tokenizer.start_ids() and not self.start_token else []
         if self.is_chat:
             more = [self.tokenizer.chat_templates, self.tokenizer.named_specials]
-        # Text has the recipe that it had in a store of version 1, so those are still found.
-        return store.digest(1, READER_VERSION, self.identity, options, *more)
+        # Text keeps the recipe that it had in a store of version 1, so those are still found.
+        return store.digest(1, self.reader_version, self.identity, options, *more)
 
     @property
     def dtype(self) -> np.dtype:
@@ -84,6 +81,9 @@ class _Progress:
     empty: int = 0
     unknown: int = 0
     counts: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # the readers'
+    reader_version: int = 1
+    crcs: dict[str, int] = field(default_factory=dict)  # of each file so far; none in version 1
 
 
 @contextmanager
@@ -120,6 +120,14 @@ def check_folder(folder: Path) -> None:
         )
 
 
+def reader_version_of(folder: Path) -> int:
+    """Find the version of the readers that began the store in `folder`, or else the latest."""
+    for name in (store.MANIFEST, store.UNFINISHED):
+        with suppress(OSError, ValueError, AttributeError):  # `prepare` deals with a damaged one
+            return json.loads((folder / name).read_bytes()).get("reader_version", 1)
+    return READER_VERSION
+
+
 def prepare(job: Job, folder: Path) -> store.Manifest:
     """Make `folder` the job's store: start it, go on with it, or find it finished."""
     if not (folder / store.MANIFEST).exists():
@@ -149,12 +157,14 @@ def _sizes(job: Job, done: _Progress) -> dict[str, int]:
 
 def _write(job: Job, folder: Path, chat: Callable | None) -> None:
     done = _resume(job, folder)
-    _write_json(folder / store.UNFINISHED, done)
+    done.reader_version = job.reader_version
+    _save_progress(folder, done)
     try:
         with ExitStack() as stack:
             sizes = _sizes(job, done).items()
             files = [stack.enter_context(_open_at(folder / name, size)) for name, size in sizes]
             _tokenize(job, folder, done, files, chat)
+        job.confirm()
         if not done.documents:
             more = f" and {len(job.inputs) - 1:,} more" if len(job.inputs) > 1 else ""
             raise UserError(
@@ -174,14 +184,15 @@ def _write(job: Job, folder: Path, chat: Callable | None) -> None:
         tokens=done.tokens,
         documents=done.documents,
         holdout_tokens=store.holdout_size(done.tokens, job.holdout_fraction),
-        sha256=sha256_of(folder / store.TOKENS),
+        sha256="",  # `seal` fills the hashes in
         tokenizer=job.tokenizer.fingerprint,
         recipe=job.recipe,
         notes=[*job.notes, *_notes(job, done)],
-        roles_sha256=sha256_of(folder / store.ROLES) if chat else None,
+        reader_version=job.reader_version,
+        roles_sha256="" if chat else None,
         text_bytes=done.counts.get("bytes") if not done.counts.get("inexact") else None,
     )
-    _write_json(folder / store.MANIFEST, manifest)
+    store.seal(folder, manifest)
     (folder / store.UNFINISHED).unlink(missing_ok=True)
 
 
@@ -195,30 +206,34 @@ def _open_at(path: Path, offset: int) -> Iterator[BinaryIO]:
         file.truncate()
 
 
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-            heartbeat.tick()
-    return digest.hexdigest()
-
-
 def _resume(job: Job, folder: Path) -> _Progress:
     if not (folder / store.UNFINISHED).exists():
         return _Progress(job.recipe)
     try:
         done = _Progress(**json.loads((folder / store.UNFINISHED).read_bytes()))
-        sizes = _sizes(job, done).items()
-        if done.recipe == job.recipe and all((folder / f).stat().st_size >= n for f, n in sizes):
+        sizes = _sizes(job, done).items() if done.recipe == job.recipe else ()
+        crcs = {name: _crc_of_start(folder / name, size) for name, size in sizes}
+        if crcs and done.crcs in (crcs, {}):
+            done.crcs = crcs
             if done.tokens and not done.counts:  # version 1 began it
                 done.counts["inexact"] = 1
             log.info(f"Resuming {folder} after {done.tokens:,} tokens.")
             return done
-    except (FileNotFoundError, ValueError, TypeError):
+    except (FileNotFoundError, EOFError, ValueError, TypeError):
         pass
     log.warning(f"The unfinished store in {folder} is damaged or of other inputs: starting over.")
     return _Progress(job.recipe)
+
+
+def _crc_of_start(path: Path, size: int) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while size:
+            if not (block := file.read(min(size, 2**20))):
+                raise EOFError
+            crc, size = zlib.crc32(block, crc), size - len(block)
+            heartbeat.tick()
+    return crc
 
 
 def _of_one_kind(job: Job, source: Input) -> Iterator[Part]:
@@ -253,7 +268,9 @@ def _tokenize(
         with suppress(FileNotFoundError):
             if json.loads((folder / store.UNFINISHED).read_bytes())["recipe"] != job.recipe:
                 raise UserError(f"Another process is writing other data to {folder}. Use another.")
-        _write_json(folder / store.UNFINISHED, done)
+        notes = [*done.notes, *(note for source in job.inputs for note in source.notes)]
+        done.notes = list(dict.fromkeys(notes))[: _MAX_READER_NOTES + 1]
+        _save_progress(folder, done)
 
     starts = [0, *itertools.accumulate(source.size for source in job.inputs)]
     total, unit = (starts[-1], "B") if job.max_tokens is None else (job.max_tokens, " tokens")
@@ -296,10 +313,11 @@ def _append(job: Job, result: Encoded, done: _Progress, files: list[BinaryIO]) -
             size = next(end for end in boundaries if end >= size)
         kept, boundaries = kept[:size], [end for end in boundaries if end < size] + [size]
         done.counts["inexact"] = 1
-    files[0].write(kept.tobytes())
-    files[1].write((np.array(boundaries, "<u8") + np.uint64(done.tokens)).tobytes())
-    if result.roles is not None:
-        files[2].write(result.roles[: len(kept)].tobytes())
+    arrays = [kept, np.array(boundaries, "<u8") + np.uint64(done.tokens)]
+    arrays += [] if result.roles is None else [result.roles[: len(kept)]]
+    for name, file, array in zip(_sizes(job, done), files, arrays, strict=True):
+        file.write(content := array.tobytes())
+        done.crcs[name] = zlib.crc32(content, done.crcs.get(name, 0))
     done.counts = dict(result.counts + Counter(done.counts))
     done.input, done.pieces = result.place[:2]
     done.tokens += len(kept)
@@ -310,6 +328,9 @@ def _append(job: Job, result: Encoded, done: _Progress, files: list[BinaryIO]) -
 
 
 def _notes(job: Job, done: _Progress) -> Iterator[str]:
+    yield from done.notes[:_MAX_READER_NOTES]
+    if done.notes[_MAX_READER_NOTES:]:
+        yield "Other files have notes too, which were logged as they were read."
     if done.empty:
         yield f"Skipped {done.empty:,} of {done.empty + done.documents:,} documents as empty."
     if done.unknown:
@@ -337,5 +358,5 @@ def _notes(job: Job, done: _Progress) -> Iterator[str]:
         yield "The tokenizer has no start or end token, so nothing separates the documents."
 
 
-def _write_json(path: Path, record: _Progress | store.Manifest) -> None:
-    write_atomically(path, (json.dumps(asdict(record), indent=2) + "\n").encode())
+def _save_progress(folder: Path, done: _Progress) -> None:
+    write_atomically(folder / store.UNFINISHED, json.dumps(asdict(done), indent=2).encode())
