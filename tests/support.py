@@ -159,7 +159,7 @@ def launch(ranks, cases, folder, device="cpu", timeout=600):
         if len(saved) == ranks:
             outcomes[name] = _outcome(saved)
         else:
-            errors = [rank["error"] for rank in saved] + [f"Unfinished:\n{done.stderr[-3000:]}"]
+            errors = [rank["error"] for rank in saved] + [f"Unfinished:\n{done.stderr[-12000:]}"]
             outcomes[name] = Outcome(errors, notes=[], metrics=[])
     return outcomes
 

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 BF16 = keys(precision="bfloat16", training__steps=1, training__max_norm=1e9, optimizer__beta1=0)
 BF16_LAYOUTS = {"tp": keys(tp=2, batch=4), "pp": keys(pp=2), "fsdp": keys(batch=4)}
 SELDOM_LOGGED = keys(training__steps=5, metrics__log_freq=10)
+BIASES = keys(model__qkv_bias=True, model__wo_bias=True)
 ONE_BLOCK = keys(model__n_layers=1, training__steps=1)
 ASYNC_TP = keys(tp=2, async_tp=True, compile__enable=True, compile__components="model")
 
@@ -67,6 +68,7 @@ def two(tmp_path_factory):
         "async-tp": (ONE_BLOCK | ASYNC_TP, "async_tp_on_cpu"),
         "async-tp-again": (ONE_BLOCK | ASYNC_TP, "async_tp_on_cpu"),
         "async-tp-unfolded": (ONE_BLOCK | ASYNC_TP | keys(fold=False), "async_tp_on_cpu"),
+        "async-tp-biases": (ONE_BLOCK | ASYNC_TP | BIASES, "async_tp_on_cpu"),
         "async-tp-recomputed": (ONE_BLOCK | ASYNC_TP | keys(recompute="full"), "async_tp_on_cpu"),
         "recomputed-tp": (RECOMPUTED | keys(tp=2), "kept_by_blocks"),
         "recomputed-cp": (RECOMPUTED | keys(cp=2), "kept_by_blocks"),
@@ -174,3 +176,9 @@ def test_a_norm_added_inside_attention_needs_no_change_to_the_plan(two):
 def test_every_rank_stops_with_the_reason(two, name, message):
     assert all(message in (error or "") for error in two[name].errors), two[name].errors
     assert not any("Traceback" in error for error in two[name].errors)
+
+
+def test_with_biases_async_tp_fuses_the_same_collectives_on_each_rank(two):
+    assert_ran(outcome := two["async-tp-biases"])
+    first, second = ([x for x in notes if x.startswith("fused_")] for notes in outcome.notes)
+    assert first == second != []

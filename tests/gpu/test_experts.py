@@ -113,8 +113,10 @@ def test_the_grouped_kernels_equal_a_loop(sizes):
 )
 def test_matches_one_rank(run, launch, name):
     outcome, one = run(launch)[name], run("one")
-    assert max(gradient_errors(one["bf16"], one["fp32"]).values()) < 0.03
-    assert worst_error_ratio(outcome, one["bf16"], one["fp32"]) <= 1.5
+    errors, allowed = (gradient_errors(each, one["fp32"]) for each in (outcome, one["bf16"]))
+    assert all(error < 0.03 for error in errors.values()), errors
+    # The three large features are nearly all of a norm's gradient, which makes its ratio chance.
+    assert all(errors[x] <= 1.5 * allowed[x] for x in errors if "norm" not in x), (errors, allowed)
     if launch in LAYOUTS:
         assert_losses_close(outcome, one["fp32"], 1e-3)
 

@@ -1,10 +1,11 @@
 """On NCCL, where a wait does not block the host at once, a stall is still blamed on its rank."""
 
+import os
 import pickle
 import re
 
 from tests.distributed.test_faults import HOST, SCRIPT, SHORT, the_error
-from tests.support import flags, keys, small_job, torchrun
+from tests.support import ROOT, flags, keys, small_job, torchrun
 
 SHARING = {"SHARE_GPU": "1", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
@@ -13,8 +14,10 @@ def test_a_stall_names_the_rank_and_leaves_a_flight_record(tmp_path):
     (tmp_path / "faulty.py").write_text(SCRIPT)
     job = small_job(tmp_path, SHORT | keys(comm__train_timeout_seconds=10))
     fault = "1 optim.optimizer:Optimizer.step 3 time.sleep(200)"
-    env = SHARING | {"CUDA_VISIBLE_DEVICES": "0"}
+    search_path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    env = SHARING | {"CUDA_VISIBLE_DEVICES": "0", "PYTHONPATH": search_path}
     done = torchrun(2, tmp_path / "faulty.py", fault, *flags(job), env=env, cold=True, timeout=180)
+    print(done.stderr)
     message = the_error(done)
     assert re.search(f"Rank 1 on {HOST}, in step 3, did not arrive. It is at", message), message
     waiting, asleep = (

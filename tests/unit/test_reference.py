@@ -12,7 +12,7 @@ from tests.support import flags, keys
 from torchtitan_like import model
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
-from torchtitan_like.model.reference import check_is_llama, check_te_maths
+from torchtitan_like.fp8.reference import check_is_llama, check_te_maths
 
 ROTATE, ATTEND, BLOCK = model.rotate, model.causal_attention, model.Block.forward
 

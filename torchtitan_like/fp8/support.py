@@ -13,9 +13,9 @@ from torch.torch_version import TorchVersion
 from torchtitan_like.cluster.machine import compute_dtype, device_name
 from torchtitan_like.config import Config
 from torchtitan_like.errors import UserError
+from torchtitan_like.fp8.reference import check_te_maths
 from torchtitan_like.log import log
 from torchtitan_like.model.attention import has_varlen_kernel
-from torchtitan_like.model.reference import check_te_maths
 from torchtitan_like.model.varlen import FLASH
 
 # From the first, up to but not including the second.

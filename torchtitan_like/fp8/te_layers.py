@@ -113,7 +113,7 @@ class _ByModules:
     ) -> Tensor:
         if self.sequence_first:
             cos, sin = cos.transpose(0, 1), sin.transpose(0, 1)
-        qkv = attention.layernorm_qkv(x)  # has all tokens, also under sequence parallelism
+        qkv = _result(attention.layernorm_qkv(x))  # all tokens, also under sequence parallelism
         by_head = qkv.view(*cos.shape[:2], -1, self.shape.head_dim)
         q, k, v = self.split(by_head, self.heads, cos, sin, self.shape.norm_eps, **vectors)
         if attend is None:
@@ -122,9 +122,15 @@ class _ByModules:
             out = attend(*(each.transpose(0, 1) for each in (q, k, v))).transpose(0, 1).contiguous()
         else:
             out = attend(q, k, v)
-        x = x + attention.proj(out.view(*qkv.shape[:-1], self.heads[0] * self.shape.head_dim))
+        out = attention.proj(out.view(*qkv.shape[:-1], self.heads[0] * self.shape.head_dim))
+        x = x + _result(out)
         x = x if wo_bias is None else x + wo_bias
-        return x + feed_forward(x)
+        return x + _result(feed_forward(x))
+
+
+def _result(out: Any) -> Tensor:
+    """Drop the empty bias that a module inside TE's own layer returns beside its result."""
+    return out[0] if isinstance(out, tuple) else out
 
 
 def _split_and_rotate(

@@ -147,8 +147,8 @@ def local_bias(module: nn.Linear) -> Tensor | None:
     group = getattr(module, "summed_over", None)
     if module.bias is None or group is None:
         return None if module.bias is None else local_weight(module, "bias")
-    # The ranks' results are summed, so only the first one adds it. All need its gradient.
-    return CopyToRegion.apply(local(module.bias), group) * (group.rank == 0)
+    # The ranks' results are summed, so each adds a share. Async-TP needs one graph on all of them.
+    return CopyToRegion.apply(local(module.bias), group) / group.size
 
 
 def _norm(module: Any, x: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """Opens a run's data on all ranks, and settles the keys that depend on it."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -10,32 +12,47 @@ from torchtitan_like.checkpoint.folder import locate, saved_steps, step_folder
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config, fp8_rules
+from torchtitan_like.config.hub import with_revisions
 from torchtitan_like.data import Corpus, HeldOut, open_corpus, open_validation
 from torchtitan_like.data.corpus import by_name
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
 
+def with_pinned_names(config: Config, world: World) -> Config:
+    """Give each name on the Hub a commit: the one that a resumed run has, or else the latest."""
+    settings = _of_resumed(config, world, attrgetter("settings"))
+    with world.sync_errors():
+        return with_revisions(config, settings or {})
+
+
 def inherit_data_keys(config: Config, world: World) -> Config:
     """Have a resumed run read its data as it began to, where this release's defaults differ."""
-    if world.fake:
-        return config
-    inherited: dict[str, Any] = {}
-    with suppress(UserError):  # `find_start` reports a damaged checkpoint
-        if world.rank == 0 and (stored := _resumed(config)):
-            inherited = stored.data_versions
-            began_with_start = stored.settings.get("data.start_token", stored.places is None)
-            if began_with_start and config.model.flavor == "hf":
-                tokenizer = next(stored.tokenizers(), None)
-                if tokenizer and tokenizer.start_ids() and not tokenizer.adds_start:
-                    inherited["start_token"] = True
-    inherited = world.gather(inherited)[0]
+
+    def keys_of(stored: Stored) -> dict[str, Any]:
+        began_with_start = stored.settings.get("data.start_token", stored.places is None)
+        if began_with_start and config.model.flavor == "hf":
+            tokenizer = next(stored.tokenizers(), None)
+            if tokenizer and tokenizer.start_ids() and not tokenizer.adds_start:
+                return stored.data_versions | {"start_token": True}
+        return stored.data_versions
+
+    inherited = _of_resumed(config, world, keys_of) or {}
     unset = {name: value for name, value in inherited.items() if getattr(config.data, name) is None}
     if "start_token" in unset:
         log.warning(
             "Texts keep the start token that this run began with, which its tokenizer omits."
         )
     return replace(config, data=replace(config.data, **unset))
+
+
+def _of_resumed(config: Config, world: World, read: Callable[[Stored], Any]) -> Any:
+    """Have rank 0 read something of the checkpoint that the run goes on from, for all ranks."""
+    found = None
+    with suppress(UserError):  # `find_start` reports a damaged checkpoint
+        if world.rank == 0 and not world.fake and (stored := _resumed(config)):
+            found = read(stored)
+    return world.gather(found)[0]
 
 
 def _resumed(config: Config) -> Stored | None:
@@ -88,13 +105,17 @@ def _open_own_data(config: Config) -> tuple[Corpus, dict[str, HeldOut]]:
     }
 
 
-def with_steps(config: Config, corpus: Corpus) -> Config:
-    """Turn training.epochs into the fewest steps that cover them."""
+def with_steps(config: Config, corpus: Corpus, world: World) -> Config:
+    """Turn training.epochs into the fewest steps that cover them, after those of any batch size."""
     training = config.training
     if training.epochs is None:
         return config
     samples = training.epochs * sum(split.samples(training.seq_len) for split in corpus.training)
-    steps = max(1, math.ceil(round(samples / training.global_batch_size, 6)))
+    done = 0
+    if manifest := _of_resumed(config, world, attrgetter("manifest")):
+        done = manifest.step
+        samples -= manifest.samples_consumed * (manifest.data == corpus.fingerprint)
+    steps = max(1, done + math.ceil(round(samples / training.global_batch_size, 6)))
     return replace(config, training=replace(training, steps=steps, epochs=None))
 
 

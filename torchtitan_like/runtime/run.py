@@ -16,7 +16,6 @@ from torchtitan_like.checkpoint.state import parameter_shapes
 from torchtitan_like.cluster import machine
 from torchtitan_like.cluster.world import World, join_world, open_world
 from torchtitan_like.config import Config, to_toml
-from torchtitan_like.config.hub import with_revisions
 from torchtitan_like.config.weights import kind_and_init
 from torchtitan_like.data import Corpus, HeldOut
 from torchtitan_like.errors import UserError, writing
@@ -28,10 +27,11 @@ from torchtitan_like.runtime.datasets import (
     inherit_data_keys,
     open_data,
     with_chat_masked,
+    with_pinned_names,
     with_steps,
 )
 from torchtitan_like.runtime.profiling import check_profiling
-from torchtitan_like.runtime.starts import note_start
+from torchtitan_like.runtime.starts import note_start, with_rollback_done
 
 
 @dataclass(frozen=True)
@@ -62,15 +62,14 @@ def open_run(config: Config) -> Iterator[Run]:
     ):
         stack.enter_context(_process_settings(config))
         _check_machine(config, world)
-        with world.sync_errors():
-            config = with_revisions(config)
+        config = with_pinned_names(config, world)
         _introduce(config, world)
         config = inherit_data_keys(config, world)
         corpus, validations = open_data(config, world)
-        config = with_steps(config, corpus)
+        config = with_steps(config, corpus, world)
         _describe_length(config)
         run_id = _lock(config, world, stack)
-        start = find_start(config, world, corpus)
+        start = find_start(with_rollback_done(config, world), world, corpus)
         corpus = start.corpus or corpus
         saver = stack.enter_context(open_saver(config, world, corpus, run_id, start.progress.step))
         saver.history, saver.source_files = start.history, start.source_files(config)

@@ -89,7 +89,7 @@ def _stop_ids(trained: Trained) -> set[int]:
     files = trained.stored.source_files()
     settings = read_generation(files.get(GENERATION)) or json.loads(files.get(CONFIG, b"{}"))
     ids = settings.get("eos_token_id")
-    return set(ids if isinstance(ids, list) else [ids])
+    return {each for each in (ids if isinstance(ids, list) else [ids]) if each is not None}
 
 
 def _valid(text: str) -> str:

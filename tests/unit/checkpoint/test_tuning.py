@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests import faults
 from tests.chats import conversations, write_records, write_tokenizer
 from tests.support import flags, keys, read_metrics, torchrun
 from tests.theirs import batch_of, importing, their_loss, their_model
@@ -84,6 +85,26 @@ def test_epochs_become_steps_and_a_later_source_wins(job, tmp_path):
     ).training.epochs
     with pytest.raises(UserError, match="Keep one"):
         load_config(["--training.steps=3", "--training.epochs=3"])
+
+
+def test_epochs_count_the_samples_of_an_earlier_batch_size(job):
+    run(job, training__epochs=1, training__global_batch_size=2, batch=2)
+    first = lines_of(job)[-1]
+    run(job, training__epochs=2, training__global_batch_size=4, batch=4)
+    assert 0 <= lines_of(job)[-1]["tokens"] - 2 * first["tokens"] + 64 < 5 * 32
+
+
+def test_an_automatic_restart_does_not_roll_back_again(job, monkeypatch):
+    def first_step(steps):
+        with faults.messages() as said:
+            run(job, training__steps=steps, checkpoint__interval=1, checkpoint__load_step=1)
+        return next(line for line in said if line.startswith("step "))[:6]
+
+    run(job, training__steps=3, checkpoint__interval=1)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert [first_step(4), first_step(5)] == ["step 2", "step 5"]
+    monkeypatch.delenv("SLURM_RESTART_COUNT")
+    assert first_step(5) == "step 2"
 
 
 def evaluated(capsys, *words):

@@ -79,7 +79,7 @@ def _add_flavor(config: Config, kernel: str) -> None:
         moe_inter_dim=shape.expert_dim,
         moe_args=replace(
             qwen3_args["30B-A3B"].moe_args,
-            num_experts=shape.n_experts,
+            num_experts=shape.n_experts or 1,  # it divides by this
             top_k=shape.experts_per_token,
         ),
     )
