@@ -62,15 +62,15 @@ def share_worlds():
 
 def share_gloo_thread():
     """Each group would have a thread that polls, and a hundred of those fill a core."""
-    device = dist.ProcessGroupGloo.create_default_device()
+    real = dist.ProcessGroupGloo
+    device, init = real.create_default_device(), real.__init__
 
-    class Group(dist.ProcessGroupGloo):
-        def __init__(self, store, rank, size, timeout, **_):
-            options = self._Options()
-            options._devices, options._timeout = [device], timeout
-            super().__init__(store, rank, size, options)
+    def on_that_device(self, store, rank, size, timeout, **_):
+        options = real._Options()
+        options._devices, options._timeout = [device], timeout
+        init(self, store, rank, size, options)
 
-    dist.distributed_c10d.ProcessGroupGloo = Group
+    real.__init__ = on_that_device
 
 
 def run_case(case):

@@ -94,7 +94,7 @@ def test_the_fork_resumes_and_samples_but_is_not_exported_as_a_llama(fork, tmp_p
     assert not (tmp_path / "exported").exists()
     done = python(fork, "train.py", *flags(job), "--training.steps=4")
     assert "absent here" in done.stderr
-    assert "model.gate_rank is not a key here and 16 there" in done.stderr
+    assert "model.gate_rank is 0 here and 16 there" in done.stderr
 
 
 def test_a_forks_key_comes_back_unset_and_is_not_ignored_by_other_code(fork, tmp_path):

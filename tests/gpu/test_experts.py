@@ -26,6 +26,9 @@ MUON |= keys(validation__enable=False, training__max_norm=0.5)
 DENSE_FP8 = keys(model__n_experts=0, model__expert_ffn_dim="", model__n_shared_experts=0)
 DENSE_FP8 |= FP8 | MUON | keys(fp8__params=True, debug__deterministic=True)
 OFFLOAD = keys(optimizer__offload="cpu")
+# With this many tokens, Inductor's kernel for a norm's backward takes 64 rows at a time.
+NARROW = keys(model__dim=256, model__n_shared_experts=0, training__global_batch_size=128, batch=128)
+NARROW |= keys(validation__enable=False, training__dataset_path="")
 HAS_FP8 = all(map(importlib.util.find_spec, ("transformer_engine", "torchao")))
 
 
@@ -69,6 +72,7 @@ LAUNCHES = {
             "muon-compiled": routed(FP32 | MUON | COMPILE | keys(compile__components="optimizer")),
         },
     ),
+    "narrow": (1, {"eager": NARROW, "compiled": NARROW | COMPILE}),
     "two": (
         2,
         {name: routed(layout) for name, layout in LAYOUTS["two"].items()}
@@ -125,6 +129,10 @@ def test_with_its_own_routing_a_layout_is_as_near_to_fp32_as_one_rank(run):
     outcome, one = run("two")["own-ep"], run("one")
     assert worst_error_ratio(outcome, one["own-bf16"], one["own-fp32"]) <= 1.5
     assert_losses_close(outcome, one["own-fp32"], 1e-3)
+
+
+def test_a_narrow_compiled_model_reads_no_stale_memory(run):
+    assert max(gradient_errors(run("narrow")["compiled"], run("narrow")["eager"]).values()) < 0.3
 
 
 def test_a_rank_that_receives_no_tokens(run):

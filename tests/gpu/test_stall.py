@@ -4,7 +4,7 @@ import os
 import pickle
 import re
 
-from tests.distributed.test_faults import HOST, SCRIPT, SHORT, the_error
+from tests.distributed.test_faults import HOST, SCRIPT, SHORT
 from tests.support import ROOT, flags, keys, small_job, torchrun
 
 SHARING = {"SHARE_GPU": "1", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
@@ -17,8 +17,8 @@ def test_a_stall_names_the_rank_and_leaves_a_flight_record(tmp_path):
     search_path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     env = SHARING | {"CUDA_VISIBLE_DEVICES": "0", "PYTHONPATH": search_path}
     done = torchrun(2, tmp_path / "faulty.py", fault, *flags(job), env=env, cold=True, timeout=180)
-    print(done.stderr)
-    message = the_error(done)
+    assert done.returncode != 0
+    (message,) = re.findall("^error: .*", done.stderr, re.MULTILINE)  # NCCL adds lines of its own
     assert re.search(f"Rank 1 on {HOST}, in step 3, did not arrive. It is at", message), message
     waiting, asleep = (
         pickle.loads((tmp_path / f"run/comm_traces/rank_{rank}").read_bytes())["entries"]

@@ -63,7 +63,7 @@ def test_a_study_reads_the_same_however_it_was_saved(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    "name", ["layouts", "folding", "pipeline_schedules", "fp8", "experts", "optimizers"]
+    "name", ["layouts", "folding", "pipeline_schedules", "fp8", "experts", "optimizers", "sparse"]
 )
 def test_every_variant_of_a_shipped_study_is_legal(name):
     study = read_study(f"{name}.toml", [])

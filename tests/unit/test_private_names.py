@@ -8,12 +8,14 @@ import importlib
 import inspect
 import pkgutil
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.distributed.pipelining import PipelineStage
 
 from tests.support import ROOT
+from torchtitan_like.parallel.compile import fence_reloads
 from torchtitan_like.parallel.pipeline import _Runner
 
 PACKAGE = ROOT / "torchtitan_like"
@@ -84,3 +86,20 @@ def test_the_attributes_that_are_read_from_objects():
     node = Prefetcher(IterableWrapper([1]), 1)
     node.reset()
     node._it._shutdown()
+
+
+def test_inductor_gets_a_barrier_before_a_kernel_reloads_what_it_stored(monkeypatch):
+    from torch._inductor.codegen.common import CSE
+    from torch._inductor.codegen.triton import TritonKernel
+    from torch._inductor.utils import IndentedBuffer
+
+    assert list(inspect.signature(TritonKernel.load).parameters) == ["self", "name", "index"]
+    assert "self.body." in inspect.getsource(TritonKernel.codegen_body)
+    monkeypatch.setattr(TritonKernel, "load", lambda kernel, name, index: name)
+    fence_reloads.__wrapped__()
+    kernel = SimpleNamespace(cse=CSE(), body=IndentedBuffer())
+    kernel.cse.store_cache["stored"] = object()
+    kernel.cse.invalidate(set())  # as at the end of a loop
+    assert TritonKernel.load(kernel, "input", 0) == "input" and not kernel.body.getvalue()
+    TritonKernel.load(kernel, "stored", 0)
+    assert kernel.body.getvalue() == "tl.debug_barrier()\n"

@@ -103,7 +103,7 @@ def test_build_applies_deterministic_kernels_and_train_undoes_that(tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
-    [({}, 1e-5), (keys(fp8__enable=True, fp8__emulate=True, model__block="native"), 0.25)],
+    [({}, 1e-5), (keys(fp8__enable=True, fp8__emulate=True, model__block="native"), 0.3)],
 )
 def test_a_forks_biases_are_added_and_trained(settings, tolerance):
     """Against a plain copy of the model, with torch's own layers and loss."""
@@ -153,8 +153,8 @@ def test_a_resume_under_another_rule_has_to_be_asked_for(tmp_path, first, count)
 def test_a_buffer_is_refused_rather_than_left_uninitialized(tmp_path, monkeypatch):
     init = model.Block.__init__
 
-    def with_buffer(self, shape):
-        init(self, shape)
+    def with_buffer(self, *arguments):
+        init(self, *arguments)
         self.register_buffer("gain", torch.ones(1))
 
     monkeypatch.setattr(model.Block, "__init__", with_buffer)

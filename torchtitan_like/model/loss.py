@@ -66,9 +66,8 @@ class _LogZAndLabel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         width = logits.shape[1]
-        piece = _PIECE // 2 if width % _PIECE == _PIECE // 2 else _PIECE  # padding slows it
-        padded = F.pad(logits, (0, -width % piece), value=-math.inf) if width % piece else logits
-        log_z = padded.unflatten(1, (-1, piece)).float().logsumexp(dim=2).logsumexp(dim=1)
+        padded = F.pad(logits, (0, -width % _PIECE), value=-math.inf) if width % _PIECE else logits
+        log_z = padded.unflatten(1, (-1, _PIECE)).float().logsumexp(dim=2).logsumexp(dim=1)
         nearest = labels.clamp(0, width - 1)
         label_logit = logits.gather(1, nearest[:, None])[:, 0].float()
         ctx.save_for_backward(logits, labels, log_z)

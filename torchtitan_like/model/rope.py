@@ -47,7 +47,5 @@ def rope_gain(shape: Model) -> float:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Apply RoPE. Value i pairs with i + head_dim/2, as in Hugging Face and Transformer Engine."""
-    # With no `cat`, which would be a kernel of its own, this fuses with a QK norm both ways.
-    halves, signs = x.float().unflatten(-1, (2, -1)), torch.arange(-1, 2, 2, device=x.device)
-    turned = halves * cos[..., None, :] + halves.flip(-2) * (sin[..., None, :] * signs[:, None])
-    return turned.flatten(-2).type_as(x)
+    first, second = x.float().chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).type_as(x)

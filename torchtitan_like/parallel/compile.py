@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ from torchtitan_like.parallel import native_blocks
 
 def apply_compile(model: Llama, world: World, settings: Compile, layout: Parallelism) -> None:
     """Compile each block. Those that are alike share one compilation."""
+    if settings.enable and world.device.type == "cuda":
+        fence_reloads()
     if not settings.covers("model"):
         return
     shared = _async_tensor_parallel(world) if layout.enable_async_tensor_parallel else {}
@@ -36,6 +38,25 @@ def apply_compile(model: Llama, world: World, settings: Compile, layout: Paralle
         )
         split = world.tp.size() * layout.expert_parallel_degree > 1
         block.forward = partial(_on_shards, block, forward) if split else forward
+
+
+@cache
+def fence_reloads() -> None:
+    """Make Inductor's kernels wait before they read back what their own earlier loop has stored.
+
+    In torch 2.11 to 2.13 another warp may not have written it yet (pytorch/pytorch#190517). A
+    narrow model's norm behind the experts then gets stale memory into its gradient.
+    """
+    from torch._inductor.codegen.triton import TritonKernel
+
+    load = TritonKernel.load
+
+    def fenced(kernel: Any, name: str, index: Any) -> Any:
+        if name in kernel.cse.invalidated_stores:
+            kernel.body.writeline("tl.debug_barrier()")  # before the loop that is being written
+        return load(kernel, name, index)
+
+    TritonKernel.load = fenced  # type: ignore[assignment]
 
 
 def _on_shards(block: nn.Module, forward: Callable, *inputs: Tensor) -> Tensor:

@@ -88,6 +88,7 @@ def test_epochs_become_steps_and_a_later_source_wins(job, tmp_path):
 
 
 def test_epochs_count_the_samples_of_an_earlier_batch_size(job):
+    del job["training.steps"]
     run(job, training__epochs=1, training__global_batch_size=2, batch=2)
     first = lines_of(job)[-1]
     run(job, training__epochs=2, training__global_batch_size=4, batch=4)

@@ -10,7 +10,7 @@ from torchtitan_like.config import to_toml
 from torchtitan_like.config.help import markdown
 
 SHIPPED = sorted(path.name for path in (ROOT / "train_configs").glob("*.toml"))
-RANKS = {"70b": [64, 1024], "405b": [512, 8192], "8b": [8, 64]}
+RANKS = {"30b": [8, 256], "70b": [64, 1024], "405b": [512, 8192], "8b": [8, 64]}
 
 
 def dotted(table, prefix=""):

@@ -18,6 +18,7 @@ BY_OP = "--activation_checkpoint.mode=selective --activation_checkpoint.selectiv
 NATIVE, TE = "--model.block=native", "--model.block=te_modules"
 FP8, FP32 = "--fp8.enable", "--training.mixed_precision_param=float32"
 YARN = "--model.rope_scaling=yarn"
+SPARSE, EP = "--model.n_experts=4", f"{P}expert_parallel_degree=2"
 UNFOLDED = f"{P}no-fold_batch_sequence"
 
 # On two ranks: (flags, part of the message, mend)
@@ -26,6 +27,19 @@ ROWS = [
     (f"{P}data_parallel_shard_degree=1", "shard_degree (1)", f"{P}data_parallel_shard_degree=2"),
     (f"{P}data_parallel_shard_degree=0", "shard_degree (0)", f"{P}data_parallel_shard_degree=-1"),
     ("--model.n_kv_heads=3", "divide by model.n_kv_heads (3)", "--model.n_kv_heads=4"),
+    ("--model.balance=bias", "model.balance is for a model with experts", SPARSE),
+    (EP, "expert_parallel_degree is for a model with experts", SPARSE),
+    (f"{SPARSE} --model.bias_rate=1", 'is for model.balance = "bias"', "--model.balance=bias"),
+    (f"{SPARSE} --model.experts_per_token=5", "more than model.n_experts", "--model.n_experts=5"),
+    (f"{SPARSE} --model.dense_layers=6", "from 0 to 5", "--model.n_layers=7"),
+    (f"{SPARSE} --model.n_layers=1 --model.dense_layers=0", "no layer", "--model.n_layers=2"),
+    (f"{SPARSE} --model.ffn_bias", "experts have no biases", "--model.no-ffn_bias"),
+    (f"{SPARSE} --model.expert_ffn_dim=12", "multiple of 8", "--model.expert_ffn_dim=16"),
+    (f"--model.n_experts=3 {EP}", "model.n_experts (3) does not divide", SPARSE),
+    (f"{SPARSE} {EP} {PP}", "does not divide the 1 rank(s)", f"{PP[:-1]}1"),
+    (f"{SPARSE} {TP} {P}no-sequence_parallel", "routes its own tokens", f"{P}sequence_parallel"),
+    (f"{SPARSE} {TE}", "its feed-forward layer is dense", NATIVE),
+    ("--optimizer.momentum=0.5", 'is for optimizer.name = "Muon"', "--optimizer.name=Muon"),
     ("--model.head_dim=7", "model.head_dim is 7", "--model.head_dim=6"),
     ("--model.rope_low_freq_factor=4", "rope_low_freq_factor", "--model.rope_high_freq_factor=5"),
     ("--training.global_batch_size=24", "global_batch_size (24)", "--training.local_batch_size=4"),
@@ -171,7 +185,14 @@ ROWS = [
     (f"{FP8} --fp8.output --training.loss_chunk_tokens=9", "chunk_tokens comes", "--fp8.no-output"),
 ]
 CASES = [(2, *row) for row in ROWS] + [
-    (4, f"{TP[:-1]}4 --model.vocab_size=6", "model.vocab_size (6) leaves", "--model.vocab_size=7")
+    (4, f"{TP[:-1]}4 --model.vocab_size=6", "model.vocab_size (6) leaves", "--model.vocab_size=7"),
+    (
+        3,
+        f"{SPARSE} {TP[:-1]}3 --model.n_heads=6 --model.dim=48 --training.seq_len=48 "
+        "--model.n_shared_experts=1 --model.expert_ffn_dim=8",
+        "model.expert_ffn_dim (8) does not divide",
+        "--model.expert_ffn_dim=24",
+    ),
 ]
 
 

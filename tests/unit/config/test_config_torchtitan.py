@@ -154,7 +154,14 @@ def test_a_file_of_v010_keeps_its_meaning(file):
 
 
 def test_sections_that_switch_nothing_on_change_nothing(file):
-    assert load(file=file(V022)) == load(file=file('training.dataset = "c4"'))
+    ours = file('training.dataset = "c4"\nmodel.init = "torchtitan"')
+    assert load(file=ours) == load(file=file(V022))
+
+
+def test_only_their_files_get_their_initial_weights(file):
+    assert load(file=file(JULY), ranks=12).model.init == "torchtitan"
+    assert load("--model.init gpt2", file(V022)).model.init == "gpt2"
+    assert load("--training.batch_size 2", file('training.dataset = "c4"')).model.init == "gpt2"
 
 
 def test_no_key_is_both_ours_and_theirs():
