@@ -362,6 +362,24 @@ def test_paperwork_and_a_pdf_beside_text_are_skipped_and_reported(tmp_path):
         documents(tmp_path / "paper.pdf")
 
 
+def test_other_names_of_paperwork_are_skipped_except_in_an_older_run(tmp_path):
+    data = ["LICENSE-0.jsonl", "a.txt", "license_plates.txt", "notice.txt"]
+    paperwork = "LICENSE-MIT README_zh.md README.zh-CN.md COPYING NOTICE SHA256SUMS a.txt.md5"
+    for name in (*data, *paperwork.split()):
+        (tmp_path / name).write_text("x")
+    assert [file.name for file in find_files([str(tmp_path)], "test").files] == data
+    assert find_files([str(tmp_path)], "test", strict=False).files == sorted(tmp_path.iterdir())
+
+
+def test_a_script_among_files_of_records_is_warned_of(tmp_path):
+    for name in ("b.txt", "load.py"):
+        (tmp_path / name).write_text("x")
+    assert find_files([str(tmp_path)], "test").notes == []
+    (tmp_path / "a.jsonl").write_text("x")
+    (note,) = find_files([str(tmp_path)], "test").notes
+    assert f"plain text, beside a.jsonl: {tmp_path}/load.py. " in note
+
+
 def test_a_folder_that_is_mostly_skipped_is_refused(tmp_path):
     (tmp_path / "notes.txt").write_text("x" * 100)
     (tmp_path / "corpus.zip").write_bytes(b"PK\3\4" + bytes(900))

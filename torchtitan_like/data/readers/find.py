@@ -26,6 +26,11 @@ _PAPERWORK = re.compile(
     r"|(byte_)?tokenizer(_config)?\.(json|model)|special_tokens_map\.json",
     re.IGNORECASE,
 )
+# Since data.reader_version 2. Capitals tell these from data such as license_plates.txt.
+_PAPERWORK_TEXT = re.compile(
+    r"(README|LICEN[CS]E|COPYING)([-_.].*)?|(NOTICE|CITATION|(MD5|SHA\d+)SUMS)(\.\w+)?"
+    r"|.*\.(md5|sha\d+)"
+)
 _SPLIT = re.compile(
     r"(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<validation>val|valid|validation|dev|eval)"
     r"|(?P<test>test))(?![a-z])"
@@ -80,6 +85,8 @@ def find_files(
         raise UserError(" ".join([f"{origin}: {', '.join(patterns)} has no data files.", *notes]))
     if shared:
         notes.append(f"Validation data is also trained on: {_some(list(shared))}.")
+    if strict:
+        notes += _strays(files)
     return Found(files, [*notes, *_merged_splits(files)])
 
 
@@ -118,6 +125,17 @@ def _merged_splits(files: list[Path]) -> Iterator[str]:
         )
 
 
+def _strays(files: list[Path]) -> Iterator[str]:
+    """Warn of what lies among files of records and is no .txt file: a loading script, say."""
+    records = next((file for file in files if format_of(file) != "text"), None)
+    plain = (file for file in files if format_of(file) == "text")
+    if records and (strays := [file for file in plain if ".txt" not in file.name.lower()]):
+        yield (
+            f"Read as plain text, beside {records.name}: {_some(strays)}. If that is not data, "
+            "choose the files with a glob."
+        )
+
+
 def builtin_files() -> list[Path]:
     """List the source files of Python's standard library."""
     files = []
@@ -149,19 +167,26 @@ def _matches(pattern: str, origin: str, skipped: dict[str, list[Path]], strict: 
     tops = [top for top in tops if not stores or stores.isdisjoint(top.parents)]
     files = list(dict.fromkeys(file for top in tops for file in _walk(top, skipped, ())))
     # Where a glob asks for nothing but READMEs, they are the data.
-    has_data = (strict and not all(_PAPERWORK.fullmatch(file.name) for file in files)) or any(
+    has_data = (strict and not all(_is_paperwork(file, strict) for file in files)) or any(
         is_token_file(file) or format_of(file) != "text" for file in files
     )
     kept = []
     for file in files:
         heartbeat.tick()
-        if has_data and _PAPERWORK.fullmatch(file.name):
+        if has_data and _is_paperwork(file, strict):
             skipped.setdefault("not data", []).append(file)
         elif not is_token_file(file) and format_of(file) == "text" and _is_binary(file, strict):
             skipped.setdefault("not text", []).append(file)
         else:
             kept.append(file)
     return kept
+
+
+def _is_paperwork(path: Path, strict: bool) -> bool:
+    if _PAPERWORK.fullmatch(path.name):
+        return True
+    is_named_so = strict and bool(_PAPERWORK_TEXT.fullmatch(path.name))
+    return is_named_so and format_of(path) == "text" and not is_token_file(path)
 
 
 def _is_binary(path: Path, strict: bool) -> bool:
