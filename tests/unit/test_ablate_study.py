@@ -89,6 +89,11 @@ def test_every_variant_of_a_shipped_study_is_legal(name):
         ("seeds = 2\n[[variant]]", 'seeds in .* is for kind = "recipes"'),
         (RECIPES + "baseline = 'a'\n[[variant]]", 'is for kind = "layouts"'),
         (RECIPES + "[[variant]]\nvalidation.enable = false", "need validation.enable"),
+        (
+            RECIPES
+            + "settings.validation.dataset_path = 'x'\ngrid.data.train_on = ['all', 'last']",
+            "same data.train_on",
+        ),
         (RECIPES + "[grid]\ntraining.seq_len = [8, 16]", "Set validation.seq_len"),
         (RECIPES + "[grid]\ndata.holdout_fraction = [0.1, 0.2]", "one validation.dataset_path"),
         ('[settings]\njob.dump_folder = "x"\n[[variant]]', "under --output"),

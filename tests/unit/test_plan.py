@@ -3,6 +3,7 @@
 import json
 import shlex
 import tomllib
+from types import SimpleNamespace
 
 import pytest
 
@@ -146,3 +147,32 @@ def test_a_number_that_makes_no_sense_is_refused(option, capsys):
     with pytest.raises(SystemExit):
         plan.main(option.split())
     assert "above 0" in capsys.readouterr().err
+
+
+def test_a_small_model_is_not_given_needless_recompute_and_the_run_is_timed(capsys):
+    job = "--job.config_file llama_100m.toml --model.n_layers 30 --training.global_batch_size 64"
+    (best,) = planned(capsys, f"{job} --gpus 8 --top 1")
+    assert "--activation_checkpoint.mode=none" in best["overrides"]
+    assert best["run_seconds"] == pytest.approx(500 * sum(best["seconds_by_kind"].values()))
+    flops = 6 * (30 * 768 * (2 * 768 + 2 * 256 + 3 * 2048) + 768 * 16384) + 12 * 30 * 768 * 1024
+    assert best["mfu"] == pytest.approx(best["tokens_per_second"] * flops / 989e12)
+
+
+def test_of_equal_times_the_simpler_layout_is_first():
+    def layout(seconds, techniques, memory):
+        totals = (SimpleNamespace(total=x) for x in (seconds, memory))
+        return SimpleNamespace(timing=next(totals), memory=next(totals), techniques=techniques)
+
+    ranked = [layout(1, 3, 9), layout(2 + 1e-9, 0, 9), layout(2, 1, 1), layout(2, 1, 2)]
+    assert plan.search._ranked(ranked[::-1]) == ranked
+
+
+def test_the_expert_degree_is_searched_and_trades_weights_for_tokens(capsys):
+    held = "--parallelism.tensor_parallel_degree 1 --parallelism.pipeline_parallel_degree 1"
+    layouts = planned(capsys, f"--job.config_file debug_moe.toml --gpus 4 {held}")
+    for layout, job in zip(layouts, configs(layouts, "debug_moe.toml", 4), strict=True):
+        split, moved = job.parallelism, layout["bytes_by_axis"]
+        assert (moved["ep"] > 0) == (split.expert_parallel_degree > 1)
+        assert (moved["expert_fsdp"] > 0) == (split.expert_parallel_degree == 2)
+    jobs = configs(layouts, "debug_moe.toml", 4)
+    assert {job.parallelism.expert_parallel_degree for job in jobs} == {1, 2, 4}

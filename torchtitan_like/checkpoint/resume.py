@@ -34,7 +34,9 @@ from torchtitan_like.checkpoint.stored import MANIFEST, Stored
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config, to_toml
 from torchtitan_like.config.hub import local_path, small_files
+from torchtitan_like.config.schema import DEFAULTS
 from torchtitan_like.config.sources import dotted
+from torchtitan_like.config.values import as_toml
 from torchtitan_like.data import Corpus
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import heartbeat, log
@@ -264,7 +266,8 @@ def _continue(stored: Stored, config: Config, corpus: Corpus) -> tuple[Progress,
     log.info(f"Resuming from {stored.folder}, after step {manifest.step} and {samples:,} samples.")
     before, now = stored.settings, dotted(tomli.loads(to_toml(config)), "the config")
     for name in sorted(before.keys() | now.keys()):
-        if before.get(name) != now.get(name):
+        is_new_default = name not in before and as_toml(now[name]) == as_toml(DEFAULTS.get(name))
+        if before.get(name) != now.get(name) and not is_new_default:
             log.info(f"{name} changed: {before.get(name, 'unset')} -> {now.get(name, 'unset')}")
     if not manifest.weights_only:
         _check_rules(stored, config)

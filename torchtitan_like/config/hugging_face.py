@@ -289,6 +289,12 @@ def describe_model(model: Model) -> dict[str, Any]:
             rope = {name: getattr(model, ours) for ours, name in names.items()}
             config["rope_scaling"] = {"rope_type": model.rope_scaling, **_present(rope)}
         return config
+    for name in set(_sparse_options(model)) & {"balance", "n_shared_experts", "router_scores"}:
+        raise UserError(
+            f"Neither Qwen3-MoE nor Mixtral has model.{name} = {getattr(model, name)}, so "
+            "transformers cannot compute this model. Train one without it, or add a row to "
+            "FAMILIES in config/hugging_face.py."
+        )
     features = [f"model.{name}" for name in sorted(on)] + ["this window"] * (_SLIDING in windows)
     features += [f"model.{name} = {getattr(model, name)}" for name in _sparse_options(model)]
     raise UserError(

@@ -36,10 +36,11 @@ class Recipe:
 
 
 def _diverged(run: Result) -> bool:
-    """Tell whether a run stopped being finite, or ended no better than it began."""
+    """Tell whether a run stopped being finite, or from random weights ended no better than they."""
     if not run.finished:
         return "was not finite" in run.outcome.reason
-    return not (run.val_loss or 0.0) < run.losses[0]
+    is_trained = run.variant.config is not None and run.variant.config.initial_load_path
+    return not (run.val_loss or 0.0) < (math.inf if is_trained else run.losses[0])
 
 
 def rank(results: list[Result]) -> list[Recipe]:

@@ -36,6 +36,10 @@ SHIPPED_STUDIES = SHIPPED_CONFIGS / "ablations"
 # Variants that differed in these would not see the same samples.
 _SHARED = ("debug.seed", "data.", "model.tokenizer_path", "model.hf_assets_path")
 _SHARED_TRAINING = ("dataset", "dataset_path", "global_batch_size", "seq_len", "steps")
+_READING = (
+    *("text_field", "eos_id", "start_token", "special_tokens"),
+    *("prefer_chat", "chat_template", "train_on", "overlong"),
+)
 _ONLY_FOR = dict.fromkeys(("baseline", "loss_tolerance", "grad_norm_tolerance"), "layouts")
 _ONLY_FOR["seeds"] = "recipes"
 _NOT_FOR_A_STUDY = {
@@ -310,6 +314,7 @@ def _check_comparable(variants: list[Variant]) -> None:
             "model.tokenizer_path", "model.hf_assets_path"
         ),
         "data. Give all of them one validation.dataset_path, in [settings]": held_out,
+        **{f"data.{x}. Move it to [settings]": attrgetter(f"data.{x}") for x in _READING},
         "length of sample. Set validation.seq_len in [settings]": attrgetter("validation_seq_len"),
         "number of samples. Set validation.steps = -1 in [settings]": attrgetter(
             "validation_samples"

@@ -4,53 +4,39 @@ It gets our compiled model, loss, initial weights and data, so only the offload 
 """
 
 import os
-import sys
-from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchtitan_like.cluster.machine import compute_dtype
-from torchtitan_like.cluster.world import World, join_world
-from torchtitan_like.config import Config, load_config
-from torchtitan_like.data import open_corpus
-from torchtitan_like.log import start_logging
+from torchtitan_like.cluster.world import World
+from torchtitan_like.config import Config
 from torchtitan_like.model import Llama
 from torchtitan_like.model.loss import Matmuls, make_loss
-from torchtitan_like.optim import learning_rate
 from torchtitan_like.optim.initialize import initialize
 from torchtitan_like.parallel.compile import apply_compile
 from torchtitan_like.parallel.recompute import apply_recompute
-from torchtitan_like.runtime.metrics import open_metrics
+from torchtitan_like.tools.benchmark.loop import TakeStep, run_peer
 
 
 def main() -> None:
-    start_logging()
-    config = load_config(sys.argv[1:], 1)
-    training, world = config.training, join_world(config.parallelism, config.comm)
-    engine = _engine(config, world)
-    corpus = open_corpus(config.model, training, config.data, seed=config.debug.seed)
-    size = (training.local_batch_size, training.seq_len)
-    positions = torch.arange(training.seq_len, device=world.device).expand(size)
+    run_peer(_peer)
 
-    Path(config.job.dump_folder).mkdir(parents=True, exist_ok=True)
-    with closing(corpus.batches(0, 0, 1)) as batches, open_metrics(config, world, 0) as metrics:
-        for step, batch in zip(range(1, training.steps + 1), batches, strict=False):
-            for group in engine.optimizer.param_groups:
-                group["lr"] = learning_rate(
-                    step, config.optimizer.lr, config.lr_scheduler, training.steps
-                )
-            losses = []
-            both = torch.stack([batch.tokens, batch.labels]).to(world.device)
-            for tokens, labels in both.flatten(1).split(positions.numel(), dim=1):
-                loss = engine(tokens, positions, labels) / len(labels)
-                engine.backward(loss)
-                engine.step()  # which updates after the last microbatch only
-                losses.append(loss.detach())
-            if metrics.is_due(step):
-                mean, norm = torch.stack(losses).mean().item(), engine.get_global_grad_norm()
-                metrics.log(step, loss=mean, grad_norm=float(norm))
+
+def _peer(config: Config, world: World) -> tuple[Any, TakeStep]:
+    engine = _engine(config, world)
+
+    def take_step(microbatches: tuple[Tensor, ...], positions: Tensor) -> tuple[Tensor, Any]:
+        losses = []
+        for tokens, labels in microbatches:
+            loss = engine(tokens.flatten(), positions, labels.flatten()) / labels.numel()
+            engine.backward(loss)
+            engine.step()  # which updates after the last microbatch only
+            losses.append(loss.detach())
+        return torch.stack(losses).mean(), engine.get_global_grad_norm()
+
+    return engine.optimizer, take_step
 
 
 def _engine(config: Config, world: World) -> Any:

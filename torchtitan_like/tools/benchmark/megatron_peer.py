@@ -4,51 +4,37 @@ It has Transformer Engine's layers, its own gradient buffers and optimizer, and 
 """
 
 import copy
-import sys
-from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from torchtitan_like.cluster.world import join_world
-from torchtitan_like.config import Config, load_config
-from torchtitan_like.data import open_corpus
-from torchtitan_like.log import start_logging
-from torchtitan_like.optim import learning_rate
-from torchtitan_like.runtime.metrics import open_metrics
+from torchtitan_like.cluster.world import World
+from torchtitan_like.config import Config
+from torchtitan_like.tools.benchmark.loop import TakeStep, run_peer
 
 
 def main() -> None:
-    start_logging()
-    config = load_config(sys.argv[1:], 1)
-    training, world = config.training, join_world(config.parallelism, config.comm)
-    model, optimizer = _build(config)
-    corpus = open_corpus(config.model, training, config.data, seed=config.debug.seed)
-    size = (training.local_batch_size, training.seq_len)
-    positions = torch.arange(training.seq_len, device=world.device).expand(size)
+    run_peer(_peer)
 
-    Path(config.job.dump_folder).mkdir(parents=True, exist_ok=True)
-    with closing(corpus.batches(0, 0, 1)) as batches, open_metrics(config, world, 0) as metrics:
-        for step, batch in zip(range(1, training.steps + 1), batches, strict=False):
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate(
-                    step, config.optimizer.lr, config.lr_scheduler, training.steps
-                )
-            model.zero_grad_buffer()
-            optimizer.zero_grad()
-            both = torch.stack([batch.tokens, batch.labels]).to(world.device)
-            loss = torch.zeros((), device=world.device)
-            for tokens, labels in both.split(training.local_batch_size, dim=1):
-                own = model(tokens, positions, None, labels=labels).sum() / batch.labels.numel()
-                own.backward()
-                loss += own.detach()
-            model.finish_grad_sync()
-            _, norm, _ = optimizer.step()
-            if metrics.is_due(step):
-                torch.cuda.synchronize()
-                metrics.log(step, loss=loss.item(), grad_norm=float(norm))
+
+def _peer(config: Config, _world: World) -> tuple[Any, TakeStep]:
+    model, optimizer = _build(config)
+
+    def take_step(microbatches: tuple[Tensor, ...], positions: Tensor) -> tuple[Tensor, Any]:
+        model.zero_grad_buffer()
+        optimizer.zero_grad()
+        losses = []
+        for tokens, labels in microbatches:
+            loss = model(tokens, positions, None, labels=labels).mean() / len(microbatches)
+            loss.backward()
+            losses.append(loss.detach())
+        model.finish_grad_sync()
+        _, norm, _ = optimizer.step()
+        return torch.stack(losses).sum(), norm
+
+    return optimizer, take_step
 
 
 def _build(config: Config) -> tuple[Any, Any]:
