@@ -37,6 +37,7 @@ from torchtitan_like.parallel.pipeline import cut_to_stage
 from torchtitan_like.parallel.recompute import apply_recompute
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
 from torchtitan_like.runtime.divergence import diverged
+from torchtitan_like.runtime.layer_norms import layer_norms
 from torchtitan_like.runtime.memory import fit_recompute, offload_share
 from torchtitan_like.runtime.metrics import Metrics, open_metrics
 from torchtitan_like.runtime.profiling import open_profiler
@@ -172,7 +173,7 @@ def _train_on(
     report = dict(zip(values, numbers, strict=False)) | {"lr": lr}
     metrics.add(step, loss, norm, flags)
     if config.metrics.layer_norms and (metrics.is_due(step) or not _is_finite(report)):
-        report |= optimizer.layer_norms()
+        report |= layer_norms(optimizer, config.model)
     if _is_finite(report) or trainer.step.world.fake:
         optimizer.step(lr, norm, training.max_norm)
     else:

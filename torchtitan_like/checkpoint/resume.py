@@ -142,7 +142,9 @@ def find_start(config: Config, world: World, corpus: Corpus) -> Start:
         return Start(world)
     with world.sync_errors():
         steps = folders.saved_steps(folder)
-    steps = world.gather(steps)[0]
+    steps, *seen_by_others = world.gather(steps)
+    if any(seen != steps for seen in seen_by_others):
+        folders.check_shared(folder, world)
     if steps and not settings.enable:
         raise UserError(
             f"{folder} holds a run's checkpoints, and with checkpoint.enable off this one would "

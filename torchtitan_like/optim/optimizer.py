@@ -41,7 +41,6 @@ class Optimizer:
         self.updates = 0  # behind the step by the number of skipped steps
         self.after_step: list[Callable[[], None]] = []  # updates of state that has no gradient
         self._casts = casts
-        self._layers: list[str] = []
         by_module = groupby(weights, lambda weight: first_user(weight.name))
         self._modules = {path: list(own) for path, own in by_module}
         self._device = weights[0].parameters[0].device  # the CPU, where FSDP offloads everything
@@ -87,20 +86,6 @@ class Optimizer:
         norms = torch._foreach_norm([weight.grad for weight in self.weights], 2, dtype=dtype)
         squares = (torch.stack(norms).double().square() * self._fractions).sum()
         return self.world.sum(squares.to(self.world.device)).sqrt()
-
-    def layer_norms(self) -> dict[str, float]:
-        """Return each layer's gradient norm and weight norm. All ranks call this."""
-        self.wait()
-        layers = [first_user(each.name) or each.name.partition(".")[0] for each in self.weights]
-        if not self._layers:  # other pipeline stages have others
-            self._layers = list(dict.fromkeys(chain(*self.world.gather([*dict.fromkeys(layers)]))))
-        squares = torch.zeros(2, len(self._layers), dtype=torch.float64, device=self.world.device)
-        for weight, layer in zip(self.weights, layers, strict=True):
-            for row, values in enumerate((weight.grad, weight.master)):
-                norm = torch.linalg.vector_norm(values, dtype=torch.float32).to(squares)
-                squares[row, self._layers.index(layer)] += norm**2 / weight.holders
-        keys = [f"{kind}_norm/{layer}" for kind in ("grad", "weight") for layer in self._layers]
-        return dict(zip(keys, self.world.sum(squares).sqrt().flatten().tolist(), strict=True))
 
     @torch.no_grad()
     def step(self, lr: float, grad_norm: float, max_norm: float) -> None:

@@ -1,9 +1,11 @@
 """The trainer's own record of each parameter, under Llama's names, whatever the layout."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from torchtitan_like.cluster.shards import local, region, shard_count
 from torchtitan_like.cluster.world import World
@@ -54,9 +56,12 @@ class Weight:
 
     @property
     def grad(self) -> Tensor:
-        grad = self.parameters[0].grad
-        if grad is None:
+        first: Any = self.parameters[0]
+        if (grad := first.grad) is None:
             raise RuntimeError(f"{self.name} got no gradient: the model does not use it.")
+        if isinstance(grad, DTensor) and grad.placements != first.placements:
+            # torch 2.11 silently replicates an unevenly sharded gradient that it has to copy.
+            first.grad = grad = grad.redistribute(placements=first.placements)
         return local(grad)
 
 
