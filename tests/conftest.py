@@ -7,6 +7,9 @@ from hypothesis import settings
 
 # The jobs are tiny and run side by side, where threads that spin for each other only slow them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Hundreds of processes import the project, and each would compile it again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

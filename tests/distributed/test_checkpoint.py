@@ -38,15 +38,15 @@ UNMOVED = {"untied": {}, "tied": TIED, "aux": AUX, "bias": BIAS, "muon": MUON}
 MOVES = {
     "fsdp, fsdp x tp": ({}, FSDP, keys(tp=2, batch=4)),
     "tp, hsdp": (ASYNC, keys(tp=2), keys(replicate=2, batch=2)),
-    "replicas, tp x pp": ({}, keys(replicate=2, batch=4), keys(tp=2, pp=2)),
-    "tied pp, tp x cp": (TIED | ASYNC, keys(pp=2), keys(tp=2, cp=2)),
+    "replicas, tp x pp": ({}, keys(replicate=2, batch=4), keys(tp=2, pp=2, microbatch=4)),
+    "tied pp, tp x cp": (TIED | ASYNC, keys(pp=2, microbatch=4), keys(tp=2, cp=2)),
     "aux ep 2, ep 4 x tp": (AUX, keys(ep=2, batch=4), keys(ep=4, tp=2, batch=4)),
-    "bias pp, ep 2 x fsdp": (BIAS | ASYNC, keys(pp=2), keys(ep=2, batch=2)),
+    "bias pp, ep 2 x fsdp": (BIAS | ASYNC, keys(pp=2, microbatch=4), keys(ep=2, batch=2)),
     "muon tp, hsdp": (MUON, keys(tp=2), keys(replicate=2, batch=2)),
     "tied interleaved, fsdp x pp": (
         TIED,
-        keys(pp=2, schedule="Interleaved1F1B"),
-        keys(pp=2, batch=4),
+        keys(pp=2, microbatch=4, schedule="Interleaved1F1B"),
+        keys(pp=2, batch=4, microbatch=2),
     ),
 }
 

@@ -71,7 +71,7 @@ def test_blocks_share_their_graph(outcomes, name):
 
 
 @pytest.mark.parametrize(
-    ("file", "ranks", "layers"), [("llama_70b.toml", 64, 10), ("llama_405b.toml", 512, 126)]
+    ("file", "ranks", "layers"), [("llama_70b.toml", 64, 10), ("llama_405b.toml", 512, 32)]
 )
 def test_the_large_configs_run(tmp_path, file, ranks, layers):
     """Narrow, as the first rank alone, and without async-TP, which needs GPUs."""

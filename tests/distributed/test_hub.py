@@ -67,7 +67,7 @@ def hub(tmp_path):
 
 def test_two_ranks_fetch_it_once_and_record_its_revision(hub, tmp_path):
     job = importing(small_job(tmp_path), "us/tiny") | keys(batch=4)
-    done = torchrun(2, "train.py", *flags(job), env=hub.env, cold=True)
+    done = torchrun(2, "train.py", *flags(job), env=hub.env)
     assert done.returncode == 0, done.stderr
     assert hub.downloads == {name: 1 for name in hub.files if name != "weights.onnx"}
     loss = their_loss(hub.model, batch_of(importing(job, tmp_path / "model"))).item()
@@ -86,16 +86,16 @@ def test_two_ranks_fetch_it_once_and_record_its_revision(hub, tmp_path):
 )
 def test_a_name_that_cannot_be_fetched_gets_its_cause(hub, name, offline, advice):
     env, start = hub.env | {"HF_HUB_OFFLINE": offline}, f"--checkpoint.initial_load_path={name}"
-    done = run_python("train.py", start, "--job.dry_run", env=env, cold=True)
+    done = run_python("train.py", start, "--job.dry_run", env=env)
     assert done.returncode == 1 and advice in done.stderr and "Traceback" not in done.stderr
 
 
 def test_a_resume_keeps_its_revision_when_the_name_has_moved_on(hub, tmp_path, monkeypatch):
     job = flags(importing(small_job(tmp_path), "us/tiny") | keys(checkpoint__enable=True))
-    assert run_python("train.py", *job, env=hub.env, cold=True).returncode == 0
+    assert run_python("train.py", *job, env=hub.env).returncode == 0
     monkeypatch.setitem(globals(), "COMMIT", "beef" * 10)
     shutil.rmtree(tmp_path / "cache/.locks")  # and with it the Hub's last answer
-    done = run_python("train.py", *job, "--training.steps=3", env=hub.env, cold=True)
+    done = run_python("train.py", *job, "--training.steps=3", env=hub.env)
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "cache/models--us--tiny/snapshots" / COMMIT).exists()
     assert "beefbeef" not in (tmp_path / "run/config.toml").read_text()

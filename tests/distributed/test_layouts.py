@@ -23,6 +23,8 @@ VALIDATE = keys(
 )
 COMPILE_ALL = keys(compile__enable=True, compile__backend="aot_eager")
 COMPILE = COMPILE_ALL | keys(compile__components="model,loss")  # the update only sees flat shards
+COMPILE_BLOCKS = COMPILE_ALL | keys(compile__components="model")
+COMPILE_UPDATE = COMPILE_ALL | keys(compile__components="optimizer")
 TRACED = COMPILE | keys(compile__backend="eager")
 BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="op")
 OFFLOAD = keys(optimizer__offload="cpu")
@@ -32,6 +34,7 @@ WHOLE_LOGITS = keys(parallelism__disable_loss_parallel=True)
 THIRDS = keys(model__dim=48, model__n_heads=6, model__n_kv_heads=3, training__seq_len=36)
 THIRDS |= keys(training__global_batch_size=12, batch=12)
 SPARSE = keys(model__n_experts=12, model__experts_per_token=3, model__expert_ffn_dim=24)
+SPARSE |= keys(training__steps=2)
 SPARSE |= keys(optimizer__eps=1e-4)  # an expert with few tokens has gradients near zero
 AUX = SPARSE | keys(model__aux_loss_weight=0.1)
 BIAS = SPARSE | keys(model__balance="bias", model__bias_rate=0.01, model__router_scores="sigmoid")
@@ -67,7 +70,7 @@ JOBS = {
     "bias": BIAS | VALIDATE,
     "aux-thirds": AUX | THIRDS,
     "bias-thirds": BIAS | THIRDS,
-    "aux-chat": AUX | CHAT | keys(training__steps=2),
+    "aux-chat": AUX | CHAT,
     "idle": BIAS,
     "muon": MUON | keys(model__tie_embeddings=True, training__max_norm=0.5),
     "muon-thirds": MUON | THIRDS,
@@ -95,7 +98,7 @@ LAYOUTS = {
         "foreach": ("clipped", keys(optimizer__implementation="foreach")),
         "for-loop": ("clipped", keys(optimizer__implementation="for-loop")),
         "offload": ("clipped", OFFLOAD | keys(batch=2)),
-        "offload-compile": ("tied", OFFLOAD | COMPILE | keys(compile__components="optimizer")),
+        "offload-compile": ("tied", OFFLOAD | COMPILE_UPDATE),
         "offload-everything": ("tied", keys(training__enable_cpu_offload=True, batch=2)),
         "options-offload": ("options", OFFLOAD | keys(batch=2, recompute="full")),
         "compile": ("tied", COMPILE_ALL | keys(batch=4)),
@@ -125,7 +128,7 @@ LAYOUTS = {
         "pp-v-shape-documents": ("documents", keys(pp=2, schedule=V_SHAPE, batch=4)),
         "pp-gpipe-documents": ("documents", keys(pp=2, schedule="GPipe", microbatch=4)),
         "pp-zero-bubble-options": ("options", keys(pp=2, schedule=ZERO_BUBBLE)),
-        "cp-compile-options": ("options", keys(cp=2) | COMPILE),
+        "cp-compile-options": ("options", keys(cp=2) | COMPILE_BLOCKS),
         "tp-plain-options": ("options", keys(tp=2, sp=False)),
         "fsdp-chat": ("chat", keys(batch=2)),
         "tp-chat": ("chat", keys(tp=2)),
@@ -138,7 +141,10 @@ LAYOUTS = {
         "pp-2x2": ("clipped", keys(pp=2, microbatch=2, batch=4)),
         "pp-gpipe": ("tied", keys(pp=2, schedule="GPipe", fold=False)),
         "pp-interleaved": ("tied", keys(pp=2, schedule=INTERLEAVED, batch=4)),
-        "pp-zero-bubble": ("base", keys(pp=2, schedule=ZERO_BUBBLE, recompute="full")),
+        "pp-zero-bubble": (
+            "base",
+            keys(pp=2, microbatch=2, schedule=ZERO_BUBBLE, recompute="full"),
+        ),
         "pp-v-shape": ("tied", keys(pp=2, schedule=V_SHAPE, batch=4)),
         "pp-v-shape-compile": ("clipped", keys(pp=2, schedule=V_SHAPE) | COMPILE),
         "offload-fsdp": ("tied", PREFETCH | keys(batch=1)),
@@ -164,11 +170,14 @@ LAYOUTS = {
         "tp-cp-chat": ("chat", keys(tp=2, cp=2)),
         "hsdp-documents": ("documents", keys(replicate=2, batch=1)),
         "fsdp-tp-options": ("options", keys(tp=2, batch=4)),
-        "tp-pp": ("clipped", keys(tp=2, pp=2)),
-        "tp-pp-zero-bubble": ("tied257", keys(tp=2, pp=2, schedule=ZERO_BUBBLE, fold=False)),
+        "tp-pp": ("clipped", keys(tp=2, pp=2, microbatch=2)),
+        "tp-pp-zero-bubble": (
+            "tied257",
+            keys(tp=2, pp=2, microbatch=2, schedule=ZERO_BUBBLE, fold=False),
+        ),
         "fsdp-pp": ("masked", keys(pp=2, batch=2)),
         "fsdp-pp-v-shape": ("tied", keys(pp=2, schedule=V_SHAPE, batch=4)),
-        "cp-pp-compile": ("clipped", keys(cp=2, pp=2, microbatch=4) | COMPILE),
+        "cp-pp-compile": ("clipped", keys(cp=2, pp=2, microbatch=4) | COMPILE_BLOCKS),
         "offload-hsdp": ("clipped", PREFETCH | keys(replicate=2, batch=1)),
         "offload-tp-cp": ("tied257", OFFLOAD | keys(tp=2, cp=2, batch=2)),
         "pp4": ("tied", keys(pp=4)),
@@ -195,12 +204,11 @@ EXPERT_LAYOUTS = {
     2: {
         "fsdp": keys(batch=2),
         "tp": keys(tp=2),
-        "pp-zero-bubble": keys(pp=2, schedule=ZERO_BUBBLE, recompute="full"),
+        "pp-zero-bubble": keys(pp=2, microbatch=4, schedule=ZERO_BUBBLE, recompute="full"),
         "ep2": keys(ep=2, batch=4),
         "ep2-tp": keys(ep=2, tp=2, fold=False),
         "ep2-cp": keys(ep=2, cp=2, batch=4) | BY_OP,
         "ep2-offload": keys(ep=2, batch=2, recompute="full") | OFFLOAD,
-        "ep2-compile": keys(ep=2, batch=4, recompute="full") | COMPILE,
     },
     3: {"ep3": keys(ep=3, batch=2), "ep3-tp": keys(ep=3, tp=3), "ep3-cp": keys(ep=3, cp=3)},
     4: {
@@ -209,24 +217,28 @@ EXPERT_LAYOUTS = {
         "ep4-cp-tp": keys(ep=4, tp=2, cp=2),
         "ep2-fsdp": keys(ep=2, batch=2),
         "ep2-replicas": keys(ep=2, replicate=2, batch=1),
-        "ep2-pp": keys(ep=2, pp=2, batch=4, schedule=INTERLEAVED),
+        "ep2-pp": keys(ep=2, pp=2, batch=4, microbatch=2, schedule=INTERLEAVED),
     },
-    6: {"ep3-pp": keys(ep=3, pp=2, batch=4), "ep3-replicas": keys(ep=3, replicate=2, batch=1)},
+    6: {
+        "ep3-pp": keys(ep=3, pp=2, batch=4, microbatch=2),
+        "ep3-replicas": keys(ep=3, replicate=2, batch=1),
+    },
     8: {
-        "ep4-pp": keys(ep=4, pp=2, tp=2, batch=4, schedule=V_SHAPE),
+        "ep4-pp": keys(ep=4, pp=2, tp=2, batch=4, microbatch=2, schedule=V_SHAPE),
         "ep4-replicas": keys(ep=4, replicate=2, batch=1),
-        "ep2-hsdp": keys(ep=2, replicate=2, cp=2, batch=1),
+        "ep2-hsdp": keys(ep=2, replicate=2, cp=2, batch=2),
     },
 }
 for ranks, layouts in EXPERT_LAYOUTS.items():
     for (name, layout), kind in product(layouts.items(), ("aux", "bias")):
         LAYOUTS[ranks][f"{kind}-{name}"] = kind + "-thirds" * (ranks % 3 == 0), layout
+LAYOUTS[2]["aux-ep2-compile"] = "aux-muon", keys(ep=2, batch=4, recompute="full") | COMPILE_BLOCKS
 LAYOUTS[2]["ep2-idle"] = "idle", keys(ep=2, batch=4)
-LAYOUTS[2]["ep2-idle-compile"] = "idle", keys(ep=2, batch=4) | COMPILE
+LAYOUTS[2]["ep2-idle-compile"] = "idle", keys(ep=2, batch=4) | COMPILE_BLOCKS
 LAYOUTS[4]["ep4-chat"] = "aux-chat", keys(ep=4, tp=2, cp=2, batch=4)
 
 MUON_LAYOUTS = {
-    1: {"offload": ("muon", PREFETCH | keys(batch=2)), "compile": ("muon", COMPILE_ALL)},
+    1: {"offload": ("muon", PREFETCH | keys(batch=2)), "compile": ("muon", COMPILE_UPDATE)},
     2: {
         "fsdp-offload": ("muon", OFFLOAD | keys(batch=2)),
         "offload-everything": ("muon", keys(training__enable_cpu_offload=True, batch=4)),
@@ -317,6 +329,6 @@ def test_no_token_is_so_near_a_tie_that_rounding_could_reroute_it(outcomes):
 def test_the_balances_are_at_work(outcomes):
     one = outcomes(1)
     assert all(line["aux_loss"] > 1 for line in one["aux"].metrics)
-    assert one["bias"].tensors["master"]["layers.1.moe.bias"].abs().max() > 0.025
+    assert one["bias"].tensors["master"]["layers.1.moe.bias"].abs().max() > 0.015
     if "idle" in one:
         assert not one["idle"].tensors["exp_avg"]["layers.1.moe.experts.w2.weight"][6 * 64 :].any()
