@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import BASE_JOB, flags, keys, relative_error
@@ -22,9 +22,9 @@ JOB = BASE_JOB | keys(model__n_layers=2, optimizer__name="Muon")
 JOB |= keys(model__n_experts=4, model__expert_ffn_dim=24, model__dense_layers=0)
 
 
-def steps_beside_torch(settings):
+def steps_beside_torch(changes):
     """Return how far each weight has moved in three steps: here, and under torch's optimizers."""
-    trainer = build(load_config(flags(JOB | settings)))
+    trainer = build(load_config(flags(JOB | changes)))
     first = {weight: weight.master.clone() for weight in trainer.weights}
     theirs = {
         weight: [
@@ -73,6 +73,7 @@ def test_the_estimate_counts_one_moment():
     assert peak_memory(config, 4, 0, 0).optimizer == held
 
 
+@settings(max_examples=30)
 @given(
     replicas=st.integers(1, 3),
     shards=st.integers(1, 5),

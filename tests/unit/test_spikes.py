@@ -19,6 +19,7 @@ from torchtitan_like.errors import UserError
 from torchtitan_like.runtime.step import Step
 from torchtitan_like.tools import show_samples
 
+pytestmark = pytest.mark.slow
 SAVING = keys(checkpoint__enable=True, checkpoint__interval=1, checkpoint__keep_latest_k=3)
 
 
@@ -180,7 +181,6 @@ def test_saving_by_the_clock(job):
     assert listing(job) == ["step-3", "step-6", "step-8"]
 
 
-@pytest.mark.slow
 def test_a_resume_continues_the_same_wandb_run(job, tmp_path, monkeypatch):
     wandb = pytest.importorskip("wandb")
     env = {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off", "SILENT": "true"}

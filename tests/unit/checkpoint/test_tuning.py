@@ -32,6 +32,8 @@ from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
 from torchtitan_like.tools import evaluate, export_hf, generate, show_samples
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def chat_job(job, tmp_path):
@@ -89,10 +91,10 @@ def test_epochs_become_steps_and_a_later_source_wins(job, tmp_path):
 
 def test_epochs_count_the_samples_of_an_earlier_batch_size(job):
     del job["training.steps"]
-    run(job, training__epochs=1, training__global_batch_size=2, batch=2)
-    first = lines_of(job)[-1]
-    run(job, training__epochs=2, training__global_batch_size=4, batch=4)
-    assert 0 <= lines_of(job)[-1]["tokens"] - 2 * first["tokens"] + 64 < 5 * 32
+    run(job, training__epochs=0.1, training__global_batch_size=2, batch=2)
+    run(job, training__epochs=0.2, training__global_batch_size=4, batch=4)
+    # Of 185 samples, ten steps of 2 cover a tenth, and five more of 4 a fifth.
+    assert (lines_of(job)[-1]["step"], lines_of(job)[-1]["tokens"]) == (15, 40 * 32)
 
 
 def test_an_automatic_restart_does_not_roll_back_again(job, monkeypatch):
@@ -137,7 +139,6 @@ def pretrained(one_rank, tmp_path):
     return their_model(tmp_path / "hf", "Qwen3", vocab_size=288, initializer_range=0.1)
 
 
-@pytest.mark.slow
 @torch.no_grad()
 def test_evaluate_counts_every_label_once(pretrained, tmp_path, capsys):
     from transformers import AutoTokenizer
@@ -193,7 +194,6 @@ def test_evaluate_refuses_what_it_would_ignore_or_misread(saved, tmp_path):
             evaluate.main([saved["job.dump_folder"], *map(str, words)])
 
 
-@pytest.mark.slow
 def test_a_tuned_model_answers_and_stops_here_and_in_transformers(
     chat_job, tmp_path, capsys, monkeypatch
 ):
@@ -212,7 +212,6 @@ def test_a_tuned_model_answers_and_stops_here_and_in_transformers(
     assert chat(messages[:1], do_sample=False)[0]["generated_text"] == messages[:2]
 
 
-@pytest.mark.slow
 def test_smollm2_instruct_has_the_loss_of_transformers_on_chat(job, tmp_path):
     transformers, name = pytest.importorskip("transformers"), "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:

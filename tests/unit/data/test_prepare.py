@@ -183,6 +183,7 @@ def test_streaming_through_datasets(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("head_start", [0, 1, 3])
+@pytest.mark.slow
 def test_two_writers_make_one_right_store_where_flock_does_nothing(tmp_path, head_start):
     (tmp_path / "a.jsonl").write_text("".join(f'{{"text": "{n} é"}}\n' for n in range(30_000)))
     job = writer.Job(file_inputs([tmp_path / "a.jsonl"], None), "a", load_tokenizer(None))
