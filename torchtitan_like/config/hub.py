@@ -36,10 +36,12 @@ def with_revisions(config: Config, earlier: dict[str, Any]) -> Config:
     """Add a commit to each name: one from a run's `earlier` settings, or else the present one."""
     known = {x.partition("@")[0]: x for x in earlier.values() if isinstance(x, str) and "@" in x}
 
+    def with_commit(name: str) -> str:
+        return known.get(name) or f"{name.partition('@')[0]}@{local_path(name).name}"
+
     def pinned(section: Any, *keys: str) -> Any:
         names = {key: name for key in keys if is_hub_name(name := getattr(section, key) or "")}
-        commits = {k: f"{x.partition('@')[0]}@{local_path(x).name}" for k, x in names.items()}
-        return replace(section, **commits | {k: known[x] for k, x in names.items() if x in known})
+        return replace(section, **{key: with_commit(name) for key, name in names.items()})
 
     model = pinned(config.model, "hf_assets_path", "tokenizer_path")
     return replace(config, model=model, checkpoint=pinned(config.checkpoint, "initial_load_path"))
