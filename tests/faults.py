@@ -214,7 +214,7 @@ def async_tp_on_cpu():
 
 
 def _inductor_cache():
-    """A folder for this rank in this session, whose first graphs are sure to be compiled."""
+    """A folder for this rank in this test run, whose first graphs are sure to be compiled."""
     return f"{os.environ['XDG_CACHE_HOME']}/inductor-{os.getpid()}"
 
 

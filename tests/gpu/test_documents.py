@@ -129,7 +129,7 @@ def test_the_loss_and_gradients_are_those_of_transformers(runs, name):
     masked, in_fp8 = "training.document_mask" in settings, "fp8.enable" in settings
     loss, gradients = theirs(model, masked)
     assert outcome.metrics[1]["loss"] == pytest.approx(loss, rel=5e-3 if in_fp8 else 1e-3)
-    limit = (0.37 if "fp8-attention" in name else 0.33) if in_fp8 else 0.05  # a key bias is worst
+    limit = (0.37 if "fp8-attention" in name else 0.3) if in_fp8 else 0.05  # a key bias is worst
     assert worst_error(outcome, gradients) < limit
     assert worst_error(outcome, theirs(model, not masked)[1]) > 0.4, "the mask would not show"
     if masked or model == "window":
