@@ -37,6 +37,7 @@ from torchtitan_like.parallel.pipeline import cut_to_stage
 from torchtitan_like.parallel.recompute import apply_recompute
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
 from torchtitan_like.runtime.divergence import diverged
+from torchtitan_like.runtime.graphs import GraphedStep
 from torchtitan_like.runtime.layer_norms import layer_norms
 from torchtitan_like.runtime.memory import fit_recompute, offload_share
 from torchtitan_like.runtime.metrics import Metrics, open_metrics
@@ -75,6 +76,8 @@ def build(config: Config, world: World | None = None) -> Trainer:
     casts = fp8.parameter_casts(models, config, world)
     optimizer = Optimizer(weights, models, casts, config, world)
     optimizer.after_step += [step.balance.update_bias] if step.balance else []
+    if isinstance(step, GraphedStep):
+        step.attach(optimizer)
     step.prepare, scales = fp8.delayed_scales(models, config)
     return Trainer(models, weights, step, optimizer, scales, fp8.state_tag(config))
 
@@ -100,6 +103,8 @@ def compose(config: Config, world: World) -> Step:
         apply_compile(model, world, config.compile, layout)
         apply_fsdp(model, world.fsdp, layout, config.training, dtype, experts)
         parts[stage] = model
+    if config.compile.cuda_graphs and world.device.type == "cuda":
+        return GraphedStep(parts, config, world)
     return make_step(parts, plan, config, world, dtype)
 
 
@@ -111,6 +116,7 @@ def train(config: Config) -> Trainer:
         trainer = build(config, world)
         start, samples_consumed, skipped = run.start.load(trainer)
         with (
+            closing(trainer.step),
             closing(run.corpus.batches(samples_consumed, world.dp_rank, world.dp_size)) as batches,
             open_metrics(config, world, start, history) as metrics,
             open_profiler(config.profiling, run.folder, world, start) as profile_step,

@@ -113,6 +113,21 @@ def nan_at_step_3():
     return _poisoned({3})
 
 
+@contextmanager
+def messages_and_nan_at_step_3():
+    with nan_at_step_3(), messages() as notes:
+        yield notes
+
+
+@contextmanager
+def host_reads_a_value():
+    forward = model.FeedForward.forward
+    with patch.object(
+        model.FeedForward, "forward", lambda self, x: forward(self, x) * x.max().item()
+    ):
+        yield
+
+
 def nan_from_step_3():
     return _poisoned(range(3, 100))
 

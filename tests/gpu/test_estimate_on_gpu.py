@@ -68,9 +68,12 @@ def test_estimated_memory_is_within_a_tenth_of_the_measured(name, tmp_path):
         "PYTORCH_ALLOC_CONF": "expandable_segments:True",  # as the launch scripts set it
         "WORLD_SIZE": str(ranks),
     }
-    done = run_python(
-        "train.py", *flags(EVERY_JOB | settings | job), env=env, timeout=600, cold=True
-    )
+    entry = [
+        "-m",
+        *["torchtitan_like.tools.benchmark.one_rank"] * (ranks > 1),
+        "torchtitan_like.train",
+    ]
+    done = run_python(*entry, *flags(EVERY_JOB | settings | job), env=env, timeout=600, cold=True)
     assert done.returncode == 0, done.stderr[-3000:]
     lines = read_metrics(tmp_path / "run")
     measured = lines[-1]["peak_memory_gib"]

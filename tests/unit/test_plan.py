@@ -153,7 +153,7 @@ def test_a_small_model_is_not_given_needless_recompute_and_the_run_is_timed(caps
     job = "--job.config_file llama_100m.toml --model.n_layers 30 --training.global_batch_size 64"
     (best,) = planned(capsys, f"{job} --gpus 8 --top 1")
     assert "--activation_checkpoint.mode=none" in best["overrides"]
-    assert best["run_seconds"] == pytest.approx(500 * sum(best["seconds_by_kind"].values()))
+    assert best["run_seconds"] == pytest.approx(700 * sum(best["seconds_by_kind"].values()))
     flops = 6 * (30 * 768 * (2 * 768 + 2 * 256 + 3 * 2048) + 768 * 16384) + 12 * 30 * 768 * 1024
     assert best["mfu"] == pytest.approx(best["tokens_per_second"] * flops / 989e12)
 

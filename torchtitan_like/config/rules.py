@@ -42,12 +42,16 @@ def resolve(config: Config, world_size: int) -> Config:
     if training.global_batch_size == -1:
         samples = training.local_batch_size * config.data_parallel_degree
         config = replace(config, training=replace(training, global_batch_size=samples))
-    return fp8_rules.resolve(config)
+    config = fp8_rules.resolve(config)
+    is_possible = config.compile.enable and not _not_captured(config)
+    if config.compile.cuda_graphs == "auto" and not is_possible:
+        config = replace(config, compile=replace(config.compile, cuda_graphs=False))
+    return config
 
 
 def check(config: Config) -> None:
     layout_rules = (_shape, _experts, _batch, _tokens, _tensor, _async_tensor, _pipeline)
-    for rule in (*layout_rules, fp8_rules.problems, _checkpoint, _options):
+    for rule in (*layout_rules, fp8_rules.problems, _cuda_graphs, _checkpoint, _options):
         for problem in rule(config):
             raise UserError(problem)
 
@@ -259,6 +263,29 @@ def _pipeline(config: Config) -> Iterator[str]:
             f"{batch} is {count} microbatches, which {schedule} cannot deal into equal rounds. "
             f"Make it a multiple of parallelism.pipeline_parallel_degree ({degree})."
         )
+
+
+def _cuda_graphs(config: Config) -> Iterator[str]:
+    for setting in _not_captured(config) if config.compile.cuda_graphs else ():
+        yield (
+            f"compile.cuda_graphs does not work with {setting}. Drop that, or set "
+            'compile.cuda_graphs = "auto", which leaves it off here.'
+        )
+
+
+def _not_captured(config: Config) -> list[str]:
+    """List the settings under which the host has to take part in each step."""
+    layout = config.parallelism
+    is_set = {
+        "parallelism.pipeline_parallel_degree": layout.pipeline_parallel_degree > 1,
+        "parallelism.expert_parallel_degree": layout.expert_parallel_degree > 1,
+        "parallelism.enable_async_tensor_parallel": layout.enable_async_tensor_parallel,
+        "optimizer.offload": config.optimizer.offload != "none",
+        "training.enable_cpu_offload": config.training.enable_cpu_offload,
+        "fp8.enable": config.fp8.enable,
+        f"model.block = {config.model.block}": config.model.block != "native",
+    }
+    return [setting for setting in is_set if is_set[setting]]
 
 
 def _checkpoint(config: Config) -> Iterator[str]:

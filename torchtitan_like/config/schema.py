@@ -54,10 +54,10 @@ class Model:
         "What computes a block: plain torch, Transformer Engine's modules, or its whole layer. "
         "auto is te_modules for a dense model in FP8, and native otherwise.",
     )
-    init: Literal["gpt2", "torchtitan"] = key(
+    init: Literal["gpt2", "torchtitan", "identity"] = key(
         "gpt2",
         "The initial weights. gpt2 gives the embedding a deviation of 0.02, like the matrices; "
-        "torchtitan gives it 1, and learns faster.",
+        "torchtitan gives it 1. identity does too, and starts each block as the identity.",
     )
     dim: int = key(FROM_FLAVOR, "Width of the residual stream.", at_least=1)
     n_layers: int = key(FROM_FLAVOR, "Number of transformer blocks.", at_least=1, at_most=10000)
@@ -383,6 +383,11 @@ class Compile:
         ("model", "loss", "optimizer"), "What to compile. The model is compiled block by block."
     )
     backend: str = key("inductor", "torch.compile's backend.")
+    cuda_graphs: bool | Literal["auto"] = key(
+        False,
+        "Replay the step from CUDA graphs, for a model so small that launching its kernels takes "
+        "longer than they do. auto does so in a compiled job on GPUs, if its other settings allow.",
+    )
 
     def covers(self, component: str) -> bool:
         return self.enable and component in self.components

@@ -16,7 +16,9 @@ from torchtitan_like.config.keys import Key
 from torchtitan_like.config.sources import Setting, Words, shorten
 from torchtitan_like.errors import UserError, did_you_mean
 
-_NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_SWITCH_OR_AUTO = bool | Literal["auto"]
+_NOUNS: dict = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_NOUNS[_SWITCH_OR_AUTO] = "true, false or auto"
 _BOUNDS = {
     "at least": operator.ge,
     "above": operator.gt,
@@ -28,6 +30,10 @@ _BOUNDS = {
 def typed_value(key: Key, setting: Setting) -> Any:
     kind, optional = _without_none(key.type)
     given = setting.value
+    if kind == _SWITCH_OR_AUTO:
+        if given in ("auto", Words(["auto"])):
+            return "auto"
+        kind = bool
     # TOML has no null, so an empty string is how a file or flag takes back an optional setting.
     # torchtitan's command line spells it None.
     if optional and given in ("", Words([""]), Words(["None"])):
@@ -37,7 +43,7 @@ def typed_value(key: Key, setting: Setting) -> Any:
     except (ValueError, RecursionError):
         meaning = f" {key.help}" if kind is float else ""  # it may say what to write for inf
         raise UserError(
-            f"{key.name} in {setting.origin} {_mismatch(given, kind)}{meaning}"
+            f"{key.name} in {setting.origin} {_mismatch(given, kind, describe(key.type))}{meaning}"
         ) from None
     for word, bound in key.bounds.items():
         if not _BOUNDS[word](value, bound):
@@ -69,19 +75,19 @@ def describe(kind: Any) -> str:
 
 
 def _without_none(kind: Any) -> tuple[Any, bool]:
-    if typing.get_origin(kind) in (UnionType, typing.Union):
+    if typing.get_origin(kind) in (UnionType, typing.Union) and NoneType in typing.get_args(kind):
         return next(arg for arg in typing.get_args(kind) if arg is not NoneType), True
     return kind, False
 
 
-def _mismatch(given: Any, kind: Any) -> str:
+def _mismatch(given: Any, kind: Any, wanted: str) -> str:
     hint = " Write it without quotes." if type(given) is str and kind in (bool, int, float) else ""
     given = " ".join(given) if isinstance(given, Words) else given
     if typing.get_origin(kind) is Literal and isinstance(given, str):
         hint = did_you_mean(given, typing.get_args(kind))
     with suppress(ValueError):  # Python refuses to print an integer of thousands of digits
-        return f"is {reprlib.repr(given)}, but must be {describe(kind)}.{hint}"
-    return f"must be {describe(kind)}, of ordinary size."
+        return f"is {reprlib.repr(given)}, but must be {wanted}.{hint}"
+    return f"must be {wanted}, of ordinary size."
 
 
 def _from_words(words: tuple[str, ...], kind: Any) -> Any:

@@ -142,6 +142,8 @@ def initial_distribution(shape: Model, name: str) -> tuple[float, float]:
         return 0.0, 0.02 / math.sqrt(2 * shape.n_layers if init == "residual" else 1)
     if kind in ("embedding", "output"):  # an embedding that is tied must not make large logits
         return 0.0, shape.dim**-0.5 if kind == "output" or shape.tie_embeddings else 1.0
+    if shape.init == "identity":
+        return 0.0, 0.0 if init == "residual" else shape.dim**-0.5
     shrinks = init == "residual" or kind == "router" or name.endswith("w3.weight")
     depth = int(name.split(".")[1]) + 1 if name.startswith("layers.") else shape.n_layers
     return 0.0, 0.02 / math.sqrt(2 * depth if shrinks else 1)

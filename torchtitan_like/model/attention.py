@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchtitan_like.model.varlen import FLASH, varlen_attention
+from torchtitan_like.model.varlen import FLASH, IN_TWO_PARTS, varlen_attention
 
 # Fastest first. On an H100, cuDNN's kernels take about 60% of the time of the flash backend's.
 ATTENTION_KERNELS = [
@@ -61,7 +61,9 @@ def causal_attention(
     if window and not mask:
         k, v = (x[:, -(q.shape[1] + window - 1) :] for x in (k, v))  # no query sees the others
     window = window if window < k.shape[1] else 0
-    if mask or window:
+    if not (mask or window) and _fits_two_parts(q, k):
+        kernel = IN_TWO_PARTS
+    if mask or window or kernel == IN_TWO_PARTS:
         if not has_varlen_kernel(q.device, q.dtype, q.shape[-1]):
             return _attend(q, k, v, attn_mask=_visible(q, k, *mask, window=window))
         samples = torch.arange(len(q) + 1, device=q.device, dtype=torch.int32)
@@ -90,6 +92,12 @@ def causal_attention(
 def has_varlen_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     """Tell whether a mask can stay implicit. Otherwise it takes memory for each pair of tokens."""
     return device.type == "cuda" and dtype.itemsize == 2 and head_dim % 8 == 0 and head_dim <= 256
+
+
+def _fits_two_parts(q: Tensor, k: Tensor) -> bool:
+    is_piece = q.shape[1] < k.shape[1] and q.shape[1] % 64 == k.shape[1] % 64 == 0
+    has_cudnn = has_varlen_kernel(q.device, q.dtype, q.shape[-1]) and q.shape[-1] <= 128
+    return is_piece and has_cudnn and not torch.are_deterministic_algorithms_enabled()
 
 
 def _attend(

@@ -2,18 +2,20 @@
 
 The op takes its kernel by name. FlashAttention-2 comes with torch, and `fp8/te_attention.py` adds
 cuDNN's. torch's own binding of that one gives wrong gradients with fewer key heads (2.11).
+`IN_TWO_PARTS` is cuDNN's plain kernel, for documents that all have more keys than queries and
+the same lengths: a context-parallel rank's pieces.
 
 Queries are [tokens, heads, head_dim], and keys and values may have fewer heads. A document's last
 query lines up with its last key. A `window` includes the token itself, and 0 is none.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-FLASH = "FlashAttention-2"
+FLASH, IN_TWO_PARTS = "FlashAttention-2", "cuDNN, in two parts"
 
 
 class Documents(NamedTuple):
@@ -48,7 +50,49 @@ def _flash_backward(
     )
 
 
-KERNELS = {FLASH: Kernel(_flash_forward, _flash_backward)}
+def _heads_first(x: Tensor, length: int) -> Tensor:
+    return x.unflatten(0, (-1, length)).transpose(1, 2)  # [documents, heads, length, head_dim]
+
+
+def _two_parts(k: Tensor, v: Tensor, of: Documents) -> Iterator[tuple[Tensor, Tensor, bool]]:
+    """Cut the keys into those that all queries see, and the queries' own, which are causal."""
+    sizes = [of.max_seqlen_k - of.max_seqlen_q, of.max_seqlen_q]
+    keys, values = (_heads_first(x, of.max_seqlen_k).split(sizes, dim=2) for x in (k, v))
+    return zip(keys, values, (False, True), strict=True)
+
+
+def _parts_forward(q: Tensor, k: Tensor, v: Tensor, of: Documents) -> tuple[Tensor, Tensor]:
+    (earlier, earlier_lse), (own, own_lse) = (
+        torch.ops.aten._scaled_dot_product_cudnn_attention(
+            _heads_first(q, of.max_seqlen_q), keys, values, None, True, 0.0, causal
+        )[:2]
+        for keys, values, causal in _two_parts(k, v, of)
+    )
+    out = own.lerp(earlier, (earlier_lse - own_lse).sigmoid().type_as(q))
+    return out.transpose(1, 2).flatten(0, 1).contiguous(), torch.logaddexp(earlier_lse, own_lse)
+
+
+def _parts_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, of: Documents
+) -> list[Tensor]:
+    grad, q, out = (_heads_first(x, of.max_seqlen_q) for x in (grad, q, out))
+    saved = [out, lse.view(*q.shape[:3], 1), *[q.new_empty((), dtype=torch.int64)] * 2, *[None] * 3]
+    earlier, own = (
+        torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+            grad, q, keys, values, *saved, q.shape[2], keys.shape[2], 0.0, causal
+        )
+        for keys, values, causal in _two_parts(k, v, of)
+    )
+    dq, dk, dv = ([x.transpose(1, 2) for x in pair] for pair in zip(earlier, own, strict=True))
+    return [
+        x.flatten(0, 1).contiguous() for x in (dq[0] + dq[1], torch.cat(dk, 1), torch.cat(dv, 1))
+    ]
+
+
+KERNELS = {
+    FLASH: Kernel(_flash_forward, _flash_backward),
+    IN_TWO_PARTS: Kernel(_parts_forward, _parts_backward),
+}
 _REST = "Tensor cu_q, Tensor cu_k, int max_q, int max_k, int window, str kernel"
 
 

@@ -91,11 +91,20 @@ class Optimizer:
     def step(self, lr: float, grad_norm: float, max_norm: float) -> None:
         self.updates += 1
         clip = min(1.0, max_norm / (grad_norm + 1e-6))
-        rules = {weight.rule for weight in self.weights}
-        updates = {rule: self._make_update(rule, lr, clip) for rule in rules}
+        rules = dict.fromkeys(weight.rule for weight in self.weights)
+        how = (self.settings, self._backend, clip, self._device)
+        momenta = {rule: rule.make_momentum(*how) for rule in rules if rule.make_momentum}
         self.wait()
-        for rule in self._whole:
-            self._precondition(rule, clip)
+        self.apply({rule: self._make_update(rule, lr, clip) for rule in rules}, momenta)
+        for update in self.after_step:
+            update()
+        if not self._overlaps:
+            self.wait()
+
+    def apply(self, updates: dict[Rule, Callable], momenta: dict[Rule, Callable]) -> None:
+        """Launch a step's kernels. Only their scalars differ from one step to the next."""
+        for rule, update in momenta.items():
+            self._precondition(rule, update)
         for path, weights in self._modules.items():
             grads = [weight.grad for weight in weights]
             if self._offload and any(weight.offloaded for weight in weights):
@@ -104,10 +113,6 @@ class Optimizer:
                 self._update_module(path, updates, grads)
         if self._offload and not self._paced:
             self._offload.launch(len(self._modules))
-        for update in self.after_step:
-            update()
-        if not self._overlaps:
-            self.wait()
 
     def _make_update(self, rule: Rule, lr: float, clip: float) -> Callable:
         decay = self.settings.weight_decay * rule.decay_scale
@@ -116,10 +121,10 @@ class Optimizer:
             settings, self._backend, lr, clip, self.updates, self._device, bool(self._casts)
         )
 
-    def _precondition(self, rule: Rule, clip: float) -> None:
+    def _precondition(self, rule: Rule, momentum: Callable) -> None:
         """Turn the gradients of a rule's weights into the directions of their steps."""
-        assert rule.make_momentum and rule.precondition
-        update = {rule: rule.make_momentum(self.settings, self._backend, clip, self._device)}
+        assert rule.precondition
+        update = {rule: momentum}
 
         def add_momentum(_: str = "") -> None:
             for weights in self._modules.values():

@@ -73,7 +73,7 @@ def open_data(config: Config, world: World) -> tuple[Corpus, dict[str, HeldOut]]
     for its_turn in (world.rank == 0, world.rank > 0):
         with world.sync_errors():
             if its_turn:
-                corpus, validations = _open_own_data(config)
+                corpus, validations = open_own_data(config)
     fingerprints = world.gather(corpus.fingerprint)
     for rank, fingerprint in enumerate(fingerprints):
         if fingerprint != fingerprints[0]:
@@ -84,7 +84,7 @@ def open_data(config: Config, world: World) -> tuple[Corpus, dict[str, HeldOut]]
     return corpus, validations
 
 
-def _open_own_data(config: Config) -> tuple[Corpus, dict[str, HeldOut]]:
+def open_own_data(config: Config) -> tuple[Corpus, dict[str, HeldOut]]:
     """Open the corpus, and each validation set by its name. A single one has none."""
     settings, seed = config.validation, config.debug.seed
     corpus = open_corpus(config.model, config.training, config.data, seed=seed, validation=settings)

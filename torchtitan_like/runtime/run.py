@@ -30,6 +30,7 @@ from torchtitan_like.runtime.datasets import (
     with_pinned_names,
     with_steps,
 )
+from torchtitan_like.runtime.graphs import check_cuda_graphs
 from torchtitan_like.runtime.profiling import check_profiling
 from torchtitan_like.runtime.starts import note_start, with_rollback_done
 
@@ -122,6 +123,7 @@ def _check_machine(config: Config, world: World) -> None:
         check_fp8(config, world.device)
         check_compile(world, config.compile, config.parallelism)
         check_profiling(config.profiling, world)
+        check_cuda_graphs(config, world)
 
 
 def _lock(config: Config, world: World, stack: ExitStack) -> str:

@@ -83,6 +83,9 @@ class Step:
         if validation is not None:  # the first step compiles its own, with all ranks in step
             self.evaluate([validation])
 
+    def close(self) -> None:
+        """Release what must not outlive the process group."""
+
     def _calibration_pass(self, inputs: Inputs, normaliser: Tensor) -> None:
         self._run([inputs], normaliser)
         for part in self.parts.values():

@@ -3,30 +3,39 @@
 The peers are torchtitan and Megatron-Core, or DeepSpeed where all optimizer state is offloaded.
 """
 
+import argparse
 import importlib.util
-import json
-import os
+import math
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from torchtitan_like.config import Config, load_config
 from torchtitan_like.errors import UserError, writing
-from torchtitan_like.estimate import GIB
 from torchtitan_like.log import log
 from torchtitan_like.tools.arguments import Parser, split_flags
+from torchtitan_like.tools.benchmark.launch import OURS, launch, peer_module
 from torchtitan_like.tools.benchmark.text import DOCUMENT_TOKENS, write_documents
-from torchtitan_like.tools.processes import tied_to_us, trainer_environment
+from torchtitan_like.tools.benchmark.time_to_loss import RATES, SHARE, TOKENS, time_to_loss
 
 _8B = "--model.flavor 8B --training.seq_len 8192"
+_L8 = f"{_8B} --model.n_layers 8 --training.local_batch_size 2"
+_ONE_RANK = f"{_L8} --comm.mode fake_backend"
+RANKS = dict.fromkeys(("fsdp8", "cp8", "tp8"), 8)  # of which only the first runs
 WORKLOADS = {
-    "8b-l8": f"{_8B} --model.n_layers 8 --training.local_batch_size 2",
-    "8b-l8-docs": f"{_8B} --model.n_layers 8 --training.local_batch_size 2 "
-    "--training.document_mask",
+    "8b-l8": _L8,
+    "8b-l8-docs": f"{_L8} --training.document_mask",
+    "fsdp8": _ONE_RANK,
+    "cp8": f"{_ONE_RANK} --parallelism.context_parallel_degree 8 --training.seq_len 65536 "
+    "--training.local_batch_size 1",
+    "tp8": f"{_ONE_RANK} --parallelism.tensor_parallel_degree 8",
+    "100m": "--job.config_file llama_100m.toml --training.local_batch_size 8 "
+    "--optimizer.name AdamW --training.no-document_mask --validation.no-enable "
+    "--checkpoint.no-enable --training.steps 200 --metrics.log_freq 50",
     "qwen-1.7b": "--model.name qwen3 --model.flavor 1.7B --training.seq_len 4096 "
     "--training.local_batch_size 4",
     "moe-l4": "--model.name qwen3 --model.flavor 30B-A3B --model.n_layers 4 "
@@ -37,10 +46,12 @@ WORKLOADS = {
     "--optimizer.offload auto --activation_checkpoint.mode auto "
     "--training.steps 4 --metrics.log_freq 1",
 }
-FOLDING, SAVING = "folding", "saving"  # not training runs: each has a module of its name
+# Each of these has a module of its name, and a table of its own.
+FOLDING, SAVING, TIME_TO_LOSS = _OTHERS = "folding", "saving", "time-to-loss"
 
 VARIANTS = {
     "bf16": "",
+    "graphs": "--compile.cuda_graphs",
     "muon": "--optimizer.name Muon",
     "offload": "--optimizer.offload cpu",
     "offload-prefetch": "--optimizer.offload cpu --optimizer.offload_prefetch 22",
@@ -77,9 +88,9 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "workloads",
         nargs="+",
-        choices=[*WORKLOADS, FOLDING, SAVING],
+        choices=[*WORKLOADS, *_OTHERS],
         metavar="WORKLOAD",
-        help=", ".join([*WORKLOADS, FOLDING, SAVING]),
+        help=", ".join([*WORKLOADS, *_OTHERS]),
     )
     parser.add_argument(
         "--variants",
@@ -94,6 +105,11 @@ def main(argv: list[str]) -> None:
         "--peers", nargs="+", choices=PEERS, default=PEERS, metavar="NAME", help=", ".join(PEERS)
     )
     parser.add_argument("--output", type=Path, help="keep each run's folder and log in here")
+    race = parser.add_argument_group(TIME_TO_LOSS, "Runs that --output holds are not repeated.")
+    option = partial(race.add_argument, type=_positive)
+    option("--tokens", default=TOKENS, help="torchtitan's, in one pass (default: %(default)g)")
+    option("--share", default=SHARE, help="of those, for our recipe (default: %(default)g)")
+    option("--rates", default=RATES, nargs="+", help="torchtitan's (default: %(default)s)")
     own, overrides = split_flags(argv)
     arguments = parser.parse_args(own)
 
@@ -111,6 +127,10 @@ def main(argv: list[str]) -> None:
 
                 time_saves(overrides)
                 continue
+            if workload == TIME_TO_LOSS:
+                sizes = arguments.tokens, arguments.share, arguments.rates
+                time_to_loss(overrides, *sizes, folder.resolve())
+                continue
             for result in _run_workload(workload, arguments.variants, overrides, peers, folder):
                 log.info(_row(result))
                 results.append(result)
@@ -122,6 +142,13 @@ def main(argv: list[str]) -> None:
         raise UserError("Not every run finished. The end of each one's log is above.")
 
 
+def _positive(word: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(word) < math.inf:
+            return float(word)
+    raise argparse.ArgumentTypeError(f"{word!r} is not a number above 0, like 0.5 or 5e7")
+
+
 def _run_workload(
     workload: str, variants: list[str], overrides: list[str], wanted: Sequence[str], folder: Path
 ) -> Iterator[Result]:
@@ -129,7 +156,7 @@ def _run_workload(
     peers = ours.copy()
     for name in variants:
         flags = [*f"{_EVERY_RUN} {WORKLOADS[workload]} {VARIANTS[name]}".split(), *overrides]
-        config = load_config(flags, 1)
+        config = load_config(flags, RANKS.get(workload, 1))
         if config.training.document_mask and not config.training.dataset_path:
             with writing(folder):  # one of a document's tokens is its end
                 text = write_documents(folder / "documents.jsonl", DOCUMENT_TOKENS - 1)
@@ -139,12 +166,12 @@ def _run_workload(
             raise UserError(f"training.steps must be above {warm_up}, which only warm up.")
         if config.optimizer.offload != "none" and warm_up == 1 and config.training.steps > 2:
             warm_up = 2  # an offloaded update first runs, and is compiled, in the second step
-        ours[name] = ("torchtitan_like.train", flags, warm_up)
+        ours[name] = (OURS, flags, warm_up)
         for peer in (each for each in _peers(config) if each in wanted):
             package, *kernel = peer.split("-")
             if importlib.util.find_spec(package):
                 label = "-".join([package, "fp8" if config.fp8.enable else "bf16", *kernel])
-                peers.setdefault(label, (f"{__name__}.{package}_peer", kernel + flags, warm_up))
+                peers.setdefault(label, (peer_module(package), kernel + flags, warm_up))
     for name, run in (ours | peers).items():
         yield _run(workload, name, *run, folder.resolve() / f"{workload}-{name}")
 
@@ -157,35 +184,23 @@ def _peers(config: Config) -> list[str]:
         return ["deepspeed"] * (config.optimizer.offload == "cpu" and not config.fp8.enable)
     if config.training.document_mask:
         return ["torchtitan-varlen", "torchtitan-flex"]
-    return ["torchtitan", *["megatron"] * (config.activation_checkpoint.mode == "none")]
+    is_plain = config.activation_checkpoint.mode == "none" and config.comm.mode != "fake_backend"
+    return ["torchtitan", *["megatron"] * is_plain]
 
 
 def _run(
     workload: str, trainer: str, module: str, flags: list[str], warm_up: int, folder: Path
 ) -> Result:
-    """Run one variant in its own process, so that it inherits no memory or caches."""
-    command = [sys.executable, *tied_to_us(module), *flags, f"--job.dump_folder={folder}"]
     log.info(f"running {trainer} on {workload}")
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "log.txt").open("w") as output:
-            process = subprocess.Popen(
-                command, env=trainer_environment(), stdout=output, stderr=output
-            )
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        ending = "\n".join((folder / "log.txt").read_text().splitlines()[-15:])
-        log.warning(f"{trainer} failed on {workload}. Its log ends:\n{ending}")
+    if not (finished := launch(module, flags, folder, RANKS.get(workload, 1))):
         return Result(workload, trainer, speeds=[])
-    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return Result(
         workload,
         trainer,
-        speeds=[line["tokens_per_second"] for line in lines if line["step"] > warm_up],
-        peak_memory_gib=max(line["peak_memory_gib"] for line in lines),
-        host_memory_gib=usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / GIB,
-        last_loss=lines[-1]["loss"],
+        speeds=[line["tokens_per_second"] for line in finished.lines if line["step"] > warm_up],
+        peak_memory_gib=max(line["peak_memory_gib"] for line in finished.lines),
+        host_memory_gib=finished.host_memory_gib,
+        last_loss=finished.lines[-1]["loss"],
     )
 
 

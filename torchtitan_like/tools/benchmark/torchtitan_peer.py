@@ -1,23 +1,43 @@
 """Run torchtitan 0.2.2 on the job that our flags describe, for `benchmark`.
 
 It gets the same shape, batch and kind of text, its own fastest settings, and writes the same
-metrics.jsonl. 0.2.2 is its last release that imports on torch 2.11.
+metrics.jsonl. A job that validates gives it our batches too, and our held-out ones after its last
+step. 0.2.2 is its last release that imports on torch 2.11.
 """
 
 import json
 import os
 import socket
 import sys
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from torchtitan_like.config import Config, load_config
+from torchtitan_like.config.launcher import launched_world_size
+from torchtitan_like.data import IGNORE
+from torchtitan_like.runtime.datasets import open_own_data
 from torchtitan_like.tools.benchmark.text import DOCUMENT_TOKENS, write_documents
 
 _DOCUMENT_CHARACTERS = 4000  # it tokenizes between steps, and should never wait long for that
+_METRICS = {
+    "loss": "loss_metrics/global_avg_loss",
+    "tokens_per_second": "throughput(tps)",
+    "peak_memory_gib": "memory/max_reserved(GiB)",
+}
+_SAME_KEYS = (
+    *("training.steps", "training.seq_len", "training.local_batch_size"),
+    *("training.global_batch_size", "optimizer.lr", "metrics.log_freq", "debug.seed", "comm.mode"),
+    *("lr_scheduler.warmup_steps", "lr_scheduler.decay_ratio", "lr_scheduler.decay_type"),
+    *("lr_scheduler.min_lr_factor", "activation_checkpoint.mode"),
+    *("parallelism.context_parallel_degree", "parallelism.tensor_parallel_degree"),
+)
 
 
 def main() -> None:
@@ -30,6 +50,7 @@ def main() -> None:
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = str(free.getsockname()[1])
+    os.environ["NGPU"] = str(launched_world_size())  # the size of its fake process group
     os.environ.update(
         RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port
     )
@@ -40,19 +61,44 @@ def main() -> None:
 
     _add_flavor(config, kernel)
 
-    def record(_logger: Any, metrics: dict[str, float], step: int) -> None:
-        line = {
-            "step": step,
-            "loss": metrics["loss_metrics/global_avg_loss"],
-            "tokens_per_second": metrics["throughput(tps)"],
-            "peak_memory_gib": metrics["memory/max_reserved(GiB)"],
-        }
-        with (folder / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps(line) + "\n")
+    lines: list[dict[str, float]] = []
 
-    (folder / "metrics.jsonl").unlink(missing_ok=True)
+    def record(_logger: Any, metrics: dict[str, float], step: int) -> None:
+        lines.append({"step": step} | {ours: metrics[theirs] for ours, theirs in _METRICS.items()})
+
+    class OnOurBatches(train.Trainer):
+        def train(self) -> None:
+            lines[-1]["val_loss"] = _train_and_validate(self, super().train, config)
+
     BaseLogger.log = record  # the logger that it uses when TensorBoard is off
-    train.main(train.Trainer)
+    train.main(OnOurBatches if config.validation.enable else train.Trainer)
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def _train_and_validate(trainer: Any, train: Callable[[], None], config: Config) -> float:
+    corpus, validations = open_own_data(config)
+    # It logs only multiples of its frequency, and the last steps have to be on the clock too.
+    is_due = trainer.metrics_processor.should_log
+    trainer.metrics_processor.should_log = lambda step: (
+        is_due(step) or step == config.training.steps
+    )
+    with closing(corpus.batches(0, 0, 1)) as batches:
+        size = config.training.local_batch_size
+        trainer.dataloader = (
+            ({"input": tokens}, labels)
+            for batch in batches
+            for tokens, labels in zip(
+                batch.tokens.split(size), batch.labels.split(size), strict=True
+            )
+        )
+        train()
+    (model,), total, count = trainer.model_parts, 0.0, 0
+    with torch.no_grad(), trainer.maybe_enable_amp, torch.compiler.set_stance("force_eager"):
+        for batch in (each for data in validations.values() for each in data.batches(size, 0, 1)):
+            tokens, labels = batch.tokens.to(trainer.device), batch.labels.to(trainer.device)
+            total += trainer.loss_fn(model(tokens), labels).item()  # a sum
+            count += int((labels != IGNORE).sum())
+    return total / count
 
 
 def _add_flavor(config: Config, kernel: str) -> None:
@@ -86,22 +132,17 @@ def _add_flavor(config: Config, kernel: str) -> None:
 
 
 def _flags(config: Config, folder: Path) -> list[str]:
-    training = config.training
-    settings = {
+    settings = {name: attrgetter(name)(config) for name in _SAME_KEYS}
+    settings = {name: value for name, value in settings.items() if value is not None} | {
         "job.dump_folder": folder,
         "model.name": "qwen3" if config.model.qk_norm else "llama3",
         "model.flavor": "workload",
         "model.hf_assets_path": folder / "tokenizer",
         "training.dataset": "c4_test",
         "training.dataset_path": folder / "text",
-        "training.steps": training.steps,
-        "training.seq_len": training.seq_len,
-        "training.local_batch_size": training.local_batch_size,
-        "training.global_batch_size": training.global_batch_size,
-        "optimizer.lr": config.optimizer.lr,
-        "metrics.log_freq": config.metrics.log_freq,
-        "activation_checkpoint.mode": config.activation_checkpoint.mode,
     }
+    if config.parallelism.tensor_parallel_degree > 1:
+        settings["training.dtype"] = "bfloat16"  # without FSDP it would compute in fp32
     if config.fp8.enable:
         # Its output layer is slower in Float8, and so are its small matmuls.
         small = ",auto_filter_small_kn" if config.model.dim < 4096 else ""

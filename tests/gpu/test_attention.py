@@ -1,0 +1,35 @@
+"""The kernels for a context-parallel piece, against attention that is written out in fp64."""
+
+import pytest
+import torch
+
+from tests.support import relative_error
+from torchtitan_like.model.attention import causal_attention
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize(
+    ("queries", "keys", "head_dim", "kernel"),
+    [(128, 256, 128, "cudnn"), (320, 1600, 64, "cudnn"), (100, 300, 128, "flash")],
+)
+def test_queries_that_are_the_last_of_their_keys(batch, queries, keys, head_dim, kernel):
+    torch.manual_seed(0)
+    sizes = [(queries, 8)] * 2 + [(keys, 2)] * 2
+    grad, *qkv = (torch.randn(batch, *size, head_dim, device="cuda").bfloat16() for size in sizes)
+    ours, exact = (
+        [x.to(dtype).detach().requires_grad_() for x in qkv] for dtype in (grad.dtype, float)
+    )
+
+    q, k, v = exact[0], *(x.repeat_interleave(4, dim=2) for x in exact[1:])
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * head_dim**-0.5
+    hidden = torch.ones(queries, keys, device="cuda").triu(keys - queries + 1).bool()
+    wanted = torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        found = causal_attention(*ours)
+    assert any(f"{kernel}_attention" in event.name for event in profile.events())
+    assert relative_error(found, wanted) < 0.006
+    gradients = (
+        torch.autograd.grad(found, ours, grad),
+        torch.autograd.grad(wanted, exact, grad.double()),
+    )
+    assert max(map(relative_error, *gradients)) < 0.008

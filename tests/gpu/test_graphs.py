@@ -1,0 +1,102 @@
+"""A job that is replayed from CUDA graphs trains what it does without them."""
+
+import numpy as np
+import pytest
+
+from tests.gpu.parity import SHAPE, launcher
+from tests.support import assert_ran, assert_same_training, keys, write_tokens
+
+JOB = SHAPE | keys(training__steps=8, batch=4, training__max_norm=0.5, data__eos_id=0)
+JOB |= keys(validation__enable=True, validation__freq=3, data__holdout_fraction=0.1)
+JOB |= keys(debug__deterministic=True, training__varlen_kernel="flash")
+GRAPHS, MASK = keys(compile__cuda_graphs=True), keys(training__document_mask=True)
+UPDATE = keys(compile__enable=True, compile__components="optimizer")
+MUON = keys(optimizer__name="Muon", optimizer__lr=2e-3)
+LOOSE = keys(debug__deterministic=False, training__varlen_kernel="auto", optimizer__eps=1e-3)
+SPARSE = keys(model__n_experts=8, model__expert_ffn_dim=128)
+SAVING = keys(checkpoint__enable=True, checkpoint__interval=4)
+DENSE_SAMPLE = 51  # the first rank has it in step 5
+SKIPS = "messages_and_nan_at_step_3"
+
+# launch -> (ranks, {case: (settings, around)})
+PAIRS = {
+    "one": (
+        1,
+        {
+            "masked-muon": (MASK | MUON | UPDATE, SKIPS),
+            "saved": (UPDATE | SAVING, "messages"),
+            "eager-update": (keys(model__tie_embeddings=True, batch=8), SKIPS),
+            "dropout": ({}, "dropout"),
+            "recompute": (keys(recompute="full"), "messages"),
+            "experts": (SPARSE | MUON, "messages"),
+        },
+    ),
+    "compiled": (1, {"compiled": (LOOSE | MASK | keys(compile__enable=True, batch=8), "messages")}),
+    "two": (
+        2,
+        {
+            "fsdp": (MASK | MUON | UPDATE | keys(batch=2), SKIPS),
+            "replicas": (keys(replicate=2, batch=2), "messages"),
+            "tp": (keys(tp=2), "messages"),
+            "cp": (MASK | keys(cp=2), "messages"),
+        },
+    ),
+}
+CASES = {
+    case: (name, *entry) for name, (_, cases) in PAIRS.items() for case, entry in cases.items()
+}
+
+
+def write_text_with_a_dense_stretch(path):
+    """Few documents, but for one sample that has very many."""
+    ids = np.load(write_tokens(path, 511, count=256 * 62)) + 1
+    ids[::200] = 0
+    ids[DENSE_SAMPLE * 256 : (DENSE_SAMPLE + 1) * 256 : 4] = 0
+    np.save(path, ids)
+    return path
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    text = write_text_with_a_dense_stretch(tmp_path_factory.mktemp("text") / "tokens.npy")
+    launches = {"reads": (1, {"reads": (GRAPHS, "host_reads_a_value")})}
+    for name, (ranks, cases) in PAIRS.items():
+        graphed = {
+            f"{case} graphed": (job | GRAPHS, around) for case, (job, around) in cases.items()
+        }
+        launches[name] = ranks, cases | graphed
+    launches["one"][1]["saved graphed+resumed"] = (
+        UPDATE | SAVING | GRAPHS | keys(checkpoint__load_step=4)
+    )
+    return launcher(tmp_path_factory, launches, JOB | keys(training__dataset_path=str(text)))
+
+
+def assert_same(outcome, reference, tolerance=0):
+    for each in (outcome, reference):
+        assert_ran(each)
+        for line in each.metrics:
+            line["grad_norm"] = line["grad_norm"] or -1  # a skipped step's
+    assert_same_training(outcome, reference, tolerance)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_graphs_change_no_bit(run, case):
+    launch, settings, around = CASES[case]
+    graphed = run(launch)[f"{case} graphed"]
+    # cuDNN's backward adds in no fixed order.
+    assert_same(graphed, run(launch)[case], 0 if case != "compiled" else 1e-2)
+    if around != "dropout":
+        captures = 2 if "training.document_mask" in settings else 1  # the mask grows once
+        assert graphed.notes[0].count("captured the passes in a CUDA graph") == captures
+        updates = graphed.notes[0].count("captured the update in a CUDA graph")
+        assert updates == captures * ("compile.enable" in settings)
+        assert any("skipped step 3" in note for note in graphed.notes[0]) == (around == SKIPS)
+
+
+def test_a_resume_is_exact(run):
+    assert_same(run("one")["saved graphed+resumed"], run("one")["saved"])
+
+
+def test_a_fork_that_waits_for_the_gpu_is_told_what_to_do(run):
+    (error,) = run("reads")["reads"].errors
+    assert error.startswith("compile.cuda_graphs cannot capture the passes"), error
