@@ -52,10 +52,9 @@ def share_worlds():
     worlds, join = {}, world.join_world
 
     def join_once(layout, comm):
-        degrees = world._degrees(layout)
-        if degrees not in worlds:
-            worlds[degrees] = join(layout, comm)
-        return worlds[degrees]
+        if layout.mesh_shape not in worlds:
+            worlds[layout.mesh_shape] = join(layout, comm)
+        return worlds[layout.mesh_shape]
 
     world.join_world = join_once
 

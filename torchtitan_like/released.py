@@ -61,6 +61,7 @@ MOVED = {
     "optim.rule:STATE": "optim.adamw:STATE",
     "optim.rule:make_update": "optim.adamw:make_update",
     "optim.rule:update_each": "optim.fused:update_each",
+    "parallel.pipeline:transfer": "released:transfer",
     "parallel.tensor:Border": "parallel.tensor:TpRegion",
 }
 # Where the constants that have left a module are.
@@ -76,6 +77,13 @@ BACKSLASH_ADVICE = "Write a Windows path with forward slashes."
 
 def reshards(layout: Any) -> bool:
     return layout.reshards
+
+
+def transfer(world: Any, peer: int, *, send: Any = None, receive: Any = None) -> None:
+    """Send to, or receive from, another rank along the pipeline axis."""
+    dist = pkgutil.resolve_name("torch.distributed")
+    both = [(op, x, peer) for op, x in ((dist.isend, send), (dist.irecv, receive)) if x is not None]
+    _present("parallel.pipeline:transfer_all")(world, both)
 
 
 class MadeOnFirstUse:

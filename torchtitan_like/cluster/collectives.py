@@ -67,13 +67,8 @@ class AllGatherToRegion(torch.autograd.Function):
         return reduce_scatter(grad, ctx.dim, ctx.group), None, None
 
 
-class AllGatherFromRegion(torch.autograd.Function):
+class AllGatherFromRegion(AllGatherToRegion):
     """All-gathers in the forward, and keeps this rank's slice in the backward."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int, group: Group) -> Tensor:
-        ctx.dim, ctx.group = dim, group
-        return all_gather(x, dim, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]

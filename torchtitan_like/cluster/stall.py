@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 # A thread whose innermost frame is in one of these files is waiting for another rank.
 _WAITS = ("torch/distributed/", "cluster/exchange.py", "parallel/pipeline.py")
+_IDLE = ("/threading.py", "/concurrent/futures/thread.py")
 _FRAMES_SHOWN = 6
 
 
@@ -35,7 +36,7 @@ def report(step: int, failed_collective: str | None) -> Report:
         if thread.ident in frames and (thread is main or thread.name.startswith("checkpoint"))
     }
     # The main thread may only be waiting for a save, and then the busy saving thread says more.
-    busy = [stack for stack in stacks.values() if not _is_idle(stack[-1].filename)]
+    busy = [stack for stack in stacks.values() if not stack[-1].filename.endswith(_IDLE)]
     stuck = [stack for stack in busy if not any(name in stack[-1].filename for name in _WAITS)]
     # On a GPU, a rank waits for a collective wherever the host next waits for the device.
     collective = failed_collective or _unfinished_collective()
@@ -43,10 +44,6 @@ def report(step: int, failed_collective: str | None) -> Report:
     shown = (stuck or busy or [stacks[main]])[-1][-_FRAMES_SHOWN:]
     lines = (f"  {each.filename}:{each.lineno} in {each.name}" for each in shown)
     return Report(step, (collective or "a collective") if is_waiting else None, "\n".join(lines))
-
-
-def _is_idle(filename: str) -> bool:
-    return filename.endswith(("/threading.py", "/concurrent/futures/thread.py"))
 
 
 def _unfinished_collective() -> str | None:

@@ -167,7 +167,7 @@ def open_world(layout: Parallelism, comm: Comm, traces: Path | None = None) -> I
 
 def join_world(layout: Parallelism, comm: Comm) -> World:
     size, fake = _connect(layout, comm), comm.mode == "fake_backend"
-    pp, replicate, shard, cp, tp = _degrees(layout)
+    pp, replicate, shard, cp, tp = layout.mesh_shape
     on_gpu = torch.cuda.is_available() and dist.get_backend() != "gloo"
     device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
     weights = init_device_mesh(
@@ -204,19 +204,9 @@ def join_world(layout: Parallelism, comm: Comm) -> World:
     return world
 
 
-def _degrees(layout: Parallelism) -> tuple[int, ...]:
-    return (
-        layout.pipeline_parallel_degree,
-        layout.data_parallel_replicate_degree,
-        layout.data_parallel_shard_degree,
-        layout.context_parallel_degree,
-        layout.tensor_parallel_degree,
-    )
-
-
 def _connect(layout: Parallelism, comm: Comm) -> int:
     """Start the process group unless there is one, and return its size."""
-    size = math.prod(_degrees(layout))
+    size = math.prod(layout.mesh_shape)
     if not dist.is_initialized():
         start_process_group(size, comm)
     if dist.get_world_size() != size:
@@ -228,9 +218,7 @@ def _connect(layout: Parallelism, comm: Comm) -> int:
 
 
 def _new_exchange(timeout: float) -> Exchange:
-    prefix = [
-        uuid.uuid4().hex
-    ]  # the store may hold the keys of an earlier run, or an earlier start
+    prefix = [uuid.uuid4().hex]  # the store may hold the keys of an earlier run or start
     with connecting():
         dist.broadcast_object_list(prefix)
     store = dist.PrefixStore(prefix[0], dist.distributed_c10d._get_default_store())

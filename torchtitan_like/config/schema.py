@@ -338,6 +338,17 @@ class Parallelism:
         return shards * self.tensor_parallel_degree // self.expert_parallel_degree
 
     @property
+    def mesh_shape(self) -> tuple[int, ...]:
+        """The degrees along the axes of ranks, from the outermost."""
+        return (
+            self.pipeline_parallel_degree,
+            self.data_parallel_replicate_degree,
+            self.data_parallel_shard_degree,
+            self.context_parallel_degree,
+            self.tensor_parallel_degree,
+        )
+
+    @property
     def token_shards(self) -> int:
         """How many ranks split the tokens between the matmuls: 1 without sequence parallelism."""
         return self.tensor_parallel_degree if self.sequence_parallel else 1

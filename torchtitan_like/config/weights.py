@@ -159,6 +159,11 @@ def muon_matrices(model: Model, layers: Iterable[int]) -> Counter[tuple[int, ...
     return shapes
 
 
+def newton_schulz_cost(shape: tuple[int, ...]) -> int:
+    """Count the multiply-adds of one of Muon's iterations on a matrix."""
+    return min(shape) ** 2 * (2 * max(shape) + min(shape))
+
+
 def kind_and_init(name: str) -> tuple[Kind, Init]:
     """Look a parameter up by its full name. One that a fork has added is judged by its name."""
     if spec := _BY_NAME.get(name.split(".", 2)[2] if name.startswith("layers.") else name):

@@ -61,32 +61,26 @@ def causal_attention(
     if window and not mask:
         k, v = (x[:, -(q.shape[1] + window - 1) :] for x in (k, v))  # no query sees the others
     window = window if window < k.shape[1] else 0
-    if not (mask or window) and _fits_two_parts(q, k):
-        kernel = IN_TWO_PARTS
-    if mask or window or kernel == IN_TWO_PARTS:
-        if not has_varlen_kernel(q.device, q.dtype, q.shape[-1]):
-            return _attend(q, k, v, attn_mask=_visible(q, k, *mask, window=window))
+    is_masked, is_piece = bool(mask or window), 1 < q.shape[1] < k.shape[1]
+    if (is_masked or is_piece) and has_varlen_kernel(q.device, q.dtype, q.shape[-1]):
+        kernel = IN_TWO_PARTS if not is_masked and _fits_two_parts(q, k) else kernel
         samples = torch.arange(len(q) + 1, device=q.device, dtype=torch.int32)
         mask = mask or (samples * q.shape[1], samples * k.shape[1])
         flat = (x.flatten(0, 1) for x in (q, k, v))
         out, _ = varlen_attention(*flat, *mask, q.shape[1], k.shape[1], window, kernel)
         return out.view(q.shape)
+    if is_masked or (is_piece and not q.is_cuda):
+        return _attend(q, k, v, attn_mask=_visible(q, k, *mask, window=window))
     if q.shape[1] == k.shape[1]:
         return _attend(q, k, v, is_causal=True)
     if q.shape[1] == 1:  # cuDNN builds a kernel for each length, and each new token has another
         return _attend(q, k, v, kernels=ATTENTION_KERNELS[1:])
-    if not q.is_cuda:
-        return _attend(q, k, v, attn_mask=_visible(q, k))
-    # `is_causal` lines the first query up with the first key, and the `causal_lower_right` bias
-    # cannot be made in a compiled block. The kernels themselves line up the last ones.
-    if q.dtype == torch.float32:
-        k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
-        return torch.ops.aten._efficient_attention_forward(
-            q, k, v, None, None, None, None, None, 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True
-        )[0]
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    out = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=True)[0]
-    return out.transpose(1, 2)
+    # A piece in fp32. `is_causal` lines the first query up with the first key, and the
+    # `causal_lower_right` bias cannot be made in a compiled block.
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+    return torch.ops.aten._efficient_attention_forward(
+        q, k, v, None, None, None, None, None, 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True
+    )[0]
 
 
 def has_varlen_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
@@ -95,9 +89,8 @@ def has_varlen_kernel(device: torch.device, dtype: torch.dtype, head_dim: int) -
 
 
 def _fits_two_parts(q: Tensor, k: Tensor) -> bool:
-    is_piece = q.shape[1] < k.shape[1] and q.shape[1] % 64 == k.shape[1] % 64 == 0
-    has_cudnn = has_varlen_kernel(q.device, q.dtype, q.shape[-1]) and q.shape[-1] <= 128
-    return is_piece and has_cudnn and not torch.are_deterministic_algorithms_enabled()
+    has_cudnn = q.shape[1] % 64 == k.shape[1] % 64 == 0 and q.shape[-1] <= 128
+    return has_cudnn and not torch.are_deterministic_algorithms_enabled()
 
 
 def _attend(

@@ -82,9 +82,10 @@ class MoE(nn.Module):
             gates = gates / (gates.sum(dim=1, keepdim=True) + 1e-20)
 
         order, inverse, ends = sort_by_expert(picks.flatten(), scores.shape[1])
-        rows = Dispatch.apply(tokens, order, inverse, self.k)  # [tokens * k, dim]
-        gates = Dispatch.apply(gates.reshape(-1, 1).type_as(x), order, inverse, 1)
-        out = Combine.apply(self.run(self.experts, rows, gates, ends), order, inverse, self.k)
+        token_of_row, rows_of_token = order // self.k, inverse.view(-1, self.k)
+        rows = Gather.apply(tokens, token_of_row, rows_of_token)  # [tokens * k, dim]
+        gates = Gather.apply(gates.reshape(-1, 1).type_as(x), order, inverse)
+        out = Gather.apply(self.run(self.experts, rows, gates, ends), rows_of_token, token_of_row)
 
         picked = torch.zeros_like(scores, dtype=torch.bool).scatter(1, picks, True)
         shares = scores / (scores.sum(dim=1, keepdim=True) + 1e-20) if self.sigmoid else scores
@@ -92,51 +93,32 @@ class MoE(nn.Module):
 
 
 def sort_by_expert(picks: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the order that sorts the picks, its inverse, and where each expert's rows end."""
+    """Return the sorting order and its inverse, as columns, and where each expert's rows end."""
     in_order, order = picks.int().sort(stable=True)
     places = torch.arange(len(picks), device=picks.device)
     each = torch.arange(experts, device=picks.device, dtype=torch.int32)
     ends = torch.searchsorted(in_order, each, right=True, out_int32=True)
-    return order, torch.empty_like(order).scatter(0, order, places), ends
+    return order[:, None], torch.empty_like(order).scatter(0, order, places)[:, None], ends
 
 
-# Each of these two is the other's backward. Both only gather, where autograd's own would scatter
-# with atomic adds, which are slow and round in a different order each time.
-def _dispatch(tokens: Tensor, order: Tensor, k: int) -> Tensor:
-    return tokens[order // k]
+def _sum_rows(x: Tensor, table: Tensor) -> Tensor:
+    first, *others = (x[column] for column in table.unbind(1))
+    # Never an alias: see `_wait` in cluster/collectives.py.
+    return sum(others, first.float()).to(x.dtype, copy=True) if others else first
 
 
-def _combine(rows: Tensor, inverse: Tensor, k: int) -> Tensor:
-    if k == 1:
-        return rows[inverse]
-    picks = inverse.view(-1, k).unbind(1)
-    total = sum((rows[each] for each in picks[1:]), rows[picks[0]].float())
-    return total.to(rows.dtype, copy=True)  # never an alias: see `_wait` in cluster/collectives.py
+class Gather(torch.autograd.Function):
+    """Makes row i the sum of the rows `sources[i]`. `targets[j]` lists where row j ends up.
 
-
-class Dispatch(torch.autograd.Function):
-    """Copies each token to its `k` rows."""
+    With both tables the backward gathers too. Autograd's own would scatter with atomic adds, which
+    are slow and round in a different order each time.
+    """
 
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, order: Tensor, inverse: Tensor, k: int) -> Tensor:
-        ctx.save_for_backward(inverse)
-        ctx.k = k
-        return _dispatch(tokens, order, k)
+    def forward(ctx: Any, x: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
+        ctx.save_for_backward(targets)
+        return _sum_rows(x, sources)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return _combine(grad, ctx.saved_tensors[0], ctx.k), None, None, None
-
-
-class Combine(torch.autograd.Function):
-    """Adds up each token's `k` rows."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor, k: int) -> Tensor:
-        ctx.save_for_backward(order)
-        ctx.k = k
-        return _combine(rows, inverse, k)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return _dispatch(grad, ctx.saved_tensors[0], ctx.k), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return _sum_rows(grad, *ctx.saved_tensors), None, None

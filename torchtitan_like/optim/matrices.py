@@ -18,7 +18,7 @@ from torch import Tensor
 from torchtitan_like.cluster.shards import regions
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config.schema import MUON_BATCH_VALUES
-from torchtitan_like.config.weights import kind_and_init
+from torchtitan_like.config.weights import kind_and_init, newton_schulz_cost
 from torchtitan_like.optim.weights import Weight
 
 Box = tuple[range, ...]  # rows and columns
@@ -145,16 +145,12 @@ def _holders(rows: range, held: dict[int, Box]) -> dict[Box, list[int]]:
 
 def _deal(stacks: list[_Stack], ranks: list[int]) -> dict[int, list[list[_Stack]]]:
     """Give the costliest stack left to the idlest of its holders. Return each rank's batches."""
-
-    def cost(shape: tuple[int, int]) -> int:  # multiply-adds of an iteration
-        return min(shape) ** 2 * (2 * max(shape) + min(shape))
-
     work = dict.fromkeys(ranks, 0)
     batches: dict[int, list[list[_Stack]]] = defaultdict(list)
-    for stack in sorted(stacks, key=lambda x: (cost(x.shape), x.shape), reverse=True):
+    for stack in sorted(stacks, key=lambda x: (newton_schulz_cost(x.shape), x.shape), reverse=True):
         holders = (rank for each in stack.holders.values() for rank in each)
         owner = min(holders, key=lambda rank: (work[rank], rank))
-        work[owner] += cost(stack.shape) * len(stack.rows) // stack.shape[0]
+        work[owner] += newton_schulz_cost(stack.shape) * len(stack.rows) // stack.shape[0]
         batch: list[_Stack] = batches[owner][-1] if batches[owner] else []
         fits = sum(len(each.rows) for each in [*batch, stack]) <= _batch_rows(stack.shape)
         if not (batch and batch[0].shape == stack.shape and fits):

@@ -15,17 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from torchtitan_like.cluster.shards import local
-from torchtitan_like.model import Llama
-from torchtitan_like.model.moe import (
-    Combine,
-    Dispatch,
-    Experts,
-    MoE,
-    Stacked,
-    run_experts,
-    sort_by_expert,
-    stacked_linear,
-)
+from torchtitan_like.model import Llama, moe
 from torchtitan_like.parallel.tensor import override
 
 
@@ -34,26 +24,26 @@ def apply_expert_parallel(model: Llama, mesh: DeviceMesh | None) -> None:
     if mesh is None or (mesh := mesh["ep"]).size() == 1:
         return
     for module in model.modules():
-        if isinstance(module, MoE):
+        if isinstance(module, moe.MoE):
             module.run = partial(_run_on_their_ranks, mesh.get_group().group_name, mesh.size())
-        elif isinstance(module, Stacked):
+        elif isinstance(module, moe.Stacked):
             shard = distribute_tensor(module.weight, mesh, [Shard(0)], src_data_rank=None)
             module.weight = nn.Parameter(shard)
             override(module, _own_experts)
 
 
-def _own_experts(module: Stacked, rows: Tensor, ends: Tensor) -> Tensor:
-    return stacked_linear(rows, local(module.weight), module.outputs, ends)
+def _own_experts(module: moe.Stacked, rows: Tensor, ends: Tensor) -> Tensor:
+    return moe.stacked_linear(rows, local(module.weight), module.outputs, ends)
 
 
 def _run_on_their_ranks(
-    group: str, ranks: int, experts: Experts, rows: Tensor, gates: Tensor, ends: Tensor
+    group: str, ranks: int, experts: moe.Experts, rows: Tensor, gates: Tensor, ends: Tensor
 ) -> Tensor:
     splits, order, inverse, ends = exchange_counts(ends, group, ranks)
     # Rows arrive sorted by their sender, and the experts need them sorted by expert.
     arrived = (all_to_all(x, splits, order.shape[0], False, group) for x in (rows, gates))
-    own_rows, own_gates = (Dispatch.apply(x, order, inverse, 1) for x in arrived)
-    out = Combine.apply(run_experts(experts, own_rows, own_gates, ends), order, inverse, 1)
+    own_rows, own_gates = (moe.Gather.apply(x, order, inverse) for x in arrived)
+    out = moe.Gather.apply(moe.run_experts(experts, own_rows, own_gates, ends), inverse, order)
     return all_to_all(out, splits, rows.shape[0], True, group)
 
 
@@ -70,18 +60,15 @@ def exchange_counts(ends: Tensor, group: str, ranks: int) -> tuple[Tensor, Tenso
     splits = torch.stack([sent, received]).view(2, ranks, own).sum(dim=2).cpu()  # the wait
     experts = torch.arange(len(sent), device=ends.device) % own
     picks = experts.repeat_interleave(received, output_size=int(splits[1].sum()))
-    return splits, *sort_by_expert(picks, own)
+    return splits, *moe.sort_by_expert(picks, own)
 
 
 @exchange_counts.register_fake
 def _(ends: Tensor, group: str, ranks: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rows = torch.library.get_ctx().new_dynamic_size()
-    order, inverse = (ends.new_empty(rows, dtype=torch.int64) for _ in range(2))
+    order, inverse = (ends.new_empty(rows, 1, dtype=torch.int64) for _ in range(2))
     splits = torch.empty(2, ranks, dtype=torch.int64, device="cpu")
     return splits, order, inverse, ends.new_empty(ends.shape[0] // ranks)
-
-
-EXCHANGE_COUNTS = torch.ops.torchtitan_like.exchange_counts.default
 
 
 @torch.library.custom_op("torchtitan_like::all_to_all", mutates_args=())

@@ -107,16 +107,9 @@ def sum_tied_gradients(parts: dict[Stage, Llama], plan: list[Stage], world: Worl
     elif ours.numel():
         peer = plan[-1 if ends[0].first else 0].rank
         theirs = torch.empty_like(ours, device=world.device)
-        transfer(world, peer, send=ours.to(world.device), receive=theirs)
+        sent = ours.to(world.device)
+        transfer_all(world, [(dist.isend, sent, peer), (dist.irecv, theirs, peer)])
         ours.add_(theirs.to(ours.device))
-
-
-def transfer(
-    world: World, peer: int, *, send: Tensor | None = None, receive: Tensor | None = None
-) -> None:
-    """Send to, or receive from, another rank along the pipeline axis."""
-    both = ((dist.isend, send), (dist.irecv, receive))
-    transfer_all(world, [(op, tensor, peer) for op, tensor in both if tensor is not None])
 
 
 def transfer_all(world: World, transfers: list[tuple[Callable, Tensor, int]]) -> None:

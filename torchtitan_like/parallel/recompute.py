@@ -14,13 +14,12 @@ from torch.utils.checkpoint import (
 from torchtitan_like.config.schema import ActivationCheckpoint
 from torchtitan_like.model import Llama
 from torchtitan_like.model.moe import run_experts
-from torchtitan_like.parallel import native_blocks
-from torchtitan_like.parallel.expert import EXCHANGE_COUNTS
+from torchtitan_like.parallel import expert, native_blocks  # noqa: F401 (it defines an op)
 
 _aten = torch.ops.aten
 _MATMULS = {_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default}
 _MATMULS |= {torch.ops.torchtitan_like.grouped_mm.default}
-_WAITS = [EXCHANGE_COUNTS]  # always kept, or the host would wait again
+_WAITS = [torch.ops.torchtitan_like.exchange_counts.default]  # kept, or the host waits again
 _COSTLY = {
     _aten._scaled_dot_product_cudnn_attention.default,
     _aten._scaled_dot_product_flash_attention.default,

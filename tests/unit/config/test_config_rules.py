@@ -183,6 +183,15 @@ ROWS = [
     (f"{FP8} --training.seq_len=33", "training.seq_len x", "--training.seq_len=34"),
     (f"{FP8} --fp8.output --model.vocab_size=257", "model.vocab_size comes", "--fp8.no-output"),
     (f"{FP8} --fp8.output --training.loss_chunk_tokens=9", "chunk_tokens comes", "--fp8.no-output"),
+    *(
+        (f"--compile.cuda_graphs {flag}", f"not work with {key}", "--compile.cuda_graphs=auto")
+        for flag, key in [
+            ("--optimizer.offload=auto", "optimizer.offload"),
+            ("--parallelism.pipeline_parallel_degree=2", "parallelism.pipeline_parallel_degree"),
+            ("--training.enable_cpu_offload", "training.enable_cpu_offload"),
+            (FP8, "fp8.enable"),
+        ]
+    ),
 ]
 CASES = [(2, *row) for row in ROWS] + [
     (4, f"{TP[:-1]}4 --model.vocab_size=6", "model.vocab_size (6) leaves", "--model.vocab_size=7"),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from torchtitan_like.config import Config
-from torchtitan_like.config.weights import expert_parameters, muon_matrices
+from torchtitan_like.config.weights import expert_parameters, muon_matrices, newton_schulz_cost
 from torchtitan_like.estimate.constants import Gpu
 from torchtitan_like.estimate.memory import (
     STATE_BYTES,
@@ -225,7 +225,7 @@ def _orthogonalising(share: RankPlan, gpu: Gpu) -> float:
         return 0
     config, layers = share.config, (layer for part in share.parts for layer in part.stage.layers)
     shapes, layout = muon_matrices(config.model, layers), config.parallelism
-    flops = {x: 5 * 2 * min(x) ** 2 * (2 * max(x) + min(x)) for x in shapes}
+    flops = {x: 5 * 2 * newton_schulz_cost(x) for x in shapes}
     ranks = share.shards * layout.data_parallel_replicate_degree * layout.tensor_parallel_degree
     even = sum(flops[shape] * count for shape, count in shapes.items()) / ranks
     return max(even, *flops.values()) / _matmul_rate(share, False, gpu)
