@@ -249,3 +249,18 @@ def test_every_message_has_a_row():
 def test_what_auto_means(flags, resolved):
     config = load(flags)
     assert (config.model.block, config.fp8.recipe, config.fp8.format) == resolved
+
+
+@pytest.mark.parametrize(
+    ("flags", "resolved"),
+    [
+        ("--compile.enable", "auto"),
+        ("", False),
+        (f"--compile.enable {PP}", False),
+        (f"--compile.enable {FP8}", False),
+        (f"--compile.enable {SPARSE} {EP}", False),
+        ("--compile.enable --optimizer.offload=cpu", False),
+    ],
+)
+def test_automatic_cuda_graphs_stay_on_only_where_a_step_can_be_captured(flags, resolved):
+    assert load(f"--compile.cuda_graphs=auto {flags}", ranks=2).compile.cuda_graphs == resolved
