@@ -244,6 +244,21 @@ def test_torchtitans_initial_weights(tied):
     assert deviations == pytest.approx(expected, rel=0.05)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_under_identity_each_block_starts_by_changing_nothing(tied):
+    sparse = keys(model__n_experts=32, model__dense_layers="0,1", model__n_shared_experts=1)
+    trainer = built(model__init="identity", model__tie_embeddings=tied, **sparse)
+    deviations = {name: x.std().item() for name, x in masters(trainer).items() if x.ndim > 1}
+    expected = {name: 0 if ".wo." in name or ".w2." in name else 1 / 8 for name in deviations}
+    expected["tok_embeddings.weight"] = 1 / 8 if tied else 1
+    assert deviations == pytest.approx(expected, rel=0.1)
+
+    (model,), ids = trainer.parts, torch.arange(16)[None]
+    head = model.tok_embeddings if tied else model.output
+    without_blocks = model.norm(model.tok_embeddings(ids)) @ head.weight.T
+    torch.testing.assert_close(model(ids, ids).view_as(without_blocks), without_blocks)
+
+
 @given(data=st.data(), rows=st.integers(1, 30), columns=st.integers(1, 9))
 def test_any_region_is_a_slice_of_the_whole_draw(data, rows, columns):
     def draw(region):
