@@ -6,6 +6,9 @@
 #   scripts/test.sh parity [--ranks N] [--section.key=value ...]
 #                                every layout of at most N ranks against one process, with these
 #                                settings in each
+#   scripts/test.sh gpus [ARGS...]
+#                                on this node's GPUs: each layout's gradients against one GPU's,
+#                                and then `benchmark.py scaling ARGS...`
 #   scripts/test.sh ARGS...      pytest ARGS..., such as tests/gpu
 set -euo pipefail
 ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
@@ -26,6 +29,11 @@ elif [[ "${1:-}" == parity ]]; then
     fi
     PARITY_FLAGS="$(printf '%s\n' "$@")" exec "$PYTHON" -m pytest -q --tb=short \
         --maxfail=5 tests/distributed/test_layouts.py::test_matches_one_process
+elif [[ "${1:-}" == gpus ]]; then
+    "$PYTHON" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' ||
+        { echo "error: torch finds no GPU. On a CPU, run scripts/test.sh parity." >&2; exit 1; }
+    "$PYTHON" -m pytest -q --tb=short tests/gpu/test_layouts_bf16.py
+    exec "$PYTHON" scripts/benchmark.py scaling "${@:2}"
 elif [[ $# -gt 0 ]]; then
     exec "$PYTHON" -m pytest "$@"
 fi

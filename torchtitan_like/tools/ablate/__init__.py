@@ -33,8 +33,12 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--again", action="store_true", help="also run those that have finished")
     arguments, words = parser.parse_known_args(argv)
     study, output = read_study(arguments.study, words), Path(os.path.expanduser(arguments.output))
+    run_study(study, output, arguments.again)
 
-    runs = _so_far(study, output, arguments.again)
+
+def run_study(study: Study, output: Path, again: bool) -> list[Result]:
+    """Run the variants, write the report and print its table."""
+    runs = _so_far(study, output, again)
     stopped = False
     with _holding(output):
         try:
@@ -50,6 +54,7 @@ def main(argv: list[str]) -> None:
         raise UserError("The study was stopped. The same command goes on from here.")
     if not any(result.finished for result in results):
         raise UserError("No variant finished. The reasons are above.")
+    return results
 
 
 def _so_far(study: Study, output: Path, again: bool) -> Runs:

@@ -47,7 +47,7 @@ WORKLOADS = {
     "--training.steps 4 --metrics.log_freq 1",
 }
 # Each of these has a module of its name, and a table of its own.
-FOLDING, SAVING, TIME_TO_LOSS = _OTHERS = "folding", "saving", "time-to-loss"
+FOLDING, SAVING, SCALING, TIME_TO_LOSS = _OTHERS = "folding", "saving", "scaling", "time-to-loss"
 
 VARIANTS = {
     "bf16": "",
@@ -105,6 +105,9 @@ def main(argv: list[str]) -> None:
         "--peers", nargs="+", choices=PEERS, default=PEERS, metavar="NAME", help=", ".join(PEERS)
     )
     parser.add_argument("--output", type=Path, help="keep each run's folder and log in here")
+    parser.add_argument_group(SCALING, "Its --output is outputs/scaling by default.").add_argument(
+        "--ranks", type=int, choices=range(1, 73), metavar="N", help="(default: all GPUs here)"
+    )
     race = parser.add_argument_group(TIME_TO_LOSS, "Runs that --output holds are not repeated.")
     option = partial(race.add_argument, type=_positive)
     option("--tokens", default=TOKENS, help="torchtitan's, in one pass (default: %(default)g)")
@@ -126,6 +129,11 @@ def main(argv: list[str]) -> None:
                 from torchtitan_like.tools.benchmark.saving import time_saves
 
                 time_saves(overrides)
+                continue
+            if workload == SCALING:
+                from torchtitan_like.tools.benchmark.scaling import scaling
+
+                scaling(overrides, arguments.ranks, arguments.output or Path("outputs/scaling"))
                 continue
             if workload == TIME_TO_LOSS:
                 sizes = arguments.tokens, arguments.share, arguments.rates
