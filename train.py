@@ -37,7 +37,7 @@ from torchtitan_like.parallel.pipeline import cut_to_stage
 from torchtitan_like.parallel.recompute import apply_recompute
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
 from torchtitan_like.runtime.divergence import diverged
-from torchtitan_like.runtime.graphs import GraphedStep
+from torchtitan_like.runtime.graphs import GraphedStep, uses_cuda_graphs
 from torchtitan_like.runtime.layer_norms import layer_norms
 from torchtitan_like.runtime.memory import fit_recompute, offload_share
 from torchtitan_like.runtime.metrics import Metrics, open_metrics
@@ -103,7 +103,7 @@ def compose(config: Config, world: World) -> Step:
         apply_compile(model, world, config.compile, layout)
         apply_fsdp(model, world.fsdp, layout, config.training, dtype, experts)
         parts[stage] = model
-    if config.compile.cuda_graphs and world.device.type == "cuda":
+    if uses_cuda_graphs(config, world.device):
         return GraphedStep(parts, config, world)
     return make_step(parts, plan, config, world, dtype)
 

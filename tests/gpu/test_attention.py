@@ -10,7 +10,12 @@ from torchtitan_like.model.attention import causal_attention
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize(
     ("queries", "keys", "head_dim", "kernel"),
-    [(128, 256, 128, "cudnn"), (320, 1600, 64, "cudnn"), (100, 300, 128, "flash")],
+    [
+        (128, 256, 128, "cudnn"),
+        (320, 1600, 64, "cudnn"),
+        (128, 32768, 128, "cudnn"),
+        (100, 300, 128, "flash"),
+    ],
 )
 def test_queries_that_are_the_last_of_their_keys(batch, queries, keys, head_dim, kernel):
     torch.manual_seed(0)

@@ -4,10 +4,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import BASE_JOB, flags
+from tests.support import BASE_JOB, flags, relative_error
 from torchtitan_like.config import load_config
 from torchtitan_like.data import Batch
 from torchtitan_like.model.attention import causal_attention, document_mask
+from torchtitan_like.model.varlen import IN_TWO_PARTS, KERNELS, Documents
 from train import build
 
 
@@ -64,3 +65,22 @@ def test_a_batch_with_positions_trains_each_document_as_if_alone():
     loss = trainer.step.forward_backward(Batch(tokens, labels, positions))
     torch.testing.assert_close(loss, total / 256, atol=1e-5, rtol=0)
     torch.testing.assert_close([w.grad for w in trainer.weights], [*expected], atol=1e-5, rtol=0)
+
+
+def test_joining_two_parts_adds_little_to_their_rounding_in_a_long_text(monkeypatch):
+    """Exact results, rounded to BF16, stand in for cuDNN's. This tests only how they are joined."""
+
+    def part(q, k, v, _bias, _with_lse, _dropout, causal):
+        scores = q.double() @ k.double().mT * q.shape[-1] ** -0.5
+        if causal:
+            scores.masked_fill_(torch.ones_like(scores).triu(1).bool(), -torch.inf)
+        out = scores.softmax(-1) @ v.double()
+        return out.bfloat16(), scores.logsumexp(-1, keepdim=True).float()
+
+    monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_cudnn_attention", part)
+    torch.manual_seed(0)
+    queries, keys = 64, 16384
+    q, k, v = (torch.randn(1, length, 2, 4).bfloat16() for length in (queries, keys, keys))
+    found, _ = KERNELS[IN_TWO_PARTS].forward(q[0], k[0], v[0], Documents(None, None, 64, keys, 0))
+    wanted = by_hand(q.double(), k.double(), v.double(), torch.arange(keys - queries, keys)[None])
+    assert relative_error(found, wanted[0]) < 0.003

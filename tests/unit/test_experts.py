@@ -9,6 +9,7 @@ from torchtitan_like.config.hugging_face import describe_model
 from torchtitan_like.data import IGNORE, Batch
 from torchtitan_like.errors import UserError
 from torchtitan_like.estimate import flops_per_token
+from torchtitan_like.runtime.graphs import uses_cuda_graphs
 from train import build
 
 SPARSE = keys(model__n_layers=2, model__n_experts=4, model__expert_ffn_dim=24, batch=4)
@@ -81,3 +82,22 @@ def test_the_laptop_model_is_a_qwen3_moe_unless_it_has_a_bias():
     assert describe_model(load_config(job).model)["model_type"] == "qwen3_moe"
     with pytest.raises(UserError, match=r"nor Mixtral has model\.balance = bias"):
         describe_model(load_config([*job, "--model.balance=bias"]).model)
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision", "n_experts", "expected"),
+    [
+        (9, "bfloat16", 4, True),
+        (8, "bfloat16", 4, False),
+        (9, "float32", 4, False),
+        (8, "float32", 0, True),
+    ],
+)
+def test_automatic_cuda_graphs_need_a_grouped_kernel_for_experts(
+    monkeypatch, capability, precision, n_experts, expected
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
+    job = keys(compile__enable=True, compile__cuda_graphs="auto", precision=precision)
+    config = load_config(flags(job | keys(model__n_experts=n_experts)), 1)
+    assert uses_cuda_graphs(config, torch.device("cuda")) == expected
+    assert not uses_cuda_graphs(config, torch.device("cpu"))

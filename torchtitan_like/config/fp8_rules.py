@@ -17,8 +17,14 @@ def resolve(config: Config) -> Config:
     fp8, block = config.fp8, config.model.block
     if block == "auto":
         block = "te_modules" if fp8.enable and not config.model.n_experts else "native"
+    starts_at_zero = config.model.init == "identity" and not config.initial_load_path
     if fp8.enable and fp8.recipe == "auto":
-        fp8 = replace(fp8, recipe="current" if block == "native" else "delayed")
+        fp8 = replace(fp8, recipe="current" if block == "native" or starts_at_zero else "delayed")
+    if fp8.enable and fp8.recipe == "delayed" and starts_at_zero:
+        log.warning(
+            'model.init = "identity" starts some weights at zero, so delayed scales lag behind '
+            'them and spoil the first steps\' gradients. Set fp8.recipe = "current".'
+        )
     if fp8.enable and fp8.format == "auto":
         fp8 = replace(fp8, format="hybrid" if fp8.recipe in ("delayed", "current") else "e4m3")
     if fp8.enable and fp8.attention != "off" and config.needs_varlen:

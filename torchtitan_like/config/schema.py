@@ -411,7 +411,8 @@ class Fp8:
     enable: bool = key(False, "Run the blocks' matmuls in FP8. Validation stays in BF16.")
     recipe: Literal["auto", "delayed", "current", "block", "mxfp8", "rowwise"] = key(
         "auto",
-        "How scales are chosen. auto is delayed in a TE block and current in the native one. "
+        "How scales are chosen. auto is delayed in a TE block, and current in the native one or "
+        "from model.init = identity. "
         "rowwise is for the native block. mxfp8 needs Blackwell, and has never been run.",
     )
     format: Literal["auto", "hybrid", "e4m3"] = key(

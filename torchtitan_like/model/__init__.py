@@ -140,7 +140,7 @@ def initial_distribution(shape: Model, name: str) -> tuple[float, float]:
         return float(init == "ones"), 0.0
     if shape.init == "gpt2":
         return 0.0, 0.02 / math.sqrt(2 * shape.n_layers if init == "residual" else 1)
-    if kind in ("embedding", "output"):  # an embedding that is tied must not make large logits
+    if kind in ("embedding", "output"):  # a tied embedding is scaled as the output layer is
         return 0.0, shape.dim**-0.5 if kind == "output" or shape.tie_embeddings else 1.0
     if shape.init == "identity":
         return 0.0, 0.0 if init == "residual" else shape.dim**-0.5

@@ -68,7 +68,8 @@ def _parts_forward(q: Tensor, k: Tensor, v: Tensor, of: Documents) -> tuple[Tens
         )[:2]
         for keys, values, causal in _two_parts(k, v, of)
     )
-    out = own.lerp(earlier, (earlier_lse - own_lse).sigmoid().type_as(q))
+    # In BF16 a share near 1 would round the piece's own keys away, the more so the longer the text.
+    out = own.float().lerp_(earlier.float(), (earlier_lse - own_lse).sigmoid()).type_as(q)
     return out.transpose(1, 2).flatten(0, 1).contiguous(), torch.logaddexp(earlier_lse, own_lse)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.cluster.machine import compute_dtype
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.config.stages import Stage
@@ -29,6 +30,16 @@ def check_cuda_graphs(config: Config, world: World) -> None:
         raise UserError(
             'compile.cuda_graphs needs a CUDA GPU. Set it to "auto", which leaves it off here.'
         )
+
+
+def uses_cuda_graphs(config: Config, device: torch.device) -> bool:
+    if not config.compile.cuda_graphs or device.type != "cuda":
+        return False
+    if config.compile.cuda_graphs != "auto" or not config.model.n_experts:
+        return True
+    # Otherwise torch's grouped matmul is a loop, for which the host reads the groups' sizes.
+    is_bf16 = compute_dtype(config.training, device) == torch.bfloat16
+    return is_bf16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 class GraphedStep(Step):

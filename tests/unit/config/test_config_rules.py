@@ -243,6 +243,7 @@ def test_every_message_has_a_row():
         ("", ("native", "auto", "auto")),
         (FP8, ("te_modules", "delayed", "hybrid")),
         (f"{FP8} {NATIVE}", ("native", "current", "hybrid")),
+        (f"{FP8} --model.init=identity", ("te_modules", "current", "hybrid")),
         (f"{FP8} --fp8.recipe=block", ("te_modules", "block", "e4m3")),
     ],
 )
@@ -264,3 +265,10 @@ def test_what_auto_means(flags, resolved):
 )
 def test_automatic_cuda_graphs_stay_on_only_where_a_step_can_be_captured(flags, resolved):
     assert load(f"--compile.cuda_graphs=auto {flags}", ranks=2).compile.cuda_graphs == resolved
+
+
+@pytest.mark.parametrize(("init", "warns"), [("identity", True), ("torchtitan", False)])
+def test_delayed_scales_for_weights_that_start_at_zero_get_a_warning(monkeypatch, init, warns):
+    monkeypatch.setattr(fp8_rules.log, "warning", (said := []).append)
+    load(f"{FP8} --fp8.recipe=delayed --model.init={init}")
+    assert any('Set fp8.recipe = "current"' in each for each in said) == warns

@@ -35,7 +35,8 @@ WORKLOADS = {
     "tp8": f"{_ONE_RANK} --parallelism.tensor_parallel_degree 8",
     "100m": "--job.config_file llama_100m.toml --training.local_batch_size 8 "
     "--optimizer.name AdamW --training.no-document_mask --validation.no-enable "
-    "--checkpoint.no-enable --training.steps 200 --metrics.log_freq 50",
+    "--checkpoint.no-enable --training.steps 200 --metrics.log_freq 50 "
+    "--compile.cuda_graphs false",
     "qwen-1.7b": "--model.name qwen3 --model.flavor 1.7B --training.seq_len 4096 "
     "--training.local_batch_size 4",
     "moe-l4": "--model.name qwen3 --model.flavor 30B-A3B --model.n_layers 4 "
