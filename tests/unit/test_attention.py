@@ -81,6 +81,7 @@ def test_joining_two_parts_adds_little_to_their_rounding_in_a_long_text(monkeypa
     torch.manual_seed(0)
     queries, keys = 64, 16384
     q, k, v = (torch.randn(1, length, 2, 4).bfloat16() for length in (queries, keys, keys))
-    found, _ = KERNELS[IN_TWO_PARTS].forward(q[0], k[0], v[0], Documents(None, None, 64, keys, 0))
+    piece = Documents(None, None, queries, keys, 0)
+    found, _ = KERNELS[IN_TWO_PARTS].forward(q[0], k[0], v[0], piece)
     wanted = by_hand(q.double(), k.double(), v.double(), torch.arange(keys - queries, keys)[None])
     assert relative_error(found, wanted[0]) < 0.003

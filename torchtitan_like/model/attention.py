@@ -61,6 +61,7 @@ def causal_attention(
     if window and not mask:
         k, v = (x[:, -(q.shape[1] + window - 1) :] for x in (k, v))  # no query sees the others
     window = window if window < k.shape[1] else 0
+    # torch 2.11's compiler cannot trace `bool(mask or window)`.
     is_masked, is_piece = len(mask) > 0 or window > 0, 1 < q.shape[1] < k.shape[1]
     if (is_masked or is_piece) and has_varlen_kernel(q.device, q.dtype, q.shape[-1]):
         kernel = IN_TWO_PARTS if not is_masked and _fits_two_parts(q, k) else kernel

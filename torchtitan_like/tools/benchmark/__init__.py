@@ -125,24 +125,21 @@ def main(argv: list[str]) -> None:
                 from torchtitan_like.tools.benchmark.folding import compare_folding
 
                 compare_folding(overrides)
-                continue
-            if workload == SAVING:
+            elif workload == SAVING:
                 from torchtitan_like.tools.benchmark.saving import time_saves
 
                 time_saves(overrides)
-                continue
-            if workload == SCALING:
+            elif workload == SCALING:
                 from torchtitan_like.tools.benchmark.scaling import scaling
 
                 scaling(overrides, arguments.ranks, arguments.output or Path("outputs/scaling"))
-                continue
-            if workload == TIME_TO_LOSS:
+            elif workload == TIME_TO_LOSS:
                 sizes = arguments.tokens, arguments.share, arguments.rates
                 time_to_loss(overrides, *sizes, folder.resolve())
-                continue
-            for result in _run_workload(workload, arguments.variants, overrides, peers, folder):
-                log.info(_row(result))
-                results.append(result)
+            else:
+                for result in _run_workload(workload, arguments.variants, overrides, peers, folder):
+                    log.info(_row(result))
+                    results.append(result)
     if results:
         speed = f"{'tokens/s':>9}  {'(range)':<18}"
         print(f"{'workload':<12}{'trainer':<24}{speed}peak GiB  host GiB  last loss")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
+import torch
 
 from torchtitan_like.config import load_config
 from torchtitan_like.config.sources import read_flags
@@ -26,14 +27,11 @@ _HEADER = b"# `benchmark.py scaling` writes this file anew. Give a changed copy 
 
 
 def scaling(overrides: list[str], ranks: int | None, folder: Path) -> None:
-    if ranks is None:
-        import torch
-
-        if not (ranks := torch.cuda.device_count()):
-            raise UserError(
-                "scaling finds no GPU. To try it on CPU ranks, add --ranks 2 "
-                "--job.config_file debug_model.toml."
-            )
+    if not (ranks := ranks or torch.cuda.device_count()):
+        raise UserError(
+            "scaling finds no GPU. To try it on CPU ranks, add --ranks 2 "
+            "--job.config_file debug_model.toml."
+        )
     study = read_study(str(write_study(overrides, ranks, folder)), [])
     results = run_study(study, folder, again=True)
     print(f"\n{efficiencies(results)}")
@@ -46,11 +44,12 @@ def write_study(overrides: list[str], ranks: int, folder: Path) -> Path:
     if fixed := [name for name in given if name.endswith("_degree")]:
         raise UserError(f"scaling chooses the degrees itself. Drop --{fixed[0]}.")
     local_batch = load_config(flags, 1).training.local_batch_size
-    settings = {"training.global_batch_size": local_batch * ranks}
-    settings |= {name: typed_value(ACCEPTED[name], setting) for name, setting in given.items()}
+    settings: dict[str, Any] = {"training.global_batch_size": local_batch * ranks}
+    for name, setting in given.items():
+        value = typed_value(ACCEPTED[name], setting)
+        settings[name] = "" if value is None else value  # TOML has no null
     variants = list(_variants(ranks, settings["training.global_batch_size"]))
     path = folder / "scaling.toml"
-    settings = {name: "" if value is None else value for name, value in settings.items()}
     with writing(path):
         if path.exists() and not path.read_bytes().startswith(_HEADER):
             raise UserError(f"{path} is not from this benchmark. Choose another --output.")
