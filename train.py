@@ -39,7 +39,7 @@ from torchtitan_like.parallel.tensor import apply_tensor_parallel
 from torchtitan_like.runtime.divergence import diverged
 from torchtitan_like.runtime.graphs import GraphedStep, uses_cuda_graphs
 from torchtitan_like.runtime.layer_norms import layer_norms
-from torchtitan_like.runtime.memory import fit_recompute, offload_share
+from torchtitan_like.runtime.memory import fit_memory, offload_share
 from torchtitan_like.runtime.metrics import Metrics, open_metrics
 from torchtitan_like.runtime.profiling import open_profiler
 from torchtitan_like.runtime.run import join_to_build, make_reproducible, open_run
@@ -68,7 +68,7 @@ def build(config: Config, world: World | None = None) -> Trainer:
     """
     world = world or join_to_build(config)
     make_reproducible(config, world)
-    config = fit_recompute(config, world)
+    config = fit_memory(config, world)
     step = compose(config, world)
     models = list(step.parts.values())
     weights = make_weights(models, config, world, offload_share(config, world))
@@ -99,7 +99,8 @@ def compose(config: Config, world: World) -> Step:
         apply_tensor_parallel(model, world.tp, layout)
         apply_context_parallel(model, world.cp)
         apply_expert_parallel(model, experts)
-        apply_recompute(model, config.activation_checkpoint, world.tp.size() * world.cp.size() > 1)
+        is_split = world.tp.size() * world.cp.size() > 1
+        apply_recompute(model, config.activation_checkpoint, is_split, config.regathers)
         apply_compile(model, world, config.compile, layout)
         apply_fsdp(model, world.fsdp, layout, config.training, dtype, experts)
         parts[stage] = model

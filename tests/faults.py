@@ -24,9 +24,8 @@ from torchtitan_like.data import IGNORE
 from torchtitan_like.log import log
 from torchtitan_like.model import moe
 from torchtitan_like.optim import initialize, offload, weights
-from torchtitan_like.parallel import compile as compiling
 from torchtitan_like.parallel import tensor as splitting
-from torchtitan_like.runtime import datasets
+from torchtitan_like.runtime import compile_checks, datasets
 from torchtitan_like.runtime.step import Step
 
 
@@ -221,11 +220,53 @@ def async_tp_on_cpu():
         stack.enter_context(_symmetric_memory._test_mode())
         stack.enter_context(patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=_inductor_cache()))
         stack.enter_context(patch.object(dist, "is_nccl_available", lambda: True))
-        stack.enter_context(patch.object(compiling, "has_peer_memory", lambda world: True))
+        stack.enter_context(patch.object(compile_checks, "has_peer_memory", lambda world: True))
         counts = torch._dynamo.utils.counters["inductor"]
         before = counts["fxgraph_cache_hit"]
         yield notes
         notes.append(f"{counts['fxgraph_cache_hit'] - before} graphs from the cache")
+
+
+@contextmanager
+def order_of_kernels():
+    """Inductor's schedule for a step, a letter for each collective, wait, matmul and attention."""
+    letters = {
+        "_c10d_functional::all_gather_into_tensor": "G",
+        "_c10d_functional::reduce_scatter_tensor": "R",
+        "_c10d_functional::wait_tensor": "W",
+        "aten::mm": "m",
+        "aten::_scaled_dot_product_cudnn_attention": "a",
+        "aten::_scaled_dot_product_cudnn_attention_backward": "a",
+    }
+    notes, forward_backward = [], Step.forward_backward
+
+    def traced(self, batch):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            loss = forward_backward(self, batch)
+        events = sorted(profile.events(), key=lambda event: event.time_range.start)
+        notes.append("".join(letters.get(event.name, "") for event in events))
+        return loss
+
+    with patch.object(Step, "forward_backward", traced):
+        yield notes
+
+
+@contextmanager
+def block_backwards():
+    """A note each time that autograd runs a compiled block's backward."""
+    notes, apply = [], train.apply_compile
+
+    def watch(_block, _inputs, out):
+        if out.grad_fn:
+            out.grad_fn.register_hook(lambda *_: notes.append("backward"))
+
+    def compile_and_watch(stage, *rest):
+        apply(stage, *rest)
+        for block in stage.layers.values():
+            block.register_forward_hook(watch)
+
+    with patch.object(train, "apply_compile", compile_and_watch):
+        yield notes
 
 
 def _inductor_cache():

@@ -43,7 +43,7 @@ MOVED = {
     "cluster.collectives:SumToShards": "cluster.collectives:ReduceScatterFromRegion",
     "cluster.machine:after_out_of_memory": "runtime.memory:after_out_of_memory",
     "cluster.machine:check_memory": "runtime.memory:check_memory",
-    "cluster.machine:fit_recompute": "runtime.memory:fit_recompute",
+    "cluster.machine:fit_recompute": "runtime.memory:fit_memory",
     "cluster.machine:offload_share": "runtime.memory:offload_share",
     "config.hugging_face:config_json": "tools.export_hf:config_json",
     "tools.export_hf:config_json": "tools.export_hf.settings:config_json",
@@ -61,6 +61,8 @@ MOVED = {
     "optim.rule:STATE": "optim.adamw:STATE",
     "optim.rule:make_update": "optim.adamw:make_update",
     "optim.rule:update_each": "optim.fused:update_each",
+    "parallel.compile:check_compile": "runtime.compile_checks:check_compile",
+    "parallel.compile:has_peer_memory": "runtime.compile_checks:has_peer_memory",
     "parallel.pipeline:transfer": "released:transfer",
     "parallel.tensor:Border": "parallel.tensor:TpRegion",
 }

@@ -39,6 +39,7 @@ LAUNCHES = {
     },
     2: {
         "fsdp": TWICE,
+        "fsdp-once": TWICE | keys(parallelism__fsdp_reduce_scatter="step"),
         "tp": keys(tp=2),
         "ep": SPARSE | TWICE | keys(ep=2),
         "cp": keys(cp=2, training__global_batch_size=16),
@@ -104,4 +105,6 @@ def test_the_estimate_is_near_the_real_peak_and_the_floor_below_it(ranks, tmp_pa
     for (name, _), ratio in ratios.items():
         # gloo's threads let go of a collective's buffers in their own time, which moves the real
         # peak by some 5% from run to run.
-        assert abs(ratio - 1) < (0.15 if name in ("fsdp", "tp", "cp", "ep") else 0.1), ratios
+        assert abs(ratio - 1) < (
+            0.15 if name.removesuffix("-once") in ("fsdp", "tp", "cp", "ep") else 0.1
+        ), ratios

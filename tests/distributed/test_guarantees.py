@@ -23,12 +23,11 @@ BIASES = keys(model__qkv_bias=True, model__wo_bias=True)
 ONE_BLOCK = keys(model__n_layers=1, training__steps=1)
 ASYNC_TP = keys(tp=2, async_tp=True, compile__enable=True, compile__components="model")
 
-RECOMPUTED = ONE_BLOCK | keys(
-    recompute="full",
-    compile__enable=True,
-    compile__components="model",
-    compile__backend="aot_eager",
+COMPILED = ONE_BLOCK | keys(
+    compile__enable=True, compile__components="model", compile__backend="aot_eager"
 )
+RECOMPUTED = COMPILED | keys(recompute="full")
+ZERO_BUBBLE = COMPILED | keys(pp=2, schedule="ZBVZeroBubble", microbatch=2, model__n_layers=4)
 
 
 def run(ranks, folder, entries):
@@ -72,6 +71,9 @@ def two(tmp_path_factory):
         "async-tp-recomputed": (ONE_BLOCK | ASYNC_TP | keys(recompute="full"), "async_tp_on_cpu"),
         "recomputed-tp": (RECOMPUTED | keys(tp=2), "kept_by_blocks"),
         "recomputed-cp": (RECOMPUTED | keys(cp=2), "kept_by_blocks"),
+        "kept-cp": (COMPILED | keys(cp=2), "kept_by_blocks"),
+        "kept-fsdp": (COMPILED | keys(batch=4), "kept_by_blocks"),
+        "zero-bubble": (ZERO_BUBBLE, "block_backwards"),
         "async-tp-no-gpu": (ASYNC_TP, None),
         "other-data": (keys(batch=4), "other_data_on_rank_1"),
         "missing-data": (keys(batch=4), "no_data_on_rank_1"),
@@ -157,6 +159,17 @@ def test_a_recomputed_block_does_not_keep_what_it_gathered(one, two, name):
     assert_same_training(two[name], one["one-block"])
     (kept,) = two[name].notes[0]
     assert 1 <= kept < 1.5  # attention keeps a little; each gather would add 2
+
+
+def test_a_compiled_block_keeps_no_other_ranks_keys(two):
+    ((alone,), _), kept = two["kept-fsdp"].notes, two["kept-cp"].notes
+    assert all(each <= alone for (each,) in kept)
+
+
+def test_a_zero_bubble_schedule_runs_a_compiled_backward_once(two):
+    assert_ran(two["zero-bubble"])
+    # Each of four blocks takes the four microbatches, and the warm-up's.
+    assert sum(map(len, two["zero-bubble"].notes)) == 4 * (4 + 1)
 
 
 def test_a_norm_added_inside_attention_needs_no_change_to_the_plan(two):

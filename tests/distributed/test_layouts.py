@@ -29,6 +29,7 @@ TRACED = COMPILE | keys(compile__backend="eager")
 BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="op")
 OFFLOAD = keys(optimizer__offload="cpu")
 PREFETCH = OFFLOAD | keys(optimizer__offload_prefetch=7)
+ONCE = keys(parallelism__fsdp_reduce_scatter="step")
 WHOLE_LOGITS = keys(parallelism__disable_loss_parallel=True)
 
 THIRDS = keys(model__dim=48, model__n_heads=6, model__n_kv_heads=3, training__seq_len=36)
@@ -106,6 +107,7 @@ LAYOUTS = {
     2: {
         "fsdp": ("base", keys(batch=4)),
         "fsdp-accumulate": ("tied", keys(batch=1)),
+        "fsdp-once": ("tied", ONCE | keys(batch=1)),
         "fsdp-kept": ("base", keys(batch=2, parallelism__fsdp_reshard_after_forward="never")),
         "replicas": ("base", keys(replicate=2, batch=4)),
         "replicas-accumulate": ("clipped", keys(replicate=2, batch=2)),
@@ -161,6 +163,8 @@ LAYOUTS = {
     },
     4: {
         "hsdp": ("base", keys(replicate=2, batch=2)),
+        "hsdp-once": ("masked", ONCE | keys(replicate=2, batch=1)),
+        "fsdp-tp-once": ("vocab257", ONCE | OFFLOAD | keys(tp=2, batch=2)),
         "hsdp-accumulate": ("masked", keys(replicate=2, batch=1)),
         "fsdp-tp": ("tied257", keys(tp=2, batch=2)),
         "fsdp-tp-compile-op": ("clipped", keys(tp=2, batch=4, fold=False) | COMPILE | BY_OP),
@@ -217,6 +221,7 @@ EXPERT_LAYOUTS = {
         "ep4-cp-tp": keys(ep=4, tp=2, cp=2),
         "ep2-fsdp": keys(ep=2, batch=2),
         "ep2-replicas": keys(ep=2, replicate=2, batch=1),
+        "ep2-once": keys(ep=2, batch=1) | ONCE,
         "ep2-pp": keys(ep=2, pp=2, batch=4, microbatch=2, schedule=INTERLEAVED),
     },
     6: {

@@ -32,10 +32,15 @@ PAIRS = {
         },
     ),
     "compiled": (1, {"compiled": (LOOSE | MASK | keys(compile__enable=True, batch=8), "messages")}),
+    "compiled-two": (
+        2,
+        {"compiled-cp": (LOOSE | MASK | keys(compile__enable=True, cp=2), "messages")},
+    ),
     "two": (
         2,
         {
             "fsdp": (MASK | MUON | UPDATE | keys(batch=2), SKIPS),
+            "fsdp-once": (keys(batch=2, parallelism__fsdp_reduce_scatter="step"), "messages"),
             "replicas": (keys(replicate=2, batch=2), "messages"),
             "tp": (keys(tp=2), "messages"),
             "cp": (MASK | keys(cp=2), "messages"),
@@ -84,7 +89,7 @@ def test_graphs_change_no_bit(run, case):
     launch, settings, around = CASES[case]
     graphed = run(launch)[f"{case} graphed"]
     # cuDNN's backward adds in no fixed order.
-    assert_same(graphed, run(launch)[case], 0 if case != "compiled" else 1e-2)
+    assert_same(graphed, run(launch)[case], 1e-2 if case.startswith("compiled") else 0)
     if around != "dropout":
         captures = 2 if "training.document_mask" in settings else 1  # the mask grows once
         assert graphed.notes[0].count("captured the passes in a CUDA graph") == captures

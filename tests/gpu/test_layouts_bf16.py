@@ -11,12 +11,14 @@ from tests.gpu.parity import FP32, assert_losses_close, launcher, worst_error_ra
 from tests.support import assert_ran, assert_same_training, keys
 
 COMPILE = keys(compile__enable=True)
+BLOCKS = COMPILE | keys(compile__components="model")
 ASYNC_TP = keys(tp=2, async_tp=True) | COMPILE
 BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="op")
 
 LAYOUTS = {
     "two": {
         "fsdp": keys(batch=2),
+        "fsdp-once": keys(batch=1, parallelism__fsdp_reduce_scatter="step"),
         "replicas": keys(replicate=2, batch=4),
         "tp-accumulate": keys(tp=2, batch=2, fold=False),
         "pp": keys(pp=2, microbatch=2),
@@ -26,6 +28,10 @@ LAYOUTS = {
     "compiled": {
         "async-tp": ASYNC_TP,
         "cp-compile-recompute": keys(cp=2, compile__components="model") | COMPILE | BY_OP,
+    },
+    "overlapped": {
+        "cp-compile": keys(cp=2) | BLOCKS,
+        "pp-v-shape-compile": keys(pp=2, microbatch=2, schedule="ZBVZeroBubble") | BLOCKS,
     },
     "recomputed": {
         "async-tp-recompute": ASYNC_TP | keys(recompute="full", compile__components="model"),
@@ -65,6 +71,11 @@ LAUNCHES = {
         | {"cp-fp32": keys(cp=2) | FP32, "broken": (keys(tp=2), "removed_reduction")},
     ),
     "compiled": (2, LAYOUTS["compiled"]),
+    "overlapped": (
+        2,
+        LAYOUTS["overlapped"]
+        | {"traced": (keys(cp=2, training__steps=2) | BLOCKS, "order_of_kernels")},
+    ),
     "recomputed": (2, LAYOUTS["recomputed"]),
     "four": (4, LAYOUTS["four"]),
     "three": (3, {"tied-pp": TIED | keys(pp=3, microbatch=2)}),
@@ -91,6 +102,15 @@ def test_a_removed_reduction_fails_the_check(run):
     assert not any(broken.errors)
     del broken.tensors["unequal replicas"]  # that alone gives it away; so must the error
     assert worst_error_ratio(broken, one["bf16"], one["fp32"]) > 10
+
+
+def test_each_context_parallel_gather_runs_beside_compute(run):
+    assert_ran(traced := run("overlapped")["traced"])
+    for *_, order in traced.notes:
+        print(order)
+        beside = re.findall("G([^W]*)W", order)
+        assert len(beside) == 2 * order.count("R") > 0
+        assert all(re.search("[ma]", each) for each in beside), order
 
 
 def test_context_parallelism_in_fp32(run):

@@ -186,6 +186,23 @@ def test_auto_recomputes_the_fewest_blocks_that_fit(ranks, offload):
     assert count == next(filter(fits, range(32)), 32)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "job", "chosen"),
+    [
+        (8, keys(model__n_layers=8), "step"),
+        (8, {}, "microbatch"),  # whole gradients would take 30 GiB
+        (8, keys(model__n_layers=8, training__global_batch_size=8), "microbatch"),
+        (8, keys(model__n_layers=8, training__mixed_precision_reduce="bfloat16"), "microbatch"),
+        (8, keys(model__n_layers=8, replicate=8), "microbatch"),
+        (1, keys(model__n_layers=8), "microbatch"),
+    ],
+)
+def test_auto_reduces_once_a_step_where_that_fits_and_saves_traffic(ranks, job, chosen):
+    auto = keys(parallelism__fsdp_reduce_scatter="auto", training__global_batch_size=32)
+    fitted = estimate.fit_memory(llama_8b(ranks, **auto | job), 2, H100.memory)
+    assert fitted.parallelism.fsdp_reduce_scatter == chosen
+
+
 def test_the_trainer_recomputes_what_auto_chose(tmp_path, monkeypatch):
     job = keys(training__seq_len=512, training__loss_chunk_tokens=512, training__steps=1)
     half = load_config(flags(small_job(tmp_path, job | keys(recompute="selective"))))

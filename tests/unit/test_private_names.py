@@ -15,7 +15,7 @@ import torch
 from torch.distributed.pipelining import PipelineStage
 
 from tests.support import ROOT
-from torchtitan_like.parallel.compile import fence_reloads
+from torchtitan_like.parallel.compile import _OVERLAP, fence_reloads
 from torchtitan_like.parallel.pipeline import _Runner
 
 PACKAGE = ROOT / "torchtitan_like"
@@ -62,6 +62,9 @@ def test_every_inductor_option_is_known():
     )
     for name in modules:
         torch.compile(torch.sin, options=importlib.import_module(name)._INDUCTOR)
+    torch.compile(torch.sin, options=_OVERLAP)
+    passes = _OVERLAP["reorder_for_compute_comm_overlap_passes"]
+    assert all(exists(f"torch._inductor.comms.{name}") for name in passes)
     with pytest.raises(RuntimeError, match="Unexpected optimization option"):
         torch.compile(torch.sin, options={"no_such_option": True})
 

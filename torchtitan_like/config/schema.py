@@ -283,6 +283,11 @@ class Parallelism:
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = key(
         "default", "Free gathered weights after the forward. default does, except in a pipeline."
     )
+    fsdp_reduce_scatter: Literal["microbatch", "step", "auto"] = key(
+        "microbatch",
+        "How often FSDP reduces gradients. With step, each rank sums whole ones until then, as a "
+        "pipeline always does. auto takes step where that is estimated to fit the device.",
+    )
     tensor_parallel_degree: int = key(1, "Ranks that split each matmul.", at_least=1)
     sequence_parallel: bool = key(
         True, "Under tensor parallelism, also split the tokens between the matmuls."
@@ -328,7 +333,7 @@ class Parallelism:
 
     @property
     def zero_bubble(self) -> bool:
-        """Whether the schedule runs each backward twice: for the inputs, then for the weights."""
+        """Whether the schedule splits each backward: for the inputs, then for the weights."""
         return self.pipeline_parallel_degree > 1 and "ZeroBubble" in self.pipeline_parallel_schedule
 
     @property
@@ -618,6 +623,15 @@ class Config:
     def accumulates(self) -> bool:
         """Whether a rank adds up the gradients of several microbatches in a step."""
         return self.training.global_batch_size > self.microbatch_size * self.data_parallel_degree
+
+    @property
+    def regathers(self) -> bool:
+        """Whether a block's backward gathers context parallelism's keys and values again.
+
+        Only the compiler starts that gather early enough to hide it.
+        """
+        is_compiled = self.compile.covers("model") and self.model.block == "native"
+        return self.parallelism.context_parallel_degree > 1 and is_compiled
 
     @property
     def microbatch_size(self) -> int:

@@ -4,6 +4,7 @@ from torchtitan_like.config.schema import OFFLOAD_BUFFERS, OFFLOAD_CHUNK_VALUES
 from torchtitan_like.estimate.constants import GIB, peak_flops
 from torchtitan_like.estimate.memory import (
     Memory,
+    fit_memory,
     fit_recompute,
     memory_floor,
     offload_share,
@@ -19,6 +20,7 @@ __all__ = [
     "OFFLOAD_CHUNK_VALUES",
     "Memory",
     "document_flops",
+    "fit_memory",
     "fit_recompute",
     "flops_per_token",
     "memory_floor",

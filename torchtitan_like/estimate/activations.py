@@ -14,9 +14,9 @@ def block_bytes(share: RankPlan, fp8: bool) -> float:
     kept += _routed_bytes(share)
     if config.model.qk_norm:  # the norms' inputs
         kept += size * (share.q + share.kv)
-    # All ranks' keys and values, and attention's result once more in one piece. TE's ring has none.
+    # Other ranks' keys and values, and attention's result again in one piece. TE's ring has none.
     if cp > 1 and (config.needs_varlen or not share.te):
-        kept += size * (2 * share.kv * (cp - 1) + share.q)
+        kept += size * (share.q + (0 if config.regathers else _gathered_keys(share)))
     if share.te:
         # The matmuls' inputs. TE keeps a norm's result split, and gathers it again.
         inputs = 2 * share.stream + share.ffn
@@ -31,6 +31,11 @@ def block_bytes(share: RankPlan, fp8: bool) -> float:
     elif share.stream < dim:
         kept += 2 * dim  # Inductor casts a matmul's input again, unless a collective made it
     return share.tokens * kept
+
+
+def _gathered_keys(share: RankPlan) -> float:
+    """Count the values, for each own token, of the other keys and values that its pieces see."""
+    return share.kv * (2 * share.config.parallelism.context_parallel_degree - 1)
 
 
 def _routed_bytes(share: RankPlan) -> float:
@@ -71,7 +76,10 @@ def backward_bytes(share: RankPlan) -> float:
     model = share.config.model
     # The rows' gradient from w1 and from w3, or one of them on its way to another rank.
     routed = share.rows * (2 * model.dim + wide * model.expert_dim)
-    return share.tokens * share.itemsize * (wide * share.ffn + model.dim + routed) + copies
+    gathered = _gathered_keys(share) * share.config.regathers
+    return (
+        share.tokens * share.itemsize * (wide * share.ffn + model.dim + routed + gathered) + copies
+    )
 
 
 def loss_bytes(share: RankPlan) -> tuple[float, float]:

@@ -56,6 +56,27 @@ def _target(config: Config, room: float) -> float:
     return usable_memory(config, room) - constants.AUTO_MARGIN * room
 
 
+def fit_memory(config: Config, compute_bytes: int, room: float) -> Config:
+    """Resolve the `auto` of recompute and of FSDP's reduce-scatter, the same way on all ranks.
+
+    Reducing once a step is worth neither recompute nor offload, nor a sum in BF16.
+    """
+    config = fit_recompute(config, compute_bytes, room)
+    layout = config.parallelism
+    if layout.fsdp_reduce_scatter != "auto":
+        return config
+    often, once = (
+        replace(config, parallelism=replace(layout, fsdp_reduce_scatter=each))
+        for each in ("microbatch", "step")
+    )
+    is_sharded = layout.data_parallel_shard_degree * layout.context_parallel_degree > 1
+    gains = is_sharded and config.accumulates and layout.pipeline_parallel_degree == 1
+    if not gains or config.training.mixed_precision_reduce != "float32":
+        return often
+    peak = peak_memory(once, compute_bytes, 0, float(config.optimizer.offload == "cpu"))
+    return once if peak.total <= _target(config, room) else often
+
+
 def fit_recompute(config: Config, compute_bytes: int, room: float) -> Config:
     """Resolve activation_checkpoint.mode = auto, the same way on all ranks.
 
@@ -92,7 +113,7 @@ def offload_share(config: Config, compute_bytes: int, pipeline_rank: int, room: 
 
 def worst_memory(config: Config, compute_bytes: int, room: float) -> Memory:
     """Estimate the peak of the rank that needs the most."""
-    config = fit_recompute(config, compute_bytes, room)
+    config = fit_memory(config, compute_bytes, room)
     ranks = (
         peak_memory(config, compute_bytes, rank, offload_share(config, compute_bytes, rank, room))
         for rank in distinct_ranks(config)
@@ -209,7 +230,7 @@ def _standing_buffers(share: RankPlan) -> float:
             total += size * (share.gathered - share.fp8_parameters) + share.fp8_parameters
         block = _largest_block(share)
         unit = max(block, share.table * any(s.first or s.last for s, _ in share.parts))
-        if pipeline:  # a schedule sums whole gradients, and reduces them when it ends
+        if share.reduces_once:  # whole gradients are summed until then
             reduce_bytes = 4 if config.training.mixed_precision_reduce == "float32" else 2
             total += reduce_bytes * share.gathered
         if share.held < share.gathered:  # two all-gathers in flight, and a reduce-scatter's result

@@ -133,6 +133,13 @@ class RankPlan:
         return self.held - (self.parameters - matrices) / self.shards
 
     @property
+    def reduces_once(self) -> bool:
+        """Whether FSDP sums whole gradients over several microbatches before it reduces them."""
+        layout = self.config.parallelism
+        asked = layout.fsdp_reduce_scatter == "step" and self.config.accumulates
+        return self.fsdp and (asked or layout.pipeline_parallel_degree > 1)
+
+    @property
     def stacks(self) -> bool:
         """Whether a TE block copies its matrices to stack them, as it must if they are sharded."""
         return self.te and (self.fsdp or self.config.parallelism.tensor_parallel_degree > 1)

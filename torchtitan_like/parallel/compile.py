@@ -1,6 +1,5 @@
 """torch.compile, block by block, and the async tensor parallelism that it makes possible."""
 
-import os
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
@@ -14,10 +13,15 @@ from torch.distributed import _symmetric_memory
 from torchtitan_like.cluster.shards import local
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config.schema import Compile, Parallelism
-from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 from torchtitan_like.model import Llama
 from torchtitan_like.parallel import native_blocks
+
+# Start each collective as early as it can, and wait for it only where its result is needed.
+_OVERLAP = {
+    "reorder_for_compute_comm_overlap": True,
+    "reorder_for_compute_comm_overlap_passes": ["raise_comms", "sink_waits"],
+}
 
 
 def apply_compile(model: Llama, world: World, settings: Compile, layout: Parallelism) -> None:
@@ -27,12 +31,10 @@ def apply_compile(model: Llama, world: World, settings: Compile, layout: Paralle
     if not settings.covers("model"):
         return
     shared = _async_tensor_parallel(world) if layout.enable_async_tensor_parallel else {}
-    if layout.zero_bubble:
-        # These schedules run a graph's backward twice, so it may not overwrite what it saved.
-        torch._functorch.config.donated_buffer = False
+    shared = shared | _OVERLAP if world.cp.size() > 1 else shared
     for block in native_blocks(model).values():
-        own = getattr(block, "inductor_options", {}) if settings.backend == "inductor" else {}
-        options = shared | own or None
+        own = shared | getattr(block, "inductor_options", {})
+        options = own if own and settings.backend == "inductor" else None
         forward = torch.compile(
             block.forward, backend=settings.backend, options=options, fullgraph=True, dynamic=False
         )
@@ -73,25 +75,6 @@ def _on_shards(block: nn.Module, forward: Callable, *inputs: Tensor) -> Tensor:
     finally:
         for table, name, weight in held:
             table[name] = weight
-
-
-def check_compile(world: World, settings: Compile, layout: Parallelism) -> None:
-    """Refuse what `config.rules` cannot judge without torch and the machine."""
-    if settings.enable and settings.backend not in torch.compiler.list_backends(exclude_tags=()):
-        raise UserError(
-            f"compile.backend is {settings.backend!r}, which torch.compile does not have. "
-            'Use "inductor", or "aot_eager" to debug.'
-        )
-    if layout.enable_async_tensor_parallel and not has_peer_memory(world):
-        raise UserError(
-            "parallelism.enable_async_tensor_parallel needs each tensor-parallel group to be real "
-            "GPUs of one node, which read each other's memory. Turn it off here."
-        )
-
-
-def has_peer_memory(world: World) -> bool:
-    ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
-    return world.device.type == "cuda" and not world.fake and ranks_on_node % world.tp.size() == 0
 
 
 def _async_tensor_parallel(world: World) -> dict[str, Any]:

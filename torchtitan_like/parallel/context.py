@@ -46,12 +46,12 @@ def _mask_of_pieces(group: Group, positions: Tensor, documents: int) -> tuple[Te
 def _attend(
     group: Group, attend: Callable, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor
 ) -> Tensor:
-    # [ranks, k or v, batch, seq / ranks, heads, head_dim], in one collective
-    gathered = AllGatherToRegion.apply(torch.stack([k, v])[None], 0, group)
-    early, late = zip(*(own.chunk(2, dim=2) for own in gathered.unbind()), strict=True)
-    keys, values = torch.cat([*early, *reversed(late)], dim=2).unbind()  # in the text's order
+    """Attend piece by piece. The early one needs only early pieces, so the late ones can travel."""
+    own = torch.stack([k, v])[None].chunk(2, dim=3)
+    # Each is [ranks, k or v, batch, piece, heads, head_dim].
+    early, late = (AllGatherToRegion.apply(x, 0, group) for x in own)
+    pieces = [*early.unbind(), *reversed(late.unbind())]  # in the text's order
     outputs, indices = [], _pieces_of(group.rank, group.size)
-    for queries, index, own in zip(q.chunk(2, dim=1), indices, (mask[:2], mask[2:]), strict=True):
-        end = (index + 1) * queries.shape[1]
-        outputs.append(attend(queries, keys[:, :end], values[:, :end], *own))
+    for queries, index, its in zip(q.chunk(2, dim=1), indices, (mask[:2], mask[2:]), strict=True):
+        outputs.append(attend(queries, *torch.cat(pieces[: index + 1], dim=2).unbind(), *its))
     return torch.cat(outputs, dim=1)

@@ -45,8 +45,8 @@ def apply_fsdp(
     # RoPE's tables are inputs of a block, and must stay fp32.
     policy = MixedPrecisionPolicy(compute, reduce, cast_forward_inputs=False)
 
-    def shard(module: nn.Module, reshard_after_forward: bool, over: DeviceMesh = mesh) -> None:
-        fully_shard(
+    def shard(module: nn.Module, reshard_after_forward: bool, over: DeviceMesh = mesh) -> Any:
+        return fully_shard(
             module,
             mesh=over["fsdp"] if over["dp_replicate"].size() == 1 else over,
             mp_policy=policy,
@@ -56,7 +56,8 @@ def apply_fsdp(
 
     untied = not model.shape.tie_embeddings
     if model.first and untied:
-        shard(model.tok_embeddings, layout.reshards)
+        is_lookup = type(model.tok_embeddings) is nn.Embedding  # whose backward reads no weight
+        shard(model.tok_embeddings, layout.reshards).set_unshard_in_backward(not is_lookup)
     before: list[Any] = []
     for block in model.layers.values():
         units: list[Any] = [block]
@@ -81,9 +82,10 @@ def apply_fsdp(
         module.set_force_sum_reduction_for_comms(True)
 
 
-def sync_replicas(model: Llama, now: bool) -> None:
-    """Turn the replicas' all-reduce on or off. It is needed only in a step's last microbatch."""
+def sync_replicas(model: Llama, now: bool, shards_too: bool = False) -> None:
+    """Turn the replicas' all-reduce on or off, and with `shards_too` the reduce-scatter as well."""
     if isinstance(model, FSDPModule):
+        model.set_requires_gradient_sync(now or not shards_too)
         model.set_requires_all_reduce(now)
 
 

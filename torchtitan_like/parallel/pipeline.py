@@ -53,14 +53,14 @@ class _Runner(PipelineStage):
     ) -> None:
         # Between a zero-bubble schedule's two backwards, nothing in 2.11 keeps the nodes of
         # autograd.Functions alive, and the second one starts from those.
-        if not full_backward:
+        if not full_backward and not self.dw_builder:
             outputs, _inputs = self.fwd_cache[chunk]
             self._graphs[chunk] = get_gradient_edge(outputs[0])
         super().backward_one_chunk(chunk, loss, full_backward, last_backward)
 
     def backward_weight_one_chunk(self, chunk: int, last_backward: bool = False) -> None:  # type: ignore[override]
         super().backward_weight_one_chunk(chunk, last_backward)
-        del self._graphs[chunk]
+        self._graphs.pop(chunk, None)
 
 
 def make_schedule(
@@ -72,8 +72,13 @@ def make_schedule(
     tokens: Tensor,
     hidden: Tensor,
     loss_fn: Callable[[Tensor, Tensor], Tensor],
+    whole_backward: bool = False,
 ) -> Any:
-    """Build the schedule. `tokens` and `hidden` are shaped like a microbatch's ids and stream."""
+    """Build the schedule. `tokens` and `hidden` are shaped like a microbatch's ids and stream.
+
+    With `whole_backward`, a zero-bubble schedule's backward for the inputs does the weights' too.
+    A compiled block is one node to autograd, and would otherwise do all of its work both times.
+    """
     stages = []
     hidden = hidden.requires_grad_()
     for stage, part in parts.items():
@@ -86,6 +91,7 @@ def make_schedule(
             input_args=tokens if stage.first else hidden,
             output_args=torch.empty((), requires_grad=True) if stage.last else hidden,
             group=world.pp.get_group(),
+            dw_builder=(lambda: lambda: None) if whole_backward else None,
         )
         stages.append(runner)
     return get_schedule_class(name)(

@@ -32,8 +32,13 @@ _COSTLY = {
 }
 
 
-def apply_recompute(model: Llama, settings: ActivationCheckpoint, split: bool = False) -> None:
-    """Wrap the chosen blocks in a checkpoint. `split` says that a block runs collectives."""
+def apply_recompute(
+    model: Llama, settings: ActivationCheckpoint, split: bool = False, regather: bool = False
+) -> None:
+    """Wrap the chosen blocks in a checkpoint. `split` says that a block runs collectives.
+
+    With `regather`, the others keep none of the keys and values that context parallelism gathers.
+    """
     # Compiled, torch 2.11 keeps what a collective in an autograd.Function returns, unless a policy
     # says otherwise: under TP 8, seventeen times the block's input. 2.13 does not.
     needs_policy = split and torch.__version__ < "2.13"
@@ -41,6 +46,8 @@ def apply_recompute(model: Llama, settings: ActivationCheckpoint, split: bool = 
         if settings.covers(layer):
             waits = block.moe is not None and block.moe.run is not run_experts
             block.forward = _recomputed(block.forward, settings.by_op, needs_policy, waits)
+        elif regather:
+            block.attention.attend = _recomputed(block.attention.attend, True, False, False)
 
 
 def _recomputed(forward: Callable, by_op: bool, needs_policy: bool, waits: bool) -> Callable:

@@ -25,13 +25,6 @@ from torchtitan_like.optim.rule import Rule
 from torchtitan_like.runtime.step import Inputs, Step
 
 
-def check_cuda_graphs(config: Config, world: World) -> None:
-    if config.compile.cuda_graphs is True and world.device.type != "cuda":
-        raise UserError(
-            'compile.cuda_graphs needs a CUDA GPU. Set it to "auto", which leaves it off here.'
-        )
-
-
 def uses_cuda_graphs(config: Config, device: torch.device) -> bool:
     if not config.compile.cuda_graphs or device.type != "cuda":
         return False

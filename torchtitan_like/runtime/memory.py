@@ -16,15 +16,13 @@ from torchtitan_like.estimate import GIB
 from torchtitan_like.log import log
 
 
-def fit_recompute(config: Config, world: World) -> Config:
-    """Resolve activation_checkpoint.mode = auto into the blocks to recompute."""
-    if config.activation_checkpoint.mode != "auto":
+def fit_memory(config: Config, world: World) -> Config:
+    """Resolve `auto` into the blocks to recompute, and into how often FSDP reduce-scatters."""
+    if "auto" not in (config.activation_checkpoint.mode, config.parallelism.fsdp_reduce_scatter):
         return config
     itemsize = compute_dtype(config.training, world.device).itemsize
     # Ranks that share a block have to repeat its collectives together, even on unlike GPUs.
-    return estimate.fit_recompute(
-        config, itemsize, min(world.gather(device_capacity(world.device)))
-    )
+    return estimate.fit_memory(config, itemsize, min(world.gather(device_capacity(world.device))))
 
 
 def offload_share(config: Config, world: World) -> float:
@@ -39,7 +37,7 @@ def offload_share(config: Config, world: World) -> float:
 
 def check_memory(config: Config, world: World) -> None:
     """Refuse a job that surely cannot fit, and warn of one that is estimated not to."""
-    asked, config = config.activation_checkpoint.mode, fit_recompute(config, world)
+    asked, config = config, fit_memory(config, world)
     itemsize = compute_dtype(config.training, world.device).itemsize
     share, capacity = offload_share(config, world), device_capacity(world.device)
     bound = estimate.memory_floor(config, itemsize, world.pp.get_local_rank(), share)
@@ -71,7 +69,9 @@ def check_memory(config: Config, world: World) -> None:
             f"This job will probably run out of memory: a rank needs an estimated "
             f"{likely / GIB:.1f} GiB, and can use {usable / GIB:.1f}. {_ways_to_fit(config, world)}"
         )
-    if asked == "auto":
+    if asked.parallelism != config.parallelism and config.parallelism.fsdp_reduce_scatter == "step":
+        log.info("reducing gradients once a step")
+    if asked.activation_checkpoint.mode == "auto":
         count = sum(map(config.activation_checkpoint.covers, range(config.model.n_layers)))
         log.info(f"recomputing {count} of {config.model.n_layers} blocks")
     if config.optimizer.offload != "none":

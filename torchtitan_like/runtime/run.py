@@ -21,8 +21,8 @@ from torchtitan_like.data import Corpus, HeldOut
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.fp8.support import check_fp8
 from torchtitan_like.log import log
-from torchtitan_like.parallel.compile import check_compile
 from torchtitan_like.runtime import memory
+from torchtitan_like.runtime.compile_checks import check_compile, check_cuda_graphs
 from torchtitan_like.runtime.datasets import (
     inherit_data_keys,
     open_data,
@@ -30,7 +30,6 @@ from torchtitan_like.runtime.datasets import (
     with_pinned_names,
     with_steps,
 )
-from torchtitan_like.runtime.graphs import check_cuda_graphs
 from torchtitan_like.runtime.profiling import check_profiling
 from torchtitan_like.runtime.starts import note_start, with_rollback_done
 

@@ -33,6 +33,7 @@ class Step:
         self.parts, self.world = parts, world
         self.local_batch_size = config.training.local_batch_size
         self.fold = config.parallelism.fold_batch_sequence
+        self.reduces_once = config.parallelism.fsdp_reduce_scatter == "step"
         # Runs before a step's passes. Its argument runs the first local batch and discards the
         # gradients, with which FP8 calibrates its first scales.
         self.prepare: Callable[[Callable[[], None]], None] = lambda calibration_pass: None
@@ -95,7 +96,7 @@ class Step:
         (model,) = self.parts.values()
         total = torch.zeros((), device=self.world.device)
         for microbatch in inputs:
-            sync_replicas(model, now=microbatch is inputs[-1])
+            sync_replicas(model, now=microbatch is inputs[-1], shards_too=self.reduces_once)
             loss = model(*microbatch) / normaliser
             loss.backward()
             total += loss.detach()
@@ -164,6 +165,7 @@ class PipelineStep(Step):
             tokens=tokens,
             hidden=self._hidden_like(tokens),
             loss_fn=lambda summed_loss, _labels: summed_loss / self.normaliser,
+            whole_backward=config.compile.covers("model"),
         )
 
     def _run(self, inputs: list[Inputs], normaliser: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from torchtitan_like.errors import UserError
 from torchtitan_like.fp8.support import check_fp8
 from torchtitan_like.log import log
 from torchtitan_like.optim.weights import allocate
-from torchtitan_like.parallel.compile import check_compile
+from torchtitan_like.runtime.compile_checks import check_compile
 from torchtitan_like.runtime.step import Step
 from torchtitan_like.tools.arguments import Parser, split_flags
 from torchtitan_like.tools.tables import as_columns

@@ -50,8 +50,9 @@ WORKLOADS = {
 # Each of these has a module of its name, and a table of its own.
 FOLDING, SAVING, SCALING, TIME_TO_LOSS = _OTHERS = "folding", "saving", "scaling", "time-to-loss"
 
-VARIANTS = {
+VARIANTS = {  # fp8 is what llama_8b_fp8.toml sets
     "bf16": "",
+    "fp8": "--fp8.enable --fp8.where_possible output,params --training.loss_chunk_tokens 1024",
     "graphs": "--compile.cuda_graphs",
     "muon": "--optimizer.name Muon",
     "offload": "--optimizer.offload cpu",
@@ -190,8 +191,7 @@ def _peers(config: Config) -> list[str]:
         return ["deepspeed"] * (config.optimizer.offload == "cpu" and not config.fp8.enable)
     if config.training.document_mask:
         return ["torchtitan-varlen", "torchtitan-flex"]
-    is_plain = config.activation_checkpoint.mode == "none" and config.comm.mode != "fake_backend"
-    return ["torchtitan", *["megatron"] * is_plain]
+    return ["torchtitan", *["megatron"] * (config.activation_checkpoint.mode == "none")]
 
 
 def _run(

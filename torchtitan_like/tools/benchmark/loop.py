@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torchtitan_like.config import Config, load_config
 from torchtitan_like.data import open_corpus
 from torchtitan_like.log import start_logging
 from torchtitan_like.optim import learning_rate
+from torchtitan_like.parallel.context import own_tokens
 from torchtitan_like.runtime.metrics import open_metrics
 
 # (the step's microbatches, each [tokens or labels, batch, seq]; positions) -> loss, gradient norm
@@ -23,21 +25,23 @@ TakeStep = Callable[[tuple[Tensor, ...], Tensor], tuple[Tensor, Any]]
 def run_peer(build: Callable[[Config, World], tuple[Any, TakeStep]]) -> None:
     """Train the job on the command line. `build` returns the peer's optimizer and its step."""
     start_logging()
-    config = load_config(sys.argv[1:], 1)
+    config = load_config(sys.argv[1:])
     training, world = config.training, join_world(config.parallelism, config.comm)
     optimizer, take_step = build(config, world)
     corpus = open_corpus(config.model, training, config.data, seed=config.debug.seed)
-    size = (training.local_batch_size, training.seq_len)
-    positions = torch.arange(training.seq_len, device=world.device).expand(size)
+    own = partial(own_tokens, rank=world.cp.get_local_rank(), degree=world.cp.size())
+    positions = torch.arange(training.seq_len, device=world.device)
+    positions = own(positions.expand(training.local_batch_size, -1))
+    batches = corpus.batches(0, world.dp_rank, world.dp_size)
 
     Path(config.job.dump_folder).mkdir(parents=True, exist_ok=True)
-    with closing(corpus.batches(0, 0, 1)) as batches, open_metrics(config, world, 0) as metrics:
+    with closing(batches), open_metrics(config, world, 0) as metrics:
         for step, batch in zip(range(1, training.steps + 1), batches, strict=False):
             for group in optimizer.param_groups:
                 group["lr"] = learning_rate(
                     step, config.optimizer.lr, config.lr_scheduler, training.steps
                 )
-            both = torch.stack([batch.tokens, batch.labels]).to(world.device)
+            both = torch.stack([own(batch.tokens), own(batch.labels)]).to(world.device)
             loss, norm = take_step(both.split(training.local_batch_size, dim=1), positions)
             if metrics.is_due(step):
                 metrics.log(step, loss=loss.item(), grad_norm=float(norm))

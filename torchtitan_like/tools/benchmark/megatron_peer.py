@@ -1,6 +1,7 @@
 """Run Megatron-Core 0.21 on the job that our flags describe, with each fusion that needs no Apex.
 
-It has Transformer Engine's layers, its own gradient buffers and optimizer, and our batches.
+It has Transformer Engine's layers, its own gradient buffers and optimizer, and our batches. Where
+we shard with FSDP, it shards the optimizer's state alone, which is faster and takes more memory.
 """
 
 import copy
@@ -43,8 +44,13 @@ def _build(config: Config) -> tuple[Any, Any]:
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.module import Float16Module
 
-    shape, adam = config.model, config.optimizer
-    parallel_state.initialize_model_parallel()
+    shape, adam, layout = config.model, config.optimizer, config.parallelism
+    sharded = layout.data_parallel_shard_degree * layout.context_parallel_degree > 1
+    parallel_state.initialize_model_parallel(
+        layout.tensor_parallel_degree,
+        context_parallel_size=layout.context_parallel_degree,
+        create_gloo_process_groups=False,
+    )
     tensor_parallel.model_parallel_cuda_manual_seed(config.debug.seed)
     settings = TransformerConfig(**_settings(config))
 
@@ -69,7 +75,9 @@ def _build(config: Config) -> tuple[Any, Any]:
     )
     model = distributed.DistributedDataParallel(
         settings,
-        distributed.DistributedDataParallelConfig(grad_reduce_in_fp32=True),
+        distributed.DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=sharded
+        ),
         Float16Module(settings, model.cuda()),
     )
     rule = optimizer.OptimizerConfig(
@@ -80,13 +88,17 @@ def _build(config: Config) -> tuple[Any, Any]:
         clip_grad=config.training.max_norm,
         bf16=True,
         params_dtype=torch.bfloat16,
+        use_distributed_optimizer=sharded,
     )
-    return model, optimizer.get_megatron_optimizer(rule, [model])
+    return model, optimizer.get_megatron_optimizer(rule, [model], use_gloo_process_groups=False)
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    shape = config.model
+    shape, layout = config.model, config.parallelism
     settings: dict[str, Any] = {
+        "tensor_model_parallel_size": layout.tensor_parallel_degree,
+        "sequence_parallel": layout.token_shards > 1,
+        "context_parallel_size": layout.context_parallel_degree,
         "num_layers": shape.n_layers,
         "hidden_size": shape.dim,
         "ffn_hidden_size": shape.ffn_dim,

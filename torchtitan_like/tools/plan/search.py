@@ -146,7 +146,7 @@ def _batches(search: Search, degrees: Changes) -> Iterator[Changes]:
     if pp == 1:
         yield from ({LOCAL_BATCH: n} for n in _choices(search, LOCAL_BATCH, sizes))
         return
-    # Compiled, the zero-bubble schedules do each backward's work twice.
+    # Compiled, the zero-bubble schedules cannot split a backward, and so gain nothing.
     schedules = ["1F1B", "Interleaved1F1B"]
     if not job.compile.covers("model"):
         schedules += ["InterleavedZeroBubble", "ZBVZeroBubble"]

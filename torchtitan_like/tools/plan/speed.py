@@ -8,7 +8,7 @@ from torchtitan_like.estimate.constants import Gpu
 from torchtitan_like.estimate.memory import (
     STATE_BYTES,
     chunk_bytes,
-    fit_recompute,
+    fit_memory,
     offload_share,
     state_bytes,
 )
@@ -51,7 +51,7 @@ class Timing:
 
 
 def step_time(config: Config, cluster: Cluster) -> Timing:
-    config = fit_recompute(config, gpu_itemsize(config), cluster.gpu.memory)
+    config = fit_memory(config, gpu_itemsize(config), cluster.gpu.memory)
     moved, ranks = dict.fromkeys(AXES, 0.0), []
     for rank in distinct_ranks(config):
         share = plan_rank(config, gpu_itemsize(config), rank)
@@ -75,9 +75,9 @@ def _rank_time(
     hidden = constants.ASYNC_TP_HIDES * layout.enable_async_tensor_parallel
     in_line = wire["tp"] * (1 - hidden) + wire["pp"] + wire["ep"]
     wire["fsdp"] += wire["expert_fsdp"]
-    # TE's ring runs beside its attention. The native block waits for its all-gather.
+    # TE's ring runs beside its attention, and so do a compiled block's gathers. Others wait.
     attention = passes * sum(len(p.stage.layers) for p in share.parts) * _attention(share, gpu)
-    in_line += max(wire["cp"] - attention * share.te, 0)
+    in_line += max(wire["cp"] - attention * (share.te or share.compiled), 0)
     busy = compute + in_line
     if layout.pipeline_parallel_degree > 1:  # before and after the schedule, with nothing beside it
         around = wire["fsdp"] + wire["replicate"]
@@ -106,6 +106,7 @@ def _microbatch_seconds(share: RankPlan, gpu: Gpu) -> float:
     each = 0
     if share.fsdp and config.parallelism.pipeline_parallel_degree == 1:
         each = 2 * size * (1 + config.parallelism.reshards) + size + 4
+        each += 4 * share.reduces_once
     elif config.accumulates:
         each = 3 * size if config.training.gradient_dtype == "bfloat16" else size + 8
     return seconds + each * share.gathered / bandwidth
@@ -133,8 +134,6 @@ def _block_seconds(share: RankPlan, kind: BlockKind, gpu: Gpu) -> float:
     routed = 6 * rows * expert_parameters(config.model) / grouped
 
     seconds = matmuls + routed + attention + rest
-    if config.parallelism.zero_bubble and share.compiled:  # its backward runs whole, twice
-        seconds *= 5 / 3
     if kind.recomputed:
         by_op = config.activation_checkpoint.by_op
         again = 1.0
@@ -153,9 +152,7 @@ def _matmul_rate(share: RankPlan, fp8: bool, gpu: Gpu) -> float:
 
 def _attention(share: RankPlan, gpu: Gpu) -> float:
     config = share.config
-    flash = config.parallelism.context_parallel_degree > 1 and not share.te
-    rate = constants.FLASH_ATTENTION if flash else constants.ATTENTION
-    rate = constants.FP32_MATMUL if share.itemsize == 4 else rate
+    rate = constants.FP32_MATMUL if share.itemsize == 4 else constants.ATTENTION
     return 6 * share.tokens * share.q * config.training.seq_len / (gpu.flops * rate)
 
 
@@ -195,7 +192,8 @@ def _bubble(share: RankPlan) -> float:
     layout, count, stages = share.config.parallelism, share.microbatches, len(share.parts)
     degree = layout.pipeline_parallel_degree
     filling = (degree - 1) / stages
-    if layout.zero_bubble and count >= degree:  # the weights' backwards fill the rest
+    # The weights' backwards fill the rest, but a compiled block does not put them off.
+    if layout.zero_bubble and count >= degree and not share.compiled:
         filling /= 3
     # Too few microbatches to go round: the first still has to pass through every stage.
     return max(filling, degree + (count - 1) / stages - count) / count

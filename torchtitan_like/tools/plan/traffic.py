@@ -69,7 +69,8 @@ def _data(share: RankPlan) -> Iterator[Transfer]:
             rest += table * (stage.first or stage.last)
         else:
             always = layout.fsdp_reshard_after_forward == "always"
-            units.append(("fsdp", int(stage.first), table, size * table, 1 + again))
+            # The embedding's backward reads no weight.
+            units.append(("fsdp", int(stage.first), table, size * table, max(again, 1)))
             units.append(("fsdp", int(stage.last), table, size * table, 1 + again * always))
         units.append(("fsdp", int(rest > 0), rest, size * rest, 1))
 
@@ -77,7 +78,8 @@ def _data(share: RankPlan) -> Iterator[Transfer]:
     for axis, count, values, gathered, gathers in units:
         if ranks[axis] > 1:
             yield Transfer(axis, "all_gather", count * gathers * share.runs, gathered)
-            yield Transfer(axis, "reduce_scatter", count * share.runs, reduce_bytes * values)
+            calls = count * (1 if share.reduces_once and not pipeline else share.runs)
+            yield Transfer(axis, "reduce_scatter", calls, reduce_bytes * values)
         if layout.data_parallel_replicate_degree > 1:
             calls = count * (share.runs if pipeline else 1)
             yield Transfer("replicate", "all_reduce", calls, reduce_bytes * values / ranks[axis])
@@ -141,16 +143,15 @@ def _context(share: RankPlan) -> Iterator[Transfer]:
     cp = share.config.parallelism.context_parallel_degree
     if cp == 1:
         return
-    whole, passes = (
-        2 * share.kv * share.tokens * cp * share.itemsize,
-        share.runs * share.microbatches,
-    )
+    # The early pieces travel apart from the late ones.
+    half, calls = share.kv * share.tokens * cp * share.itemsize, 2 * share.runs * share.microbatches
     for part in share.parts:
         for kind, count in part.blocks:
             # TE's ring passes keys and values round again in its backward.
-            gathers = 1 + kind.recomputed + (share.te and not share.config.needs_varlen)
-            yield Transfer("cp", "all_gather", passes * count * gathers, whole)
-            yield Transfer("cp", "reduce_scatter", passes * count, whole)
+            gathers = 1 + (share.te and not share.config.needs_varlen)
+            gathers += kind.recomputed or share.config.regathers
+            yield Transfer("cp", "all_gather", calls * count * gathers, half)
+            yield Transfer("cp", "reduce_scatter", calls * count, half)
 
 
 def _experts(share: RankPlan) -> Iterator[Transfer]:
