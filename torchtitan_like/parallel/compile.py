@@ -34,7 +34,7 @@ def apply_compile(model: Llama, world: World, settings: Compile, layout: Paralle
     shared = shared | _OVERLAP if world.cp.size() > 1 else shared
     for block in native_blocks(model).values():
         own = shared | getattr(block, "inductor_options", {})
-        options = own if own and settings.backend == "inductor" else None
+        options: Any = own if own and settings.backend == "inductor" else None
         forward = torch.compile(
             block.forward, backend=settings.backend, options=options, fullgraph=True, dynamic=False
         )
