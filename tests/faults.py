@@ -269,6 +269,44 @@ def block_backwards():
         yield notes
 
 
+def _changed_model(change):
+    init = model.Llama.__init__
+    return patch.object(model.Llama, "__init__", lambda *both: (init(*both), change(both[0]))[0])
+
+
+class _GatedEmbedding(torch.nn.Embedding):
+    def forward(self, ids):
+        return torch.embedding(self.weight * self.weight.sigmoid(), ids)
+
+
+class _ZeroCentredNorm(torch.nn.RMSNorm):
+    def forward(self, x):
+        return torch.rms_norm(x, self.normalized_shape, 1 + self.weight, self.eps)
+
+
+@contextmanager
+def embedding_subclass():
+    with _changed_model(lambda x: setattr(x.tok_embeddings, "__class__", _GatedEmbedding)):
+        yield
+
+
+@contextmanager
+def norm_subclass():
+    with _changed_model(lambda x: setattr(x.norm, "__class__", _ZeroCentredNorm)):
+        yield
+
+
+@contextmanager
+def embedding_hook():
+    """A hook whose backward needs the embedding's weight."""
+
+    def rescale(table, _ids, rows):
+        return 0.02 * rows * table.weight.square().mean().rsqrt()
+
+    with _changed_model(lambda x: x.tok_embeddings.register_forward_hook(rescale)):
+        yield
+
+
 def _inductor_cache():
     """A folder for this rank in this test run, whose first graphs are sure to be compiled."""
     return f"{os.environ['XDG_CACHE_HOME']}/inductor-{os.getpid()}"

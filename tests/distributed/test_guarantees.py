@@ -28,6 +28,8 @@ COMPILED = ONE_BLOCK | keys(
 )
 RECOMPUTED = COMPILED | keys(recompute="full")
 ZERO_BUBBLE = COMPILED | keys(pp=2, schedule="ZBVZeroBubble", microbatch=2, model__n_layers=4)
+OWN_EMBEDDINGS = ("embedding_subclass", "embedding_hook")
+SUBCLASSES = {"embedding_subclass": "tok_embeddings", "norm_subclass": "norm"}
 
 
 def run(ranks, folder, entries):
@@ -49,7 +51,9 @@ def one(tmp_path_factory):
         "bf16": (BF16, "attention_dtypes"),
         "nan": (SELDOM_LOGGED, "nan_at_step_3"),
         "clean": (SELDOM_LOGGED, None),
+        "passed-over": (keys(training__skip_steps=2), None),
     }
+    entries |= {fork: (ONE_BLOCK, fork) for fork in OWN_EMBEDDINGS}
     return run(1, tmp_path_factory.mktemp("one"), entries)
 
 
@@ -80,6 +84,8 @@ def two(tmp_path_factory):
         "qk-norm-tp": (keys(tp=2, sp=False), "qk_norm"),
         "qk-norm-fsdp": (keys(batch=4), "qk_norm"),
     }
+    entries |= {f"{fork}-fsdp": (ONE_BLOCK | keys(batch=4), fork) for fork in OWN_EMBEDDINGS}
+    entries |= {f"{fork}-tp": (keys(tp=2), fork) for fork in SUBCLASSES}
     return run(2, tmp_path_factory.mktemp("two"), entries)
 
 
@@ -170,6 +176,21 @@ def test_a_zero_bubble_schedule_runs_a_compiled_backward_once(two):
     assert_ran(two["zero-bubble"])
     # Each of four blocks takes the four microbatches, and the warm-up's.
     assert sum(map(len, two["zero-bubble"].notes)) == 4 * (4 + 1)
+
+
+@pytest.mark.parametrize("fork", OWN_EMBEDDINGS)
+def test_fsdp_gathers_an_embedding_whose_backward_reads_it(one, two, fork):
+    assert one[fork].metrics[0]["grad_norm"] != one["one-block"].metrics[0]["grad_norm"]
+    assert_same_training(two[f"{fork}-fsdp"], one[fork])
+
+
+@pytest.mark.parametrize(("fork", "module"), SUBCLASSES.items())
+def test_tensor_parallelism_refuses_a_forward_that_it_would_replace(two, fork, module):
+    assert all(f"has no plan for {module} " in error for error in two[f"{fork}-tp"].errors)
+
+
+def test_a_step_that_is_passed_over_claims_no_speed(one):
+    assert [x["tokens_per_second"] > 0 for x in one["passed-over"].metrics] == [True, False, True]
 
 
 def test_a_norm_added_inside_attention_needs_no_change_to_the_plan(two):

@@ -47,6 +47,7 @@ MORE_LAYOUTS = {
     "tp-plain": (2, keys(tp=2, sp=False), "current"),
     "pp-interleaved": (2, keys(pp=2, microbatch=4, schedule="Interleaved1F1B"), "delayed"),
     "fsdp-tp": (4, keys(tp=2, batch=4), "params"),
+    "fsdp-once": (2, keys(batch=2, parallelism__fsdp_reduce_scatter="step"), "params"),
     "hsdp": (4, keys(replicate=2, batch=1), "params"),
 }
 NATIVE = FP8 | keys(model__block="native")

@@ -203,6 +203,12 @@ def test_auto_reduces_once_a_step_where_that_fits_and_saves_traffic(ranks, job, 
     assert fitted.parallelism.fsdp_reduce_scatter == chosen
 
 
+def test_the_advice_takes_back_reducing_once_a_step():
+    job = keys(parallelism__fsdp_reduce_scatter="step", training__global_batch_size=32)
+    advice = ways_to_fit(llama_8b(8, **job), 2, H100.memory, on_gpu=True, host_room=1e12)
+    assert "--parallelism.fsdp_reduce_scatter=microbatch" in advice
+
+
 def test_the_trainer_recomputes_what_auto_chose(tmp_path, monkeypatch):
     job = keys(training__seq_len=512, training__loss_chunk_tokens=512, training__steps=1)
     half = load_config(flags(small_job(tmp_path, job | keys(recompute="selective"))))

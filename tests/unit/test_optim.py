@@ -162,6 +162,22 @@ def test_exempt_weights_equal_torchs_parameter_groups(exempt, tied, spared, offl
         torch.testing.assert_close(weight.master, theirs[weight.name].data, atol=1e-6, rtol=0)
 
 
+@pytest.mark.parametrize(("name", "decay"), [("AdamW", 0.1 / 20), ("Adam", 0.1)])
+def test_the_embeddings_own_rate_equals_a_parameter_group_of_torchs(name, decay):
+    trainer = built(model__n_layers=1, optimizer__name=name, optimizer__embedding_lr_scale=20)
+    theirs = {weight.name: torch.nn.Parameter(weight.master.clone()) for weight in trainer.weights}
+    own = {"tok_embeddings.weight": {"lr": 0.2, "weight_decay": decay}}
+    groups = [{"params": [each], **own.get(key, {})} for key, each in theirs.items()]
+    rule = getattr(torch.optim, name)(groups, 0.01, (0.9, 0.95), 1e-6, weight_decay=0.1)
+    backward(trainer)
+    for weight in trainer.weights:
+        theirs[weight.name].grad = weight.grad.clone()
+    rule.step()
+    trainer.optimizer.step(0.01, 1, 2)
+    for weight in trainer.weights:
+        torch.testing.assert_close(weight.master, theirs[weight.name].data, atol=1e-6, rtol=0)
+
+
 def backward(trainer):
     text = torch.arange(8 * 32).view(8, 32)
     trainer.step.forward_backward(Batch(text, text))

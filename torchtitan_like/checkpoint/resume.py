@@ -265,7 +265,8 @@ def _continue(stored: Stored, config: Config, corpus: Corpus) -> tuple[Progress,
     changed = data_changed(stored, config, corpus)
     corpus = carry_places(stored, config, corpus, changed)
     samples = 0 if changed else manifest.samples_consumed  # of this mixture
-    log.info(f"Resuming from {stored.folder}, after step {manifest.step} and {samples:,} samples.")
+    place = ", at the start of the new data" if changed else f" and {samples:,} samples"
+    log.info(f"Resuming from {stored.folder}, after step {manifest.step}{place}.")
     before, now = stored.settings, dotted(tomli.loads(to_toml(config)), "the config")
     for name in sorted(before.keys() | now.keys()):
         is_new_default = name not in before and as_toml(now[name]) == as_toml(DEFAULTS.get(name))

@@ -46,6 +46,7 @@ from torchtitan_like.checkpoint.tensors import TensorWriter
 from torchtitan_like.cluster import machine
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config, to_toml
+from torchtitan_like.config.launcher import ranks_here
 from torchtitan_like.data import Corpus
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.estimate import GIB
@@ -198,7 +199,7 @@ class Saver:
         if any(weight.master.device.type != self.world.device.type for weight in state.weights):
             return "the state is offloaded, and fills host memory once already"
         need = sum(piece.values.nbytes for piece in pieces)
-        room = machine.host_memory() // machine.ranks_here()
+        room = machine.host_memory() // ranks_here()
         if need > 0.8 * room:  # the process needs some too
             return f"a rank's copy needs {need / GIB:.1f} of its {room / GIB:.1f} GiB on the host"
         return None

@@ -1,7 +1,5 @@
 """What this machine has: its device, its precision and its memory."""
 
-import resource
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +7,6 @@ from pathlib import Path
 import psutil
 import torch
 
-from torchtitan_like.config.launcher import ranks_here
 from torchtitan_like.config.schema import Training
 
 _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -56,18 +53,3 @@ def _cgroup_limits() -> Iterator[tuple[int, int]]:
                 # The kernel gives the page cache back when it is needed.
                 cached = (stat.get(f"{names[2]}{x}_file", 0) for x in ("active", "inactive"))
                 yield limit, used - sum(map(int, cached))
-
-
-def peak_memory(device: torch.device) -> int:
-    """Return the most bytes held so far: by the GPU's allocator, or by the process on a CPU."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def device_capacity(device: torch.device) -> int:
-    """Return the bytes of this rank's GPU, or of its share of the machine if it has none."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return host_memory() // ranks_here()

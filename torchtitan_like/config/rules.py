@@ -235,13 +235,13 @@ def _pipeline(config: Config) -> Iterator[str]:
 
     if layout.zero_bubble and config.activation_checkpoint.by_op:
         yield (
-            f"{schedule} runs each backward twice, and activation_checkpoint.selective_ac_option = "
-            '"op" keeps its results for one. Recompute by layer, or use Interleaved1F1B.'
+            f"{schedule} can split a backward in two, and activation_checkpoint.selective_ac_option"
+            ' = "op" keeps its results for one. Recompute by layer, or use Interleaved1F1B.'
         )
 
     if layout.zero_bubble and layout.fsdp_reshard_after_forward == "always":
         yield (
-            f"{schedule} makes weight gradients later, and parallelism.fsdp_reshard_after_forward"
+            f"{schedule} can put weight gradients off, and parallelism.fsdp_reshard_after_forward"
             ' = "always" frees the weights before that. Set it to "default".'
         )
 

@@ -230,6 +230,12 @@ class Optimizer:
     momentum: float = key(0.95, "Decay of Muon's one moment.", at_least=0, below=1)
     eps: float = key(1e-8, "Added to the update's denominator.", above=0)
     weight_decay: float = key(0.1, "Weight decay.", at_least=0)
+    embedding_lr_scale: float = key(
+        1.0,
+        "Multiplies the embedding's rate, but not its decay. One that starts at a deviation of 1 "
+        "hardly moves at the matrices' rate. A tied one starts small, and needs no more than 1.",
+        above=0,
+    )
     weight_decay_exempt: tuple[Literal["norm", "bias", "embedding"], ...] = key(
         (), "Kinds of parameter that get no weight decay. A tied output layer is an embedding."
     )

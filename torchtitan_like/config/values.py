@@ -17,7 +17,7 @@ from torchtitan_like.config.sources import Setting, Words, shorten
 from torchtitan_like.errors import UserError, did_you_mean
 
 _SWITCH_OR_AUTO = bool | Literal["auto"]
-_NOUNS: dict = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_NOUNS: dict = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
 _NOUNS[_SWITCH_OR_AUTO] = "true, false or auto"
 _BOUNDS = {
     "at least": operator.ge,

@@ -225,8 +225,9 @@ def _check_enough(splits: Sequence[Split], training: Training) -> None:
         if isinstance(split, ChatSplit) and samples < batch:
             raise UserError(
                 f"The conversations of {split.name} pack into {split.samples(seq_len)} sample(s), "
-                f"but training.global_batch_size is {batch}. Give more, or lower that with "
-                "training.local_batch_size, or lower training.seq_len."
+                f"but training.global_batch_size is {batch}. Give more, lower training.seq_len, or "
+                f"set training.global_batch_size to at most {samples}, as a multiple of "
+                f"training.local_batch_size ({training.local_batch_size}) on each rank."
             )
     if samples < batch:
         raise UserError(

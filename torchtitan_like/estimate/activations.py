@@ -118,6 +118,8 @@ def in_flight(share: RankPlan) -> list[float]:
     a_round = count // max(1, count // degree)
     # A zero-bubble schedule warms up for less, and puts the weights' backward off for longer.
     ahead = degree if layout.zero_bubble else 2 * behind + 1
+    if layout.zero_bubble and share.compiled:  # which puts nothing off
+        ahead = behind + 1
     total = min((stages - 1) * a_round + ahead, stages * count)
     if not share.parts[-1].stage.last:
         return [total / stages] * stages

@@ -1,8 +1,8 @@
 """A mixture of experts: each token goes through the few feed-forward layers that a router picks.
 
 A token becomes one row for each expert that it picks. The rows are sorted by expert, so that all
-experts run as one grouped matmul. No token is dropped, every shape is fixed, and nothing here waits
-for the host.
+experts run as one grouped matmul. No token is dropped, every shape is fixed, and nothing here makes
+the host wait.
 """
 
 from collections.abc import Callable

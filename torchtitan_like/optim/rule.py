@@ -36,4 +36,7 @@ def rule_for(name: str, settings: Optimizer) -> Rule:
     if settings.name == "Muon" and kind in MUON_KINDS:
         return MUON
     adam = "Adam" if settings.name == "Adam" else "AdamW"
-    return Rule(adam, decay_scale=float(kind not in settings.weight_decay_exempt))
+    scale = settings.embedding_lr_scale if kind == "embedding" else 1.0
+    decay = 1 / scale if adam == "AdamW" else 1.0  # only a decoupled one is multiplied by the rate
+    is_exempt = kind in settings.weight_decay_exempt
+    return Rule(adam, lr_scale=scale, decay_scale=0.0 if is_exempt else decay)

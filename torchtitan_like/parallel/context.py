@@ -1,7 +1,7 @@
 """Context parallelism: a rank keeps some of each sample's tokens, and gathers all keys and values.
 
 A sample is cut into 2 x degree pieces. Rank r takes piece r and its mirror from the end, so under
-a causal mask every rank has the same work.
+a causal mask every rank has the same work. `recompute.py` has the backward gather again.
 """
 
 from collections.abc import Callable

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import (
 from torchtitan_like.config.schema import Parallelism, Training
 from torchtitan_like.model import Llama
 from torchtitan_like.model.moe import MoE
+from torchtitan_like.parallel import computes_as
 
 
 def apply_fsdp(
@@ -56,8 +57,10 @@ def apply_fsdp(
 
     untied = not model.shape.tie_embeddings
     if model.first and untied:
-        is_lookup = type(model.tok_embeddings) is nn.Embedding  # whose backward reads no weight
-        shard(model.tok_embeddings, layout.reshards).set_unshard_in_backward(not is_lookup)
+        table = model.tok_embeddings  # a lookup's backward reads no weight, but a fork's may
+        has_hooks = bool(table._forward_hooks or table._forward_pre_hooks)
+        reads_weight = has_hooks or not computes_as(table, nn.Embedding)
+        shard(table, layout.reshards).set_unshard_in_backward(reads_weight)
     before: list[Any] = []
     for block in model.layers.values():
         units: list[Any] = [block]
@@ -69,7 +72,7 @@ def apply_fsdp(
             block.forward = partial(experts, block.forward)
             shard(experts, layout.reshards, expert_mesh)
         shard(block, layout.reshards)
-        if len(before) > 1:  # or their experts would be gathered only when they are needed
+        if len(before) > 1:  # the block before has experts, which FSDP would not prefetch
             units[0].set_modules_to_backward_prefetch([*units[1:], *before])
         before = units
     if model.last and untied:

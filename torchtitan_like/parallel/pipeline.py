@@ -91,7 +91,7 @@ def make_schedule(
             input_args=tokens if stage.first else hidden,
             output_args=torch.empty((), requires_grad=True) if stage.last else hidden,
             group=world.pp.get_group(),
-            dw_builder=(lambda: lambda: None) if whole_backward else None,
+            dw_builder=(lambda: lambda: None) if whole_backward else None,  # nothing is left to do
         )
         stages.append(runner)
     return get_schedule_class(name)(

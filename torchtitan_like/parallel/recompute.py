@@ -1,6 +1,7 @@
 """Recomputing a block's activations in the backward instead of keeping them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ _aten = torch.ops.aten
 _MATMULS = {_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default}
 _MATMULS |= {torch.ops.torchtitan_like.grouped_mm.default}
 _WAITS = [torch.ops.torchtitan_like.exchange_counts.default]  # kept, or the host waits again
+_KEEP_ONLY_WAITS = partial(create_selective_checkpoint_contexts, _WAITS)
 _COSTLY = {
     _aten._scaled_dot_product_cudnn_attention.default,
     _aten._scaled_dot_product_flash_attention.default,
@@ -47,21 +49,19 @@ def apply_recompute(
             waits = block.moe is not None and block.moe.run is not run_experts
             block.forward = _recomputed(block.forward, settings.by_op, needs_policy, waits)
         elif regather:
-            block.attention.attend = _recomputed(block.attention.attend, True, False, False)
+            block.attention.attend = _recomputed(block.attention.attend, by_op=True)
 
 
-def _recomputed(forward: Callable, by_op: bool, needs_policy: bool, waits: bool) -> Callable:
+def _recomputed(
+    forward: Callable, by_op: bool, needs_policy: bool = False, waits: bool = False
+) -> Callable:
     def recomputed(*inputs: Tensor) -> Tensor:
         if by_op or waits or (needs_policy and torch.compiler.is_compiling()):
-            policy = _keep_costly_ops if by_op else _keep_only_waits
+            policy = _keep_costly_ops if by_op else _KEEP_ONLY_WAITS
             return checkpoint(forward, *inputs, use_reentrant=False, context_fn=policy)
         return checkpoint(forward, *inputs, use_reentrant=False)
 
     return recomputed
-
-
-def _keep_only_waits() -> Any:
-    return create_selective_checkpoint_contexts(_WAITS)
 
 
 def _keep_costly_ops() -> Any:

@@ -31,6 +31,7 @@ from torchtitan_like.errors import UserError
 from torchtitan_like.model import Llama
 from torchtitan_like.model.matmuls import fp32_linear
 from torchtitan_like.model.moe import Router, Stacked
+from torchtitan_like.parallel import computes_as
 
 _ROWS = (*BLOCK, *OPTIONAL, *SPARSE, *ENDS)
 # By module name. A weight is [out, in]; one that is not listed is replicated.
@@ -80,11 +81,15 @@ def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, layout: Parallelism) -
             continue
         known = {"weight", "bias"} if isinstance(module, nn.Linear) else {"weight"}
         is_listed = name in PLAN or (name in REPLICATED and isinstance(module, nn.Linear))
-        if not known.issuperset(held) or not (is_listed or isinstance(module, nn.RMSNorm)):
+        # Each of these gets a forward from here, which would silently replace a fork's own.
+        kinds = (kind for kind in (nn.RMSNorm, nn.Embedding, Router) if isinstance(module, kind))
+        is_stock = all(computes_as(module, kind) for kind in kinds)
+        if set(held) - known or not is_stock or not (is_listed or isinstance(module, nn.RMSNorm)):
             raise UserError(
                 f"Tensor parallelism has no plan for {path or 'the model'} ({', '.join(held)}). "
                 "Keep the weight in an nn.Linear with a row in config/weights.py, whose tp_dim may "
-                "be None (docs/forking.md), or set parallelism.tensor_parallel_degree = 1."
+                "be None, and leave the forward of a norm, an embedding or a router as it is "
+                "(docs/forking.md). Or set parallelism.tensor_parallel_degree = 1."
             )
         splits_inputs = PLAN.get(name) == Shard(1)
         for key in held:

@@ -1,9 +1,13 @@
-"""Whether the job fits on this machine, and the `auto` settings that make it fit."""
+"""A rank's memory: what it has and takes, whether the job fits, and the `auto` settings."""
+
+import resource
+import sys
+
+import torch
 
 from torchtitan_like import estimate
 from torchtitan_like.cluster.machine import (
     compute_dtype,
-    device_capacity,
     device_name,
     free_host_memory,
     host_memory,
@@ -33,6 +37,21 @@ def offload_share(config: Config, world: World) -> float:
     return estimate.offload_share(
         config, itemsize, world.pp.get_local_rank(), device_capacity(world.device)
     )
+
+
+def device_capacity(device: torch.device) -> int:
+    """Return the bytes of this rank's GPU, or of its share of the machine if it has none."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return host_memory() // ranks_here()
+
+
+def peak_memory(device: torch.device) -> int:
+    """Return the most bytes held so far: by the GPU's allocator, or by the process on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def check_memory(config: Config, world: World) -> None:

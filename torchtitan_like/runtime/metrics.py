@@ -23,6 +23,7 @@ from torchtitan_like.config import Config
 from torchtitan_like.data import Batch
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
+from torchtitan_like.runtime.memory import peak_memory
 
 Record = dict[str, float]
 _LOADS = "expert load {expert_load_min:.2f} to {expert_load_max:.2f}"
@@ -72,7 +73,7 @@ class Metrics:
         )
         share = world.dp_size / (1 if world.fake else world.size)  # several ranks have this batch
         memory = [0.0] * world.size  # each rank has its own place, so that the sum gathers them
-        memory[world.rank] = machine.peak_memory(world.device) / estimate.GIB
+        memory[world.rank] = peak_memory(world.device) / estimate.GIB
         return [each * share for each in work] + memory
 
     def add(self, step: int, loss: float, grad_norm: float, summed_flags: list[float]) -> None:
@@ -92,14 +93,16 @@ class Metrics:
         steps, tokens = step - self.last_step, history.tokens - self._tokens_logged
         seconds = (now - self.last_time) / steps
         self.last_step, self.last_time, self._tokens_logged = step, now, history.tokens
-        tokens = tokens or steps * training.global_batch_size * training.seq_len
+        if "loss" in values and not tokens:  # a loop that logs its steps without `add`
+            tokens = steps * training.global_batch_size * training.seq_len
         speed = tokens / steps / self.world.size / seconds
-        own = machine.peak_memory(self.world.device) / estimate.GIB
+        own = peak_memory(self.world.device) / estimate.GIB
         memory = max(own, self.peak_memory_gib or max(self.world.gather(own)))
         record = {"step": step, **values, "tokens_per_second": speed, "step_seconds": seconds}
         record |= {"peak_memory_gib": memory, "tokens": history.tokens, "time": time.time()}
         if self.peak_flops is not None:
-            record["mfu"] = speed * (self._flops / tokens or self.flops_per_token) / self.peak_flops
+            flops = self._flops / max(tokens, 1) or self.flops_per_token
+            record["mfu"] = speed * flops / self.peak_flops
         self._flops = 0.0
         history.held_line = record | history.summarise()
 

@@ -15,24 +15,24 @@ from torchtitan_like.runtime.step import Step
 @dataclass(frozen=True)
 class Validator:
     step: Step
-    of: Run
+    job: Run
     config: Config
     metrics: Metrics
 
     def start(self) -> None:
         """Validate at step 0, or where a run was stopped between a save and its validation."""
-        if self.config.validation.at_start and not self.of.start.progress.step:
+        if self.config.validation.at_start and not self.job.start.progress.step:
             self.metrics.history.held_line = {"step": 0, "tokens": 0, "time": time.time()}
         if self.metrics.history.held_line:
             self.run()
 
     def run(self) -> None:
         """Validate, and write the step's line with the result."""
-        world, size = self.of.world, self.config.validation_local_batch_size
+        world, size = self.job.world, self.config.validation_local_batch_size
         with self.metrics.paused():
             sums = {
                 name: self.step.summed_loss(data.batches(size, world.dp_rank, world.dp_size))
-                for name, data in self.of.validations.items()
+                for name, data in self.job.validations.items()
             }
         if sums:
             sums[""] = sum(loss for loss, _ in sums.values()), sum(n for _, n in sums.values())

@@ -141,7 +141,7 @@ _CONTEXT = "parallelism.context_parallel_degree"
 _SAVING, _RECOMPUTING = "checkpoint.enable", "activation_checkpoint.mode"
 _PLUG_IN = Foreign(str, ("",), "There are no plug-in modules: edit the trainer instead")
 _RECORDER = "The flight record goes to comm_traces, and TORCH_FR_BUFFER_SIZE sets its length"
-_LOADER = "Tokens are memory-mapped, and their prefetching has no settings"
+_LOADER = "One thread reads tokens ahead, and has no settings"
 
 FOREIGN = TRANSLATED | {
     "job.use_for_integration_test": Foreign(bool, until=V010),

@@ -21,7 +21,7 @@ from torchtitan_like.log import log
 from torchtitan_like.tools.benchmark.launch import OURS, launch, peer_module, read_lines
 from torchtitan_like.tools.tables import as_columns
 
-TOKENS, SHARE, RATES, SEEDS = 50e6, 0.5, (8e-4, 1.3e-3, 2e-3), 3
+TOKENS, SHARE, RATES, SEEDS = 50e6, 0.56, (8e-4, 1.3e-3, 2e-3), 3
 _RECIPE = "--job.config_file llama_100m.toml --training.no-document_mask --checkpoint.no-enable"
 _LOG_FREQ = 10
 

@@ -69,8 +69,8 @@ def _data(share: RankPlan) -> Iterator[Transfer]:
             rest += table * (stage.first or stage.last)
         else:
             always = layout.fsdp_reshard_after_forward == "always"
-            # The embedding's backward reads no weight.
-            units.append(("fsdp", int(stage.first), table, size * table, max(again, 1)))
+            gathers = 1 + again if tp > 1 else max(again, 1)  # a plain lookup's backward needs none
+            units.append(("fsdp", int(stage.first), table, size * table, gathers))
             units.append(("fsdp", int(stage.last), table, size * table, 1 + again * always))
         units.append(("fsdp", int(rest > 0), rest, size * rest, 1))
 
