@@ -81,7 +81,7 @@ def test_every_variant_of_a_shipped_study_is_legal(name):
         ("[[variant]]\ntimeout_seconds = 3", "go at the top"),
         ("[[variant]]\ntensor_parallel_degree = 2", "Did you mean parallelism.tensor_parallel"),
         ('[[variant]]\ntraining.local_batch_size = "2"', "variant 1 of .* without quotes"),
-        ("[[variant]]\noptimizer.lr = {}", "optimizer.lr in variant 1 .* must be a number"),
+        ("[[variant]]\noptimizer.lr = {}", "optimizer.lr in variant 1 .* must be a finite number"),
         ("[[variant]]\n[variant.optimiser]", "'optimiser' in variant 1 .* not a key"),
         ("[[variant]]\noptimizer.lr = 1\nOptimizer.LR = 2", "sets optimizer.lr twice"),
         ("[[variant]]\ndebug.seed = 1", "same job, seed, data and global batch"),

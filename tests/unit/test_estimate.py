@@ -53,12 +53,14 @@ def test_the_ranks_hold_the_model_and_none_needs_more_than_the_worst(pp, schedul
 
 @pytest.mark.parametrize("schedule", ["1F1B", "Interleaved1F1B", "InterleavedZeroBubble"])
 @pytest.mark.parametrize(("pp", "microbatches"), [(2, 8), (4, 4), (4, 12)])
-def test_microbatches_in_flight_are_those_of_torchs_schedule(schedule, pp, microbatches):
-    config = llama_8b(pp, pp=pp, schedule=schedule, batch=microbatches)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_microbatches_in_flight_are_those_of_torchs_schedule(schedule, pp, microbatches, compiled):
+    config = llama_8b(pp, pp=pp, schedule=schedule, batch=microbatches, compile__enable=compiled)
+    frees = "I" if compiled else "W"  # a compiled block has its whole backward at the first turn
     for rank, actions in enumerate(get_schedule_ops(schedule, pp, microbatches)):
         flying = most = 0
         for action in filter(None, actions):
-            flying += {"F": 1, "B": -1, "W": -1}.get(action.computation_type.value, 0)
+            flying += {"F": 1, "B": -1, frees: -1}.get(action.computation_type.value, 0)
             most = max(most, flying)
         assert sum(activations.in_flight(plan_rank(config, 2, rank))) == most
 

@@ -6,12 +6,8 @@ import sys
 import torch
 
 from torchtitan_like import estimate
-from torchtitan_like.cluster.machine import (
-    compute_dtype,
-    device_name,
-    free_host_memory,
-    host_memory,
-)
+from torchtitan_like.cluster import machine
+from torchtitan_like.cluster.machine import compute_dtype, device_name, free_host_memory
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.config.launcher import ranks_here
@@ -43,7 +39,7 @@ def device_capacity(device: torch.device) -> int:
     """Return the bytes of this rank's GPU, or of its share of the machine if it has none."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return host_memory() // ranks_here()
+    return machine.host_memory() // ranks_here()
 
 
 def peak_memory(device: torch.device) -> int:
@@ -119,6 +115,6 @@ def _ways_to_fit(config: Config, world: World, scale: float = 1) -> str:
         compute_dtype(config.training, world.device).itemsize,
         device_capacity(world.device),
         on_gpu=world.device.type == "cuda",
-        host_room=host_memory() / ranks_here(),
+        host_room=machine.host_memory() / ranks_here(),
         scale=scale,
     )

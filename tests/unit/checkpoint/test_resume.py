@@ -101,7 +101,7 @@ def test_other_data_is_refused_until_it_is_asked_for(saved, said):
     write_tokens(saved["training.dataset_path"], count=5000)
     assert_refused(saved, "training data differs.*checkpoint.allow_data_change")
     run(saved, training__steps=8, checkpoint__allow_data_change=True)
-    assert "after step 6 and 0 samples" in said.text
+    assert "after step 6, at the start of the new data" in said.text
     run(saved, training__steps=9, checkpoint__allow_data_change=True)
     assert "after step 8 and 16 samples" in said.text
 

@@ -143,7 +143,7 @@ def test_a_flag_unsets_an_optional_key(tmp_path, word):
         ("--optimizer.beta1 1", ["optimizer.beta1", "below 1"]),
         ("--optimizer.eps 0", ["optimizer.eps", "above 0"]),
         ("--lr_scheduler.decay_ratio 1.5", ["decay_ratio", "at most 1"]),
-        ("--optimizer.lr nan", ["optimizer.lr", "a number"]),
+        ("--optimizer.lr nan", ["optimizer.lr", "a finite number"]),
         ("--compile.enable maybe", ["compile.enable", "true or false"]),
         ("--lr_scheduler.decay_type cosin", ["decay_type", "mean cosine?"]),
         ("--job.description two words", ["job.description", "must be text"]),

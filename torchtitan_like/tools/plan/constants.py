@@ -28,6 +28,7 @@ HOST_ADAM = 4.6e9  # parameters/s of a node's CPUs. Measured on 16 cores.
 BLOCK_LAUNCH_SECONDS = 4e-3  # the host's, for a compiled block both ways. Measured under TP.
 
 # All assumed.
+CONTEXT_PASSES = 16.0  # over queries and gathered keys: ordering pieces, and joining two parts
 FP32_MATMUL = 0.05  # of the BF16 rate: fp32 does not use the tensor cores
 MEMORY_EFFICIENCY = 0.9  # of the datasheet's bandwidth
 LINK_EFFICIENCY = 0.75  # of a link's nominal speed

@@ -38,7 +38,7 @@ _OWN_STAGES = {
 # Bounds of the search. A key that the command line gives is not bound by them.
 MIN_CONTEXT_TOKENS = 2048  # of a sample, on a context-parallel rank
 MAX_MICROBATCH_TOKENS = 2**16  # more are no faster
-TIE = 0.005  # times within this share are equal, as far as an estimate can tell
+TIE = 1e-6  # times that differ by less than this share are equal
 
 
 @dataclass(frozen=True)

@@ -122,6 +122,9 @@ def _block_seconds(share: RankPlan, kind: BlockKind, gpu: Gpu) -> float:
         name = "compiled" if share.compiled else "eager"
     values = share.tokens * (4 * share.stream + 2 * share.q + 2 * share.kv + 3 * share.ffn)
     moved = constants.PASSES[name] * values * share.itemsize
+    if (cp := config.parallelism.context_parallel_degree) > 1 and not share.te:
+        seen = share.tokens * (share.q + share.kv * cp)
+        moved += constants.CONTEXT_PASSES * seen * share.itemsize
     rows = share.tokens * share.rows
     passes = constants.ROUTED_PASSES * (1 if share.compiled else 2)
     moved += passes * rows * config.model.dim * share.itemsize
