@@ -324,6 +324,12 @@ def _options(config: Config) -> Iterator[str]:
             f"optimizer.implementation is {config.optimizer.implementation!r}, but a compiled "
             'update is fused. Set it to "fused", or take optimizer out of compile.components.'
         )
+    starts_small = config.model.init == "gpt2" or config.model.tie_embeddings
+    if config.optimizer.embedding_lr_scale > 1 and (starts_small or config.initial_load_path):
+        log.warning(
+            "optimizer.embedding_lr_scale is for an embedding that starts at a deviation of 1, "
+            'unlike a tied one, a loaded one, or that of model.init = "gpt2". Set it to 1.'
+        )
     if config.optimizer.name != "Muon" and config.optimizer.momentum != Optimizer.momentum:
         yield 'optimizer.momentum is for optimizer.name = "Muon". Set that, or use optimizer.beta1.'
     if config.compile.enable and not config.compile.components:

@@ -272,3 +272,18 @@ def test_delayed_scales_for_weights_that_start_at_zero_get_a_warning(monkeypatch
     monkeypatch.setattr(fp8_rules.log, "warning", (said := []).append)
     load(f"{FP8} --fp8.recipe=delayed --model.init={init}")
     assert any('Set fp8.recipe = "current"' in each for each in said) == warns
+
+
+@pytest.mark.parametrize(
+    ("change", "warns"),
+    [
+        ("", False),
+        ("--model.tie_embeddings", True),
+        ("--model.init=gpt2", True),
+        ("--model.init=gpt2 --optimizer.embedding_lr_scale=1", False),
+    ],
+)
+def test_a_large_rate_for_a_small_embedding_gets_a_warning(monkeypatch, change, warns):
+    monkeypatch.setattr(fp8_rules.log, "warning", (said := []).append)
+    load(f"--job.config_file=llama_100m.toml {change}")
+    assert any("embedding_lr_scale" in each for each in said) == warns
