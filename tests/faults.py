@@ -271,7 +271,12 @@ def block_backwards():
 
 def _changed_model(change):
     init = model.Llama.__init__
-    return patch.object(model.Llama, "__init__", lambda *both: (init(*both), change(both[0]))[0])
+
+    def changed(self, shape):
+        init(self, shape)
+        change(self)
+
+    return patch.object(model.Llama, "__init__", changed)
 
 
 class _GatedEmbedding(torch.nn.Embedding):

@@ -343,10 +343,14 @@ class Parallelism:
         return self.pipeline_parallel_degree > 1 and "ZeroBubble" in self.pipeline_parallel_schedule
 
     @property
+    def fsdp_shards(self) -> int:
+        """How many ranks shard a dense weight with FSDP. Context-parallel ranks do so too."""
+        return self.data_parallel_shard_degree * self.context_parallel_degree
+
+    @property
     def expert_shards(self) -> int:
         """How many ranks shard the experts that one expert-parallel rank has, with FSDP."""
-        shards = self.data_parallel_shard_degree * self.context_parallel_degree
-        return shards * self.tensor_parallel_degree // self.expert_parallel_degree
+        return self.fsdp_shards * self.tensor_parallel_degree // self.expert_parallel_degree
 
     @property
     def mesh_shape(self) -> tuple[int, ...]:
@@ -631,13 +635,17 @@ class Config:
         return self.training.global_batch_size > self.microbatch_size * self.data_parallel_degree
 
     @property
+    def compiles_blocks(self) -> bool:
+        """Whether each block is one compiled graph. TE's blocks never are."""
+        return self.compile.covers("model") and self.model.block == "native"
+
+    @property
     def regathers(self) -> bool:
         """Whether a block's backward gathers context parallelism's keys and values again.
 
         Only the compiler starts that gather early enough to hide it.
         """
-        is_compiled = self.compile.covers("model") and self.model.block == "native"
-        return self.parallelism.context_parallel_degree > 1 and is_compiled
+        return self.parallelism.context_parallel_degree > 1 and self.compiles_blocks
 
     @property
     def microbatch_size(self) -> int:

@@ -69,8 +69,7 @@ def fit_memory(config: Config, compute_bytes: int, room: float) -> Config:
         replace(config, parallelism=replace(layout, fsdp_reduce_scatter=each))
         for each in ("microbatch", "step")
     )
-    is_sharded = layout.data_parallel_shard_degree * layout.context_parallel_degree > 1
-    gains = is_sharded and config.accumulates and layout.pipeline_parallel_degree == 1
+    gains = layout.fsdp_shards > 1 and config.accumulates and layout.pipeline_parallel_degree == 1
     if not gains or config.training.mixed_precision_reduce != "float32":
         return often
     peak = peak_memory(once, compute_bytes, 0, float(config.optimizer.offload == "cpu"))

@@ -88,8 +88,8 @@ def apply_fsdp(
 def sync_replicas(model: Llama, now: bool, shards_too: bool = False) -> None:
     """Turn the replicas' all-reduce on or off, and with `shards_too` the reduce-scatter as well."""
     if isinstance(model, FSDPModule):
-        model.set_requires_gradient_sync(now or not shards_too)
-        model.set_requires_all_reduce(now)
+        switch = model.set_requires_gradient_sync if shards_too else model.set_requires_all_reduce
+        switch(now)
 
 
 def reshard(model: Llama) -> None:

@@ -165,7 +165,7 @@ class PipelineStep(Step):
             tokens=tokens,
             hidden=self._hidden_like(tokens),
             loss_fn=lambda summed_loss, _labels: summed_loss / self.normaliser,
-            whole_backward=config.compile.covers("model"),
+            whole_backward=config.compiles_blocks,
         )
 
     def _run(self, inputs: list[Inputs], normaliser: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ def _build(config: Config) -> tuple[Any, Any]:
     from megatron.core.transformer.module import Float16Module
 
     shape, adam, layout = config.model, config.optimizer, config.parallelism
-    sharded = layout.data_parallel_shard_degree * layout.context_parallel_degree > 1
+    sharded = layout.fsdp_shards > 1
     parallel_state.initialize_model_parallel(
         layout.tensor_parallel_degree,
         context_parallel_size=layout.context_parallel_degree,

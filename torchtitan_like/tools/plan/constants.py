@@ -7,7 +7,7 @@
 BF16_MATMUL = 692 / 989
 FP8_MATMUL = 1260 / 989
 ATTENTION = 434 / 989  # cuDNN's, counting the causal half, and a backward as two forwards
-FLASH_ATTENTION = 260 / 989  # FlashAttention-2's, for comparison: no estimate uses it
+FLASH_ATTENTION = 260 / 989  # FlashAttention-2's. No estimate uses it, but the name is released.
 
 # What a block does besides matmuls and attention, in passes over its activations. Fitted to the
 # measured time of a Llama 8B block, but for the two eager ones, which are assumed.

@@ -163,7 +163,7 @@ def _seconds_on_wire(transfer: Transfer, config: Config, cluster: Cluster) -> fl
     """Time a collective as a ring, which leaves a node on the links of all its ranks there."""
     layout = config.parallelism
     tp, cp = layout.tensor_parallel_degree, layout.context_parallel_degree
-    shards = layout.data_parallel_shard_degree * cp
+    shards = layout.fsdp_shards
     replicas = layout.data_parallel_replicate_degree
     ranks, stride = {
         "tp": (tp, 1),
