@@ -83,6 +83,12 @@ TRAINS = FP8 | keys(
     training__steps=4,
     debug__deterministic=True,
 )
+# FP8 as llama_8b_fp8.toml has it, beside BF16, from the other initial weights.
+STARTS = {
+    f"{init}-{name}": keys(model__init=init, optimizer__lr=1e-3, training__steps=6) | settings
+    for init in ("torchtitan", "identity")
+    for name, settings in {"bf16": {}, "fp8": EVERYWHERE["params"]}.items()
+}
 SAVES = keys(checkpoint__enable=True, batch=4, lr_scheduler__total_steps=4)
 OFFLOAD = keys(optimizer__offload="cpu")
 # The update of resident state finds the largest values for the cast. With offload, the cast does.
@@ -128,6 +134,7 @@ LAUNCHES = {
         }
         | {name: settings for name, (ranks, settings, _) in ON_LAYOUTS.items() if ranks == 2},
     ),
+    "starts": (1, STARTS),
     "one-pass": (1, {"resident": ONE_PASS, "offloaded": (ONE_PASS | OFFLOAD, "slow_offload")}),
     "compiled": (2, {"async-tp": ASYNC_TP}),
     "four": (4, {name: s for name, (ranks, s, _) in ON_LAYOUTS.items() if ranks == 4}),
@@ -162,6 +169,17 @@ def test_layout_matches_one_rank(run, name):
     outcome, one = run("two" if ranks == 2 else "four")[name], run("one")
     assert worst_error_ratio(outcome, one[reference], one["fp32"]) <= 1.5
     assert_losses_close(outcome, one["fp32"], 5e-3)
+
+
+@pytest.mark.parametrize("init", ["torchtitan", "identity"])
+def test_fp8_learns_as_bf16_does_from_other_initial_weights(run, init):
+    fp8, bf16 = (run("starts")[f"{init}-{name}"] for name in ("fp8", "bf16"))
+    assert_ran(fp8)
+    assert_ran(bf16)
+    gains = [x.metrics[0]["val_loss"] - x.metrics[-1]["val_loss"] for x in (fp8, bf16)]
+    print(f"the validation loss falls by {gains[0]:.3f} in FP8, and {gains[1]:.3f} in BF16")
+    assert gains[1] > 0.1
+    assert gains[0] == pytest.approx(gains[1], rel=0.1)
 
 
 def test_a_removed_reduction_fails_the_check(run):

@@ -1,5 +1,7 @@
 """A job that is replayed from CUDA graphs trains what it does without them."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 
@@ -47,9 +49,37 @@ PAIRS = {
         },
     ),
 }
-CASES = {
-    case: (name, *entry) for name, (_, cases) in PAIRS.items() for case, entry in cases.items()
+FP8 = keys(fp8__enable=True)
+SHIPPED = FP8 | UPDATE | keys(fp8__params=True, fp8__output=True, model__init="torchtitan")
+FP8_PAIRS = {
+    "fp8": (
+        1,
+        {
+            "fp8-masked": (SHIPPED | MASK, SKIPS),
+            "fp8-saved": (SHIPPED | SAVING, "messages"),
+            "te-bf16": (keys(model__block="te_modules"), "messages"),
+            "fp8-layer": (FP8 | keys(model__block="te_layer", fp8__attention="mha"), "messages"),
+            "fp8-current": (FP8 | keys(fp8__recipe="current", fp8__attention="dpa"), "messages"),
+            "fp8-block": (FP8 | keys(fp8__recipe="block"), "messages"),
+            "fp8-native": (FP8 | keys(model__block="native"), "messages"),
+            "fp8-recompute": (SHIPPED | keys(recompute="full"), "messages"),
+        },
+    ),
+    "fp8-two": (
+        2,
+        {
+            "fp8-fsdp": (SHIPPED | MASK | MUON | keys(batch=2), SKIPS),
+            "fp8-tp": (SHIPPED | keys(tp=2), "messages"),
+            "fp8-cp": (FP8 | keys(cp=2), "messages"),
+        },
+    ),
 }
+CASES = {
+    case: (name, *entry)
+    for name, (_, cases) in (PAIRS | FP8_PAIRS).items()
+    for case, entry in cases.items()
+}
+HAS_FP8 = all(map(importlib.util.find_spec, ("transformer_engine", "torchao")))
 
 
 def write_text_with_a_dense_stretch(path):
@@ -65,15 +95,18 @@ def write_text_with_a_dense_stretch(path):
 def run(tmp_path_factory):
     text = write_text_with_a_dense_stretch(tmp_path_factory.mktemp("text") / "tokens.npy")
     launches = {"reads": (1, {"reads": (GRAPHS, "host_reads_a_value")})}
-    for name, (ranks, cases) in PAIRS.items():
+    for name, (ranks, cases) in (PAIRS | FP8_PAIRS if HAS_FP8 else PAIRS).items():
         graphed = {
             f"{case} graphed": (job | GRAPHS, around) for case, (job, around) in cases.items()
         }
-        launches[name] = ranks, cases | graphed
-    launches["one"][1]["saved graphed+resumed"] = (
-        UPDATE | SAVING | GRAPHS | keys(checkpoint__load_step=4)
-    )
-    return launcher(tmp_path_factory, launches, JOB | keys(training__dataset_path=str(text)))
+        resumed = {
+            f"{case}+resumed": job | keys(checkpoint__load_step=4)
+            for case, (job, _) in graphed.items()
+            if "checkpoint.enable" in job
+        }
+        launches[name] = ranks, cases | graphed | resumed
+    outcomes = launcher(tmp_path_factory, launches, JOB | keys(training__dataset_path=str(text)))
+    return lambda name: outcomes(name) or pytest.skip("needs Transformer Engine and torchao")
 
 
 def assert_same(outcome, reference, tolerance=0):
@@ -98,8 +131,9 @@ def test_graphs_change_no_bit(run, case):
         assert any("skipped step 3" in note for note in graphed.notes[0]) == (around == SKIPS)
 
 
-def test_a_resume_is_exact(run):
-    assert_same(run("one")["saved graphed+resumed"], run("one")["saved"])
+@pytest.mark.parametrize(("launch", "case"), [("one", "saved"), ("fp8", "fp8-saved")])
+def test_a_resume_is_exact(run, launch, case):
+    assert_same(run(launch)[f"{case} graphed+resumed"], run(launch)[case])
 
 
 def test_a_fork_that_waits_for_the_gpu_is_told_what_to_do(run):

@@ -5,8 +5,16 @@ import math
 import pytest
 
 from tests.support import flags, keys, small_job
+from torchtitan_like.config import load_config
+from torchtitan_like.config.schema import Optimizer
 from torchtitan_like.errors import UserError
-from torchtitan_like.tools.benchmark.time_to_loss import Race, Trained, training_seconds, verdict
+from torchtitan_like.tools.benchmark.time_to_loss import (
+    Race,
+    Trained,
+    at_equal_tokens,
+    training_seconds,
+    verdict,
+)
 
 FAILED = Trained("failed", 0, math.nan, math.inf)
 PEERS = [FAILED, Trained("best loss", 100, 120, 2.0), Trained("fastest", 100, 90, 2.5)]
@@ -39,3 +47,21 @@ def test_text_that_would_repeat_and_a_run_too_short_to_time_are_refused(tmp_path
     race.check_text()
     with pytest.raises(UserError, match="would have only 1 steps"):
         race.recipe(0.5, seed=0)
+
+
+def test_plain_adamw_is_summed_up_over_its_seeds():
+    assert at_equal_tokens(PEERS[1:], [Trained("", 100, 80, loss) for loss in (2.4, 2.1, 2.1)]) == (
+        "With AdamW our mean loss is 2.2000 (2.1000 to 2.4000), "
+        "and torchtitan's 2.2500 (2.0000 to 2.5000)."
+    )
+
+
+def test_both_trainers_get_one_adamw_job_with_nothing_of_the_recipe(tmp_path, monkeypatch):
+    launched = []
+    monkeypatch.setitem(Race._train.__globals__, "launch", lambda _, job, __: launched.append(job))
+    race = Race([], 1e6, tmp_path)
+    race.peer(1e-3, seed=2)
+    race.adamw(1e-3, seed=2)
+    assert launched[0] == launched[1]
+    config = load_config(launched[0], 1)
+    assert (config.optimizer, config.debug.seed) == (Optimizer(lr=1e-3), 2)

@@ -282,8 +282,6 @@ def _not_captured(config: Config) -> list[str]:
         "parallelism.enable_async_tensor_parallel": layout.enable_async_tensor_parallel,
         "optimizer.offload": config.optimizer.offload != "none",
         "training.enable_cpu_offload": config.training.enable_cpu_offload,
-        "fp8.enable": config.fp8.enable,
-        f"model.block = {config.model.block}": config.model.block != "native",
     }
     return [setting for setting in is_set if is_set[setting]]
 

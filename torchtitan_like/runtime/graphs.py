@@ -42,7 +42,7 @@ class GraphedStep(Step):
         super().__init__(parts, config, world)
         self._stream = torch.cuda.Stream()  # the default one cannot be captured
         self._max_documents = -1  # which sizes the mask, and so is fixed in a graph
-        self._has_updated = False
+        self._has_updated = self._is_calibrating = False
         self.close()
 
     def attach(self, optimizer: Optimizer) -> None:
@@ -58,9 +58,14 @@ class GraphedStep(Step):
         self._loss: Any = None
         self._grads: list[tuple[nn.Parameter, Tensor | None]] = []
 
+    def _calibration_pass(self, inputs: Inputs, normaliser: Tensor) -> None:
+        self._is_calibrating = True  # it has one microbatch, so it is not the step to capture
+        super()._calibration_pass(inputs, normaliser)
+        self._is_calibrating = False
+
     def _run(self, inputs: list[Inputs], normaliser: Tensor) -> Tensor:
         run, tensors = partial(super()._run, inputs, normaliser), [*sum(inputs, ()), normaliser]
-        if self._outgrows_mask():
+        if self._is_calibrating or self._outgrows_mask():
             self.close()
             self._stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self._stream):

@@ -189,7 +189,6 @@ ROWS = [
             ("--optimizer.offload=auto", "optimizer.offload"),
             ("--parallelism.pipeline_parallel_degree=2", "parallelism.pipeline_parallel_degree"),
             ("--training.enable_cpu_offload", "training.enable_cpu_offload"),
-            (FP8, "fp8.enable"),
         ]
     ),
 ]
@@ -258,7 +257,7 @@ def test_what_auto_means(flags, resolved):
         ("--compile.enable", "auto"),
         ("", False),
         (f"--compile.enable {PP}", False),
-        (f"--compile.enable {FP8}", False),
+        (f"--compile.enable {FP8}", "auto"),
         (f"--compile.enable {SPARSE} {EP}", False),
         ("--compile.enable --optimizer.offload=cpu", False),
     ],

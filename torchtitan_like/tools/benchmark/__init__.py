@@ -46,14 +46,18 @@ WORKLOADS = {
     "8b": f"{_8B} --training.local_batch_size 1 --training.global_batch_size 16 "
     "--optimizer.offload auto --activation_checkpoint.mode auto "
     "--training.steps 4 --metrics.log_freq 1",
+    "8b-shipped": "--job.config_file llama_8b.toml --validation.no-enable --checkpoint.no-enable "
+    "--training.steps 4 --lr_scheduler.total_steps 1000 --metrics.log_freq 1",
 }
 # Each of these has a module of its name, and a table of its own.
 FOLDING, SAVING, SCALING, TIME_TO_LOSS = _OTHERS = "folding", "saving", "scaling", "time-to-loss"
 
-VARIANTS = {  # fp8 is what llama_8b_fp8.toml sets
+_SHIPPED_FP8 = "--fp8.enable --fp8.where_possible output,params --training.loss_chunk_tokens 1024"
+VARIANTS = {
     "bf16": "",
-    "fp8": "--fp8.enable --fp8.where_possible output,params --training.loss_chunk_tokens 1024",
+    "fp8": _SHIPPED_FP8,
     "graphs": "--compile.cuda_graphs",
+    "fp8-graphs": f"{_SHIPPED_FP8} --compile.cuda_graphs",
     "muon": "--optimizer.name Muon",
     "offload": "--optimizer.offload cpu",
     "offload-prefetch": "--optimizer.offload cpu --optimizer.offload_prefetch 22",

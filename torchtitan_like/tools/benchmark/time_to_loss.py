@@ -4,6 +4,9 @@ torchtitan trains on `tokens` at each of three rates, and its lowest final loss 
 recipe then trains on a share of those tokens, with three seeds. A schedule ends in a decay, so that
 share is chosen beforehand, and the loss counts only at its end. Both read one store through our
 loader, without a document mask, so that their losses are of the same labels.
+
+Both also train with plain AdamW at that best rate, on all tokens and with three seeds, which tells
+the recipe's gain from any difference between the trainers.
 """
 
 import importlib.util
@@ -52,17 +55,20 @@ class Race:
                 f"{self.tokens:,.0f}. Give more in --training.dataset_path, or lower --tokens."
             )
 
-    def peer(self, rate: float) -> Trained:
-        changes = {"optimizer.name": "AdamW", "optimizer.lr": rate}
-        return self._train(f"torchtitan {rate:g}", peer_module("torchtitan"), 1, changes)
+    def peer(self, rate: float, seed: int = 0) -> Trained:
+        return self._with_adamw("torchtitan", peer_module("torchtitan"), rate, seed)
 
-    def adamw(self, rate: float) -> Trained:
-        return self._train(
-            f"AdamW {rate:g}", OURS, 1, {"optimizer.name": "AdamW", "optimizer.lr": rate}
-        )
+    def adamw(self, rate: float, seed: int = 0) -> Trained:
+        return self._with_adamw("AdamW", OURS, rate, seed)
 
     def recipe(self, share: float, seed: int) -> Trained:
         return self._train(f"recipe {share:g} seed {seed}", OURS, share, {"debug.seed": seed})
+
+    def _with_adamw(self, name: str, module: str, rate: float, seed: int) -> Trained:
+        """Train on all tokens, with one rate for every weight, as torchtitan does."""
+        changes = {"name": "AdamW", "lr": rate, "embedding_lr_scale": 1}
+        keys = {f"optimizer.{key}": value for key, value in changes.items()} | {"debug.seed": seed}
+        return self._train(f"{name} {rate:g} seed {seed}", module, 1, keys)
 
     def _steps(self, share: float) -> int:
         return math.ceil(self.tokens * share / self.step_tokens)
@@ -111,12 +117,23 @@ def time_to_loss(
     if peers[best].loss == math.inf:
         raise UserError("torchtitan finished at none of its rates. The end of each log is above.")
     ours = [race.recipe(share, seed) for seed in range(SEEDS)]
-    runs = [*peers.values(), race.adamw(best), *ours]
+    theirs = [peers[best], *(race.peer(best, seed) for seed in range(1, SEEDS))]
+    adamw = [race.adamw(best, seed) for seed in range(SEEDS)]
+    runs = [*peers.values(), *theirs[1:], *adamw, *ours]
     rows = [[x.name, f"{x.tokens:,}", f"{x.seconds:.1f}", f"{x.loss:.4f}"] for x in runs]
     print(as_columns([["run", "tokens", "seconds", "validation loss"], *rows], left=1))
+    print(at_equal_tokens(theirs, adamw))
     print(verdict(list(peers.values()), ours))
     if len(rates) > 1 and best in (min(rates), max(rates)):
         log.warning(f"torchtitan's best rate, {best:g}, is at an end of --rates. Try beyond it.")
+
+
+def at_equal_tokens(peers: list[Trained], adamw: list[Trained]) -> str:
+    def describe(runs: list[Trained]) -> str:
+        losses = [x.loss for x in runs]
+        return f"{statistics.fmean(losses):.4f} ({min(losses):.4f} to {max(losses):.4f})"
+
+    return f"With AdamW our mean loss is {describe(adamw)}, and torchtitan's {describe(peers)}."
 
 
 def verdict(peers: list[Trained], ours: list[Trained]) -> str:
