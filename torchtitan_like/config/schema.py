@@ -411,8 +411,8 @@ class Compile:
     backend: str = key("inductor", "torch.compile's backend.")
     cuda_graphs: bool | Literal["auto"] = key(
         False,
-        "Replay the step from CUDA graphs, for a model so small that launching its kernels takes "
-        "longer than they do. auto does so in a compiled job on GPUs, if its other settings allow.",
+        "Replay the step from CUDA graphs, for a job whose kernels take longer to launch than "
+        "to run. auto does so in a compiled job on GPUs, if its other settings allow.",
     )
 
     def covers(self, component: str) -> bool:
