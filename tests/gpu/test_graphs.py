@@ -79,6 +79,13 @@ CASES = {
     for name, (_, cases) in (PAIRS | FP8_PAIRS).items()
     for case, entry in cases.items()
 }
+COMPILED = keys(compile__enable=True, compile__components="model,loss,optimizer")
+# cuDNN's masked kernel adds in no fixed order, and FP8's rounding magnifies that.
+COMPILED_FP8 = {
+    name: (settings | LOOSE | MASK | COMPILED, "messages")
+    for name, settings in {"te": SHIPPED, "torchao-experts": FP8 | SPARSE}.items()
+}
+FP8_PAIRS["compiled-fp8"] = 1, COMPILED_FP8
 HAS_FP8 = all(map(importlib.util.find_spec, ("transformer_engine", "torchao")))
 
 
@@ -129,6 +136,17 @@ def test_graphs_change_no_bit(run, case):
         updates = graphed.notes[0].count("captured the update in a CUDA graph")
         assert updates == captures * ("compile.enable" in settings)
         assert any("skipped step 3" in note for note in graphed.notes[0]) == (around == SKIPS)
+
+
+@pytest.mark.parametrize("case", COMPILED_FP8)
+def test_compiled_fp8_learns_as_it_does_without_graphs(run, case):
+    graphed, plain = (run("compiled-fp8")[name] for name in (f"{case} graphed", case))
+    assert_ran(graphed)
+    assert_ran(plain)
+    assert "captured the update in a CUDA graph" in graphed.notes[0]
+    for key, tolerance in {"loss": 5e-3, "grad_norm": 5e-2}.items():
+        expected = [line[key] for line in plain.metrics]
+        assert [line[key] for line in graphed.metrics] == pytest.approx(expected, rel=tolerance)
 
 
 @pytest.mark.parametrize(("launch", "case"), [("one", "saved"), ("fp8", "fp8-saved")])

@@ -1,6 +1,8 @@
 """The arithmetic of the benchmark of time to a loss, against hand counts."""
 
+import importlib.util
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -12,6 +14,7 @@ from torchtitan_like.tools.benchmark.time_to_loss import (
     Race,
     Trained,
     at_equal_tokens,
+    time_to_loss,
     training_seconds,
     verdict,
 )
@@ -65,3 +68,18 @@ def test_both_trainers_get_one_adamw_job_with_nothing_of_the_recipe(tmp_path, mo
     assert launched[0] == launched[1]
     config = load_config(launched[0], 1)
     assert (config.optimizer, config.debug.seed) == (Optimizer(lr=1e-3), 2)
+
+
+@pytest.mark.parametrize(
+    "name", ["torchtitan 0.001 seed 2", "AdamW 0.001 seed 0", "recipe 0.5 seed 1"]
+)
+def test_a_seed_that_fails_is_named_and_gets_no_verdict(name, tmp_path, monkeypatch, capsys):
+    def train(_race, run, *_):
+        return replace(FAILED, name=run) if run == name else Trained(run, 100, 10, 2.0)
+
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: True)
+    monkeypatch.setattr(Race, "check_text", lambda _: None)
+    monkeypatch.setattr(Race, "_train", train)
+    with pytest.raises(UserError, match=f"did not finish: {name}[.]"):
+        time_to_loss([], 1e6, 0.5, [1e-3], tmp_path)
+    assert "mean loss" not in capsys.readouterr().out

@@ -122,6 +122,11 @@ def time_to_loss(
     runs = [*peers.values(), *theirs[1:], *adamw, *ours]
     rows = [[x.name, f"{x.tokens:,}", f"{x.seconds:.1f}", f"{x.loss:.4f}"] for x in runs]
     print(as_columns([["run", "tokens", "seconds", "validation loss"], *rows], left=1))
+    if failed := [x.name for x in (*theirs, *adamw, *ours) if not x.tokens]:
+        raise UserError(
+            f"These did not finish: {', '.join(failed)}. The end of each one's log is above. "
+            "With the same --output, only they run again."
+        )
     print(at_equal_tokens(theirs, adamw))
     print(verdict(list(peers.values()), ours))
     if len(rates) > 1 and best in (min(rates), max(rates)):

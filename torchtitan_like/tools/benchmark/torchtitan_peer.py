@@ -34,6 +34,8 @@ _METRICS = {
 _SAME_KEYS = (
     *("training.steps", "training.seq_len", "training.local_batch_size"),
     *("training.global_batch_size", "optimizer.lr", "metrics.log_freq", "debug.seed", "comm.mode"),
+    *("optimizer.beta1", "optimizer.beta2", "optimizer.eps", "optimizer.weight_decay"),
+    "training.max_norm",
     *("lr_scheduler.warmup_steps", "lr_scheduler.decay_ratio", "lr_scheduler.decay_type"),
     *("lr_scheduler.min_lr_factor", "activation_checkpoint.mode"),
     *("parallelism.context_parallel_degree", "parallelism.tensor_parallel_degree"),
