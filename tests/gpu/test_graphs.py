@@ -85,7 +85,7 @@ COMPILED_FP8 = {
     name: (settings | LOOSE | MASK | COMPILED, "messages")
     for name, settings in {"te": SHIPPED, "torchao-experts": FP8 | SPARSE}.items()
 }
-FP8_PAIRS["compiled-fp8"] = 1, COMPILED_FP8
+COMPILED_FP8_PAIRS = {"compiled-fp8": (1, COMPILED_FP8)}
 HAS_FP8 = all(map(importlib.util.find_spec, ("transformer_engine", "torchao")))
 
 
@@ -102,7 +102,8 @@ def write_text_with_a_dense_stretch(path):
 def run(tmp_path_factory):
     text = write_text_with_a_dense_stretch(tmp_path_factory.mktemp("text") / "tokens.npy")
     launches = {"reads": (1, {"reads": (GRAPHS, "host_reads_a_value")})}
-    for name, (ranks, cases) in (PAIRS | FP8_PAIRS if HAS_FP8 else PAIRS).items():
+    pairs = PAIRS | FP8_PAIRS | COMPILED_FP8_PAIRS if HAS_FP8 else PAIRS
+    for name, (ranks, cases) in pairs.items():
         graphed = {
             f"{case} graphed": (job | GRAPHS, around) for case, (job, around) in cases.items()
         }

@@ -125,7 +125,7 @@ def _experts(config: Config) -> Iterator[str]:
             f"model.n_experts ({model.n_experts}) does not divide by "
             f"parallelism.expert_parallel_degree ({ep}). Choose a degree that divides it."
         )
-    ranks = layout.data_parallel_shard_degree * layout.context_parallel_degree * tp
+    ranks = layout.fsdp_shards * tp
     if ranks % ep:
         yield (
             f"parallelism.expert_parallel_degree ({ep}) does not divide the {ranks} rank(s) that "

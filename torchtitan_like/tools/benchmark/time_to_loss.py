@@ -66,9 +66,13 @@ class Race:
 
     def _with_adamw(self, name: str, module: str, rate: float, seed: int) -> Trained:
         """Train on all tokens, with one rate for every weight, as torchtitan does."""
-        changes = {"name": "AdamW", "lr": rate, "embedding_lr_scale": 1}
-        keys = {f"optimizer.{key}": value for key, value in changes.items()} | {"debug.seed": seed}
-        return self._train(f"{name} {rate:g} seed {seed}", module, 1, keys)
+        changes = {
+            "optimizer.name": "AdamW",
+            "optimizer.lr": rate,
+            "optimizer.embedding_lr_scale": 1,
+            "debug.seed": seed,
+        }
+        return self._train(f"{name} {rate:g} seed {seed}", module, 1, changes)
 
     def _steps(self, share: float) -> int:
         return math.ceil(self.tokens * share / self.step_tokens)
