@@ -2,9 +2,11 @@
 
 It has Transformer Engine's layers, its own gradient buffers and optimizer, and our batches. Where
 we shard with FSDP, it shards the optimizer's state alone, which is faster and takes more memory.
+It follows compile.cuda_graphs, with one graph for a step's passes, and fp8.params.
 """
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,19 +23,37 @@ def main() -> None:
 
 
 def _peer(config: Config, _world: World) -> tuple[Any, TakeStep]:
+    from megatron.core import full_cuda_graph
+
+    if config.compile.cuda_graphs:  # its gradient hooks stay on the stream that made them
+        torch.cuda.set_stream(full_cuda_graph.get_shared_capture_stream())
     model, optimizer = _build(config)
+
+    def passes(*, data_iterator: list[Iterator[dict]], num_microbatches: int, **_: Any) -> Tensor:
+        model.set_is_first_microbatch()  # or TE would keep the last step's FP8 weights
+        losses = []
+        for inputs in data_iterator[0]:
+            loss = model(**inputs, attention_mask=None).mean() / num_microbatches
+            loss.backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
+
+    run = full_cuda_graph.FullCudaGraphWrapper(passes, 2) if config.compile.cuda_graphs else passes
 
     def take_step(microbatches: tuple[Tensor, ...], positions: Tensor) -> tuple[Tensor, Any]:
         model.zero_grad_buffer()
         optimizer.zero_grad()
-        losses = []
-        for tokens, labels in microbatches:
-            loss = model(tokens, positions, None, labels=labels).mean() / len(microbatches)
-            loss.backward()
-            losses.append(loss.detach())
+        inputs = ({"input_ids": x, "labels": y, "position_ids": positions} for x, y in microbatches)
+        loss = run(
+            model=model,
+            data_iterator=[inputs],
+            num_microbatches=len(microbatches),
+            seq_length=config.training.seq_len,
+            forward_only=False,
+        )
         model.finish_grad_sync()
         _, norm, _ = optimizer.step()
-        return torch.stack(losses).sum(), norm
+        return loss, norm
 
     return optimizer, take_step
 
@@ -45,14 +65,14 @@ def _build(config: Config) -> tuple[Any, Any]:
     from megatron.core.transformer.module import Float16Module
 
     shape, adam, layout = config.model, config.optimizer, config.parallelism
-    sharded = layout.fsdp_shards > 1
+    sharded = layout.fsdp_shards > 1 or config.fp8.params  # which needs that optimizer
     parallel_state.initialize_model_parallel(
         layout.tensor_parallel_degree,
         context_parallel_size=layout.context_parallel_degree,
         create_gloo_process_groups=False,
     )
-    tensor_parallel.model_parallel_cuda_manual_seed(config.debug.seed)
     settings = TransformerConfig(**_settings(config))
+    tensor_parallel.model_parallel_cuda_manual_seed(config.debug.seed, settings.use_te_rng_tracker)
 
     class Output(tensor_parallel.ColumnParallelLinear):
         def __init__(self, *sizes: int, config: Any, **options: Any) -> None:
@@ -76,7 +96,9 @@ def _build(config: Config) -> tuple[Any, Any]:
     model = distributed.DistributedDataParallel(
         settings,
         distributed.DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True, use_distributed_optimizer=sharded
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=sharded,
+            fp8_param_gather=config.fp8.params,
         ),
         Float16Module(settings, model.cuda()),
     )
@@ -130,6 +152,9 @@ def _settings(config: Config) -> dict[str, Any]:
         }
     if config.fp8.enable:
         settings |= {"fp8": "hybrid", "fp8_recipe": "delayed", "fp8_amax_history_len": 1024}
+        settings["fp8_param"] = config.fp8.params
+    if config.compile.cuda_graphs:
+        settings |= {"cuda_graph_impl": "full_iteration", "use_te_rng_tracker": True}
     return settings | {f"{name}_fusion": True for name in fusions}
 
 
