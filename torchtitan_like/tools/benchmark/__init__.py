@@ -147,7 +147,7 @@ def main(argv: list[str]) -> None:
                     results.append(result)
     if results:
         speed = f"{'tokens/s':>9}  {'(range)':<18}"
-        print(f"{'workload':<12}{'trainer':<28}{speed}peak GiB  host GiB  last loss")
+        print(f"{'workload':<12}{'trainer':<24}{speed}peak GiB  host GiB  last loss")
         print("\n".join(_row(result) for result in results))
     if not all(result.speeds for result in results):
         raise UserError("Not every run finished. The end of each one's log is above.")
@@ -182,9 +182,8 @@ def _run_workload(
             package, *kernel = peer.split("-")
             if importlib.util.find_spec(package):
                 label = "-".join([package, "fp8" if config.fp8.enable else "bf16", *kernel])
-                if package == "megatron":  # which alone of the peers follows these two keys
-                    label += "-params" * config.fp8.params
-                    label += "-graphs" * bool(config.compile.cuda_graphs)
+                if package == "megatron" and config.compile.cuda_graphs:  # no other peer has them
+                    label += "-graphs"
                 peers.setdefault(label, (peer_module(package), kernel + flags, warm_up))
     for name, run in (ours | peers).items():
         yield _run(workload, name, *run, folder.resolve() / f"{workload}-{name}")
@@ -219,10 +218,10 @@ def _run(
 
 def _row(result: Result) -> str:
     if not result.speeds:
-        return f"{result.workload:<12}{result.trainer:<28}{'failed':>9}"
+        return f"{result.workload:<12}{result.trainer:<24}{'failed':>9}"
     spread = f"({min(result.speeds):,.0f} - {max(result.speeds):,.0f})"
     loss = "not finite" if result.last_loss is None else f"{result.last_loss:.3f}"
     return (
-        f"{result.workload:<12}{result.trainer:<28}{statistics.median(result.speeds):>9,.0f}  "
+        f"{result.workload:<12}{result.trainer:<24}{statistics.median(result.speeds):>9,.0f}  "
         f"{spread:<18}{result.peak_memory_gib:>8.1f}{result.host_memory_gib:>10.1f}{loss:>11}"
     )

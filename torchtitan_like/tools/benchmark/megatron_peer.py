@@ -2,7 +2,8 @@
 
 It has Transformer Engine's layers, its own gradient buffers and optimizer, and our batches. Where
 we shard with FSDP, it shards the optimizer's state alone, which is faster and takes more memory.
-It follows compile.cuda_graphs, with one graph for a step's passes, and fp8.params.
+Under compile.cuda_graphs it captures a step's passes in one graph. It ignores fp8.params, since its
+own FP8 parameters make it slower.
 """
 
 import copy
@@ -65,7 +66,7 @@ def _build(config: Config) -> tuple[Any, Any]:
     from megatron.core.transformer.module import Float16Module
 
     shape, adam, layout = config.model, config.optimizer, config.parallelism
-    sharded = layout.fsdp_shards > 1 or config.fp8.params  # which needs that optimizer
+    sharded = layout.fsdp_shards > 1
     parallel_state.initialize_model_parallel(
         layout.tensor_parallel_degree,
         context_parallel_size=layout.context_parallel_degree,
@@ -96,9 +97,7 @@ def _build(config: Config) -> tuple[Any, Any]:
     model = distributed.DistributedDataParallel(
         settings,
         distributed.DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True,
-            use_distributed_optimizer=sharded,
-            fp8_param_gather=config.fp8.params,
+            grad_reduce_in_fp32=True, use_distributed_optimizer=sharded
         ),
         Float16Module(settings, model.cuda()),
     )
@@ -152,7 +151,6 @@ def _settings(config: Config) -> dict[str, Any]:
         }
     if config.fp8.enable:
         settings |= {"fp8": "hybrid", "fp8_recipe": "delayed", "fp8_amax_history_len": 1024}
-        settings["fp8_param"] = config.fp8.params
     if config.compile.cuda_graphs:
         settings |= {"cuda_graph_impl": "full_iteration", "use_te_rng_tracker": True}
     return settings | {f"{name}_fusion": True for name in fusions}
