@@ -1,6 +1,9 @@
 """The benchmark times what the shipped configs train."""
 
+import pytest
+
 from torchtitan_like.config import load_config
+from torchtitan_like.tools import benchmark
 from torchtitan_like.tools.benchmark import VARIANTS
 
 
@@ -13,3 +16,20 @@ def test_the_fp8_variant_is_the_shipped_fp8_config():
         shipped.training,
         shipped.fp8,
     )
+
+
+@pytest.mark.parametrize(
+    ("workload", "captured"), [("100m", {"megatron-bf16-graphs": True}), ("moe-l4", {})]
+)
+def test_a_peer_gets_graphs_only_where_it_can_capture(monkeypatch, tmp_path, workload, captured):
+    graphed = {}
+
+    def launch(module, flags, folder, ranks):
+        name = folder.name.removeprefix(f"{workload}-")
+        graphed[name] = load_config(flags, ranks).compile.cuda_graphs
+
+    monkeypatch.setattr(benchmark, "launch", launch)
+    monkeypatch.setattr(benchmark.importlib.util, "find_spec", lambda name: True)
+    list(benchmark._run_workload(workload, ["graphs", "bf16"], [], benchmark.PEERS, tmp_path))
+    plain = dict.fromkeys(("bf16", "torchtitan-bf16", "megatron-bf16"), False)
+    assert graphed == {"graphs": True} | plain | captured

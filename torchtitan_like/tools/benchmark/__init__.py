@@ -182,9 +182,13 @@ def _run_workload(
             package, *kernel = peer.split("-")
             if importlib.util.find_spec(package):
                 label = "-".join([package, "fp8" if config.fp8.enable else "bf16", *kernel])
-                if package == "megatron" and config.compile.cuda_graphs:  # no other peer has them
-                    label += "-graphs"
-                peers.setdefault(label, (peer_module(package), kernel + flags, warm_up))
+                # Only Megatron-Core has CUDA graphs, and its experts' dispatch cannot be captured.
+                can_capture = package == "megatron" and not config.model.n_experts
+                if can_capture and config.compile.cuda_graphs:
+                    label, theirs = f"{label}-graphs", flags
+                else:
+                    theirs = [*flags, "--compile.cuda_graphs=false"]
+                peers.setdefault(label, (peer_module(package), kernel + theirs, warm_up))
     for name, run in (ours | peers).items():
         yield _run(workload, name, *run, folder.resolve() / f"{workload}-{name}")
 
