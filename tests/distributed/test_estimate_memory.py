@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.pipelining import PipelineStage
 from torch.profiler import ProfilerActivity, profile
 
 from tests.support import Case, assert_ran, flags, keys, launch, small_job
@@ -102,9 +103,10 @@ def test_the_estimate_is_near_the_real_peak_and_the_floor_below_it(ranks, tmp_pa
             estimated = peak_memory(config, itemsize, stage, offloaded=0)
             ratios[name, stage] = round((estimated.total - estimated.overhead) / real, 3)
     print(ratios)
+    # gloo's threads let go of a collective's buffers in their own time, which moves the real peak
+    # by some 5% from run to run.
+    loose = {"fsdp", "tp", "cp", "ep"}
+    if hasattr(PipelineStage, "release_fwd_send_outputs"):  # the estimate keeps a stage's outputs
+        loose.add("interleaved")
     for (name, _), ratio in ratios.items():
-        # gloo's threads let go of a collective's buffers in their own time, which moves the real
-        # peak by some 5% from run to run.
-        assert abs(ratio - 1) < (
-            0.15 if name.removesuffix("-once") in ("fsdp", "tp", "cp", "ep") else 0.1
-        ), ratios
+        assert abs(ratio - 1) < (0.15 if name.removesuffix("-once") in loose else 0.1), ratios

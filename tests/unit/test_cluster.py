@@ -139,7 +139,9 @@ def test_the_limit_on_open_files_is_raised_or_refused():
 def test_a_rank_moves_to_the_cores_of_its_gpus_numa_node():
     before = os.sched_getaffinity(0)
     try:
-        with patch.object(binding, "_node_get_logical_cpus_to_bind_to", lambda **_: {min(before)}):
+        # With autospec, the stand-in takes only the arguments that this torch's function takes.
+        name = "_node_get_logical_cpus_to_bind_to"
+        with patch.object(binding, name, autospec=True, return_value={min(before)}):
             start.bind_to_numa_node(0)
         assert os.sched_getaffinity(0) == {min(before)}
     finally:

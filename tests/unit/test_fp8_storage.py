@@ -97,6 +97,7 @@ def test_fp8_bytes_stay_bytes_and_refuse_arithmetic():
 )
 def test_a_te_that_does_not_import_gets_advice(tmp_path, monkeypatch, failure, advice):
     (tmp_path / "transformer_engine.py").write_text(failure)
+    monkeypatch.setattr(support, "load_whole_cudnn", lambda: None)  # which may need a driver
     monkeypatch.syspath_prepend(tmp_path)
     for name in ("transformer_engine", "transformer_engine.pytorch"):
         monkeypatch.delitem(sys.modules, name, raising=False)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.optim import _muon
 
 from tests.support import BASE_JOB, flags, keys, relative_error
 from torchtitan_like.cluster.shards import piece
@@ -57,7 +58,15 @@ def steps_beside_torch(changes):
 
 @pytest.mark.parametrize("offload", ["none", "cpu"])
 def test_in_fp32_it_is_torchs_with_an_fp32_iteration(offload):
-    with patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+    iterate = _muon._zeropower_via_newtonschulz
+
+    # Some releases of torch cast with the method, and some with the dtype.
+    @patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    @patch.object(torch, "bfloat16", torch.float32)
+    def in_fp32(*arguments):
+        return iterate(*arguments)
+
+    with patch.object(_muon, "_zeropower_via_newtonschulz", in_fp32):
         moves = steps_beside_torch(keys(optimizer__offload=offload))
     # The iteration multiplies a small singular value, and its rounding, by up to 3.4445**5 = 485.
     assert max(relative_error(*pair) for pair in moves) < 485 * 2**-23

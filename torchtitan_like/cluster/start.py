@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed as dist
+from torch.numa import binding
 
 from torchtitan_like.cluster.exchange import Exchange
 from torchtitan_like.config.schema import Comm
@@ -153,10 +154,9 @@ def wait_for_gloo_threads() -> None:
 
 def bind_to_numa_node(gpu: int) -> None:
     """Run this process on the cores next to its GPU. Linux then takes its memory from there too."""
-    from torch.numa import binding
-
+    keyword = "gpu_index" if torch.__version__ < "2.14" else "device_index"
     try:
-        cores = binding._node_get_logical_cpus_to_bind_to(gpu_index=gpu)
+        cores = binding._node_get_logical_cpus_to_bind_to(**{keyword: gpu})
         if cores and cores != os.sched_getaffinity(0):
             binding._bind_all_threads_in_current_process_to_logical_cpus(logical_cpu_indices=cores)
             log.info(f"running on the {len(cores)} cores of GPU {gpu}'s NUMA node")

@@ -33,7 +33,7 @@ def cut_to_stage(model: Llama, stage: Stage) -> Llama:
 
 
 class _Runner(PipelineStage):
-    """torch's stage, with workarounds for three of its bugs."""
+    """torch's stage, with workarounds for three bugs that are gone from 2.15 on."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -41,7 +41,7 @@ class _Runner(PipelineStage):
 
     def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
         # In a V shape, 2.11's warm-up sends to the sender. gloo cannot, and needs no warming.
-        return [] if self.device.type == "cpu" else super()._get_init_p2p_neighbors_ops()
+        return [] if self.device.type == "cpu" else super()._get_init_p2p_neighbors_ops()  # type: ignore[misc]
 
     def _warmup_backward_result(self, received_result: Tensor | None = None) -> Tensor:
         # From 2.13 on, stages vote on whether to trust our shapes. A fake group's votes are zeros.
@@ -53,7 +53,7 @@ class _Runner(PipelineStage):
     ) -> None:
         # Between a zero-bubble schedule's two backwards, nothing in 2.11 keeps the nodes of
         # autograd.Functions alive, and the second one starts from those.
-        if not full_backward and not self.dw_builder:
+        if not full_backward and not self.dw_builder and hasattr(self, "fwd_cache"):
             outputs, _inputs = self.fwd_cache[chunk]
             self._graphs[chunk] = get_gradient_edge(outputs[0])
         super().backward_one_chunk(chunk, loss, full_backward, last_backward)
