@@ -4,7 +4,7 @@
 # $PYTHON or python3 if that has them, and otherwise .venv, which it makes and fills.
 # TORCH_VERSION picks the torch to install there, among those that the tests have passed on.
 
-TESTED_TORCH=(2.13.0 2.11.0 2.14.1) # the first is the default
+TESTED_TORCH=(2.13.0 2.11.0 2.12.1 2.14.1 2.15.0 2.16.0) # the first is the default
 
 has_dependencies() {
     "$1" - "$ROOT/pyproject.toml" "$2" 2>/dev/null <<'PYTHON'

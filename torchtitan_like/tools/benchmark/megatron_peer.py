@@ -1,4 +1,4 @@
-"""Run Megatron-Core 0.21 on the job that our flags describe, with each fusion that needs no Apex.
+"""Run Megatron-Core 0.21 on the job that our flags describe, with the fusions in `_settings`.
 
 It has Transformer Engine's layers, its own gradient buffers and optimizer, and our batches. Where
 we shard with FSDP, it shards the optimizer's state alone, which is faster and takes more memory.
