@@ -179,16 +179,10 @@ def _run_workload(
             warm_up = 2  # an offloaded update first runs, and is compiled, in the second step
         ours[name] = (OURS, flags, warm_up)
         for peer in (each for each in _peers(config) if each in wanted):
-            package, *kernel = peer.split("-")
+            package = peer.partition("-")[0]
             if importlib.util.find_spec(package):
-                label = "-".join([package, "fp8" if config.fp8.enable else "bf16", *kernel])
-                # Only Megatron-Core has CUDA graphs, and its experts' dispatch cannot be captured.
-                can_capture = package == "megatron" and not config.model.n_experts
-                if can_capture and config.compile.cuda_graphs:
-                    label, theirs = f"{label}-graphs", flags
-                else:
-                    theirs = [*flags, "--compile.cuda_graphs=false"]
-                peers.setdefault(label, (peer_module(package), kernel + theirs, warm_up))
+                label, theirs = _label_and_flags(peer, config, flags)
+                peers.setdefault(label, (peer_module(package), theirs, warm_up))
     for name, run in (ours | peers).items():
         yield _run(workload, name, *run, folder.resolve() / f"{workload}-{name}")
 
@@ -202,6 +196,16 @@ def _peers(config: Config) -> list[str]:
     if config.training.document_mask:
         return ["torchtitan-varlen", "torchtitan-flex"]
     return ["torchtitan", *["megatron"] * (config.activation_checkpoint.mode == "none")]
+
+
+def _label_and_flags(peer: str, config: Config, flags: list[str]) -> tuple[str, list[str]]:
+    """Name a peer's run of our job, and give its flags. Variants with one name share the run."""
+    package, *kernel = peer.split("-")
+    label = "-".join([package, "fp8" if config.fp8.enable else "bf16", *kernel])
+    # Only Megatron-Core has CUDA graphs, and its experts' dispatch cannot be captured.
+    if package == "megatron" and config.compile.cuda_graphs and not config.model.n_experts:
+        return f"{label}-graphs", [*kernel, *flags]
+    return label, [*kernel, *flags, "--compile.cuda_graphs=false"]
 
 
 def _run(
