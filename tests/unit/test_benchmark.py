@@ -33,3 +33,23 @@ def test_a_peer_gets_graphs_only_where_it_can_capture(monkeypatch, tmp_path, wor
     list(benchmark._run_workload(workload, ["graphs", "bf16"], [], benchmark.PEERS, tmp_path))
     plain = dict.fromkeys(("bf16", "torchtitan-bf16", "megatron-bf16"), False)
     assert graphed == {"graphs": True} | plain | captured
+
+
+@pytest.mark.parametrize(
+    ("workload", "flags", "peers"),
+    [
+        ("fsdp8", "--parallelism.tensor_parallel_degree 2", {"torchtitan-bf16", "megatron-bf16"}),
+        ("fsdp8", "--parallelism.pipeline_parallel_degree 2", set()),
+        ("fsdp8", "--parallelism.data_parallel_replicate_degree 2", set()),
+        ("fsdp8", f"{benchmark.WORKLOADS['moe-l4']} --parallelism.expert_parallel_degree 8", set()),
+        ("8b-l8", "--optimizer.offload cpu", {"deepspeed-bf16"}),
+        ("tp8", "--optimizer.offload cpu", set()),
+    ],
+)
+def test_a_peer_runs_only_beside_a_layout_that_it_is_given(
+    monkeypatch, tmp_path, workload, flags, peers
+):
+    monkeypatch.setattr(benchmark, "launch", lambda *_: None)
+    monkeypatch.setattr(benchmark.importlib.util, "find_spec", lambda name: True)
+    runs = benchmark._run_workload(workload, ["bf16"], flags.split(), benchmark.PEERS, tmp_path)
+    assert {run.trainer for run in runs} == {"bf16"} | peers

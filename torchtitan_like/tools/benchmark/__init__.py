@@ -189,10 +189,17 @@ def _run_workload(
 
 def _peers(config: Config) -> list[str]:
     """List the peers that are set up here to run such a job."""
-    if config.optimizer.name == "Muon":
+    layout = config.parallelism
+    not_passed_on = (
+        layout.pipeline_parallel_degree,
+        layout.expert_parallel_degree,
+        layout.data_parallel_replicate_degree,
+    )
+    if config.optimizer.name == "Muon" or max(not_passed_on) > 1:
         return []
     if config.optimizer.offload != "none":
-        return ["deepspeed"] * (config.optimizer.offload == "cpu" and not config.fp8.enable)
+        is_plain = max(layout.mesh_shape) == 1 and not config.fp8.enable
+        return ["deepspeed"] * (config.optimizer.offload == "cpu" and is_plain)
     if config.training.document_mask:
         return ["torchtitan-varlen", "torchtitan-flex"]
     return ["torchtitan", *["megatron"] * (config.activation_checkpoint.mode == "none")]
