@@ -209,7 +209,7 @@ def _label_and_flags(peer: str, config: Config, flags: list[str]) -> tuple[str, 
     """Name a peer's run of our job, and give its flags. Variants with one name share the run."""
     package, *kernel = peer.split("-")
     label = "-".join([package, "fp8" if config.fp8.enable else "bf16", *kernel])
-    # Only Megatron-Core has CUDA graphs, and its experts' dispatch cannot be captured.
+    # Only Megatron-Core has CUDA graphs, and its dispatch to the experts waits for the GPU.
     if package == "megatron" and config.compile.cuda_graphs and not config.model.n_experts:
         return f"{label}-graphs", [*kernel, *flags]
     return label, [*kernel, *flags, "--compile.cuda_graphs=false"]

@@ -41,7 +41,8 @@ def run_peer(build: Callable[[Config, World], tuple[Any, TakeStep]]) -> None:
                 group["lr"] = learning_rate(
                     step, config.optimizer.lr, config.lr_scheduler, training.steps
                 )
-            both = torch.stack([own(batch.tokens), own(batch.labels)]).to(world.device)
+            both = torch.stack([own(batch.tokens), own(batch.labels)])
+            both = both.to(world.device, non_blocking=True)
             loss, norm = take_step(both.split(training.local_batch_size, dim=1), positions)
             if metrics.is_due(step):
                 metrics.log(step, loss=loss.item(), grad_norm=float(norm))

@@ -2,11 +2,12 @@
 
 It has Transformer Engine's layers, its own gradient buffers and optimizer, and our batches. Where
 we shard with FSDP, it shards the optimizer's state alone, which is faster and takes more memory.
-Under compile.cuda_graphs it captures a step's passes in one graph. It ignores fp8.params, since its
-own FP8 parameters make it slower.
+Under compile.cuda_graphs it captures a step's passes in one graph. It ignores fp8.params.
+docs/performance.md has what the options that are off would do.
 """
 
 import copy
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,10 +17,13 @@ from torch import Tensor
 
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
+from torchtitan_like.fp8.support import import_te
 from torchtitan_like.tools.benchmark.loop import TakeStep, run_peer
 
 
 def main() -> None:
+    gc.disable()  # as its own trainer's --manual-gc does
+    import_te()  # with the cuDNN that our runs have
     run_peer(_peer)
 
 
@@ -66,7 +70,6 @@ def _build(config: Config) -> tuple[Any, Any]:
     from megatron.core.transformer.module import Float16Module
 
     shape, adam, layout = config.model, config.optimizer, config.parallelism
-    sharded = layout.fsdp_shards > 1
     parallel_state.initialize_model_parallel(
         layout.tensor_parallel_degree,
         context_parallel_size=layout.context_parallel_degree,
@@ -82,7 +85,9 @@ def _build(config: Config) -> tuple[Any, Any]:
             super().__init__(*sizes, config=config, **options)
 
     spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
-        num_experts=shape.n_experts or None, qk_layernorm=shape.qk_norm
+        num_experts=shape.n_experts or None,
+        qk_layernorm=shape.qk_norm,
+        use_te_op_fuser=settings.use_transformer_engine_op_fuser,
     )
     tensor_parallel.ColumnParallelLinear = Output
     model = GPTModel(
@@ -97,7 +102,9 @@ def _build(config: Config) -> tuple[Any, Any]:
     model = distributed.DistributedDataParallel(
         settings,
         distributed.DistributedDataParallelConfig(
-            grad_reduce_in_fp32=True, use_distributed_optimizer=sharded
+            grad_reduce_in_fp32=layout.fsdp_shards > 1 or config.accumulates,  # where ours do
+            average_in_collective=True,
+            use_distributed_optimizer=True,
         ),
         Float16Module(settings, model.cuda()),
     )
@@ -109,7 +116,8 @@ def _build(config: Config) -> tuple[Any, Any]:
         clip_grad=config.training.max_norm,
         bf16=True,
         params_dtype=torch.bfloat16,
-        use_distributed_optimizer=sharded,
+        use_distributed_optimizer=True,  # which the next needs, on one rank too
+        use_precision_aware_optimizer=True,  # takes BF16 gradients, and keeps its state in fp32
     )
     return model, optimizer.get_megatron_optimizer(rule, [model], use_gloo_process_groups=False)
 
@@ -137,6 +145,7 @@ def _settings(config: Config) -> dict[str, Any]:
         "bf16": True,
         "params_dtype": torch.bfloat16,
         "cross_entropy_fusion_impl": "te",
+        "fused_single_qkv_rope": True,
     }
     fusions = ["bias_activation", "bias_dropout", "apply_rope", "cross_entropy_loss"]
     fusions.append("gradient_accumulation")
@@ -148,6 +157,9 @@ def _settings(config: Config) -> dict[str, Any]:
             "moe_ffn_hidden_size": shape.expert_dim,
             "moe_router_dtype": "fp32",
             "moe_aux_loss_coeff": shape.aux_loss_weight,
+            "moe_token_dispatcher_type": "alltoall",
+            "use_transformer_engine_op_fuser": True,  # a dense block gains nothing from it
+            "fused_residual_rmsnorm": True,
         }
     if config.fp8.enable:
         settings |= {"fp8": "hybrid", "fp8_recipe": "delayed", "fp8_amax_history_len": 1024}
