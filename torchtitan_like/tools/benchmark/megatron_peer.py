@@ -3,7 +3,7 @@
 It has Transformer Engine's layers, its own gradient buffers and optimizer, and our batches. Where
 we shard with FSDP, it shards the optimizer's state alone, which is faster and takes more memory.
 Under compile.cuda_graphs it captures a step's passes in one graph. It ignores fp8.params.
-docs/performance.md has what the options that are off would do.
+docs/performance.md has the options that were tried, and their effects.
 """
 
 import copy
@@ -99,11 +99,13 @@ def _build(config: Config) -> tuple[Any, Any]:
         position_embedding_type="rope",
         rotary_base=shape.rope_theta,
     )
+    sharded = layout.fsdp_shards > 1
+    is_summed = sharded or config.accumulates  # or our gradients stay in BF16 too
     model = distributed.DistributedDataParallel(
         settings,
         distributed.DistributedDataParallelConfig(
-            grad_reduce_in_fp32=layout.fsdp_shards > 1 or config.accumulates,  # where ours do
-            average_in_collective=True,
+            grad_reduce_in_fp32=is_summed and config.training.gradient_dtype == "float32",
+            average_in_collective=sharded,
             use_distributed_optimizer=True,
         ),
         Float16Module(settings, model.cuda()),
