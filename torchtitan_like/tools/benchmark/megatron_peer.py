@@ -100,12 +100,13 @@ def _build(config: Config) -> tuple[Any, Any]:
         rotary_base=shape.rope_theta,
     )
     sharded = layout.fsdp_shards > 1
+    no_cp = layout.context_parallel_degree == 1  # with both options, one rank of CP turns to NaN
     is_summed = sharded or config.accumulates  # or our gradients stay in BF16 too
     model = distributed.DistributedDataParallel(
         settings,
         distributed.DistributedDataParallelConfig(
             grad_reduce_in_fp32=is_summed and config.training.gradient_dtype == "float32",
-            average_in_collective=sharded,
+            average_in_collective=sharded and no_cp,
             use_distributed_optimizer=True,
         ),
         Float16Module(settings, model.cuda()),
@@ -119,7 +120,7 @@ def _build(config: Config) -> tuple[Any, Any]:
         bf16=True,
         params_dtype=torch.bfloat16,
         use_distributed_optimizer=True,  # which the next needs, on one rank too
-        use_precision_aware_optimizer=True,  # takes BF16 gradients, and keeps its state in fp32
+        use_precision_aware_optimizer=no_cp,  # takes BF16 gradients, and keeps its state in fp32
     )
     return model, optimizer.get_megatron_optimizer(rule, [model], use_gloo_process_groups=False)
 
@@ -147,7 +148,7 @@ def _settings(config: Config) -> dict[str, Any]:
         "bf16": True,
         "params_dtype": torch.bfloat16,
         "cross_entropy_fusion_impl": "te",
-        "fused_single_qkv_rope": True,
+        "fused_single_qkv_rope": layout.context_parallel_degree == 1,  # as it was timed
     }
     fusions = ["bias_activation", "bias_dropout", "apply_rope", "cross_entropy_loss"]
     fusions.append("gradient_accumulation")
