@@ -100,7 +100,8 @@ def _build(config: Config) -> tuple[Any, Any]:
         rotary_base=shape.rope_theta,
     )
     sharded = layout.fsdp_shards > 1
-    no_cp = layout.context_parallel_degree == 1  # with both options, one rank of CP turns to NaN
+    # With average_in_collective and the precision-aware optimizer, a lone rank of CP gets NaNs.
+    no_cp = layout.context_parallel_degree == 1
     is_summed = sharded or config.accumulates  # or our gradients stay in BF16 too
     model = distributed.DistributedDataParallel(
         settings,
@@ -160,7 +161,6 @@ def _settings(config: Config) -> dict[str, Any]:
             "moe_ffn_hidden_size": shape.expert_dim,
             "moe_router_dtype": "fp32",
             "moe_aux_loss_coeff": shape.aux_loss_weight,
-            "moe_token_dispatcher_type": "alltoall",
             "use_transformer_engine_op_fuser": True,  # a dense block gains nothing from it
             "fused_residual_rmsnorm": True,
         }
