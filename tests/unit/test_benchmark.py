@@ -1,10 +1,14 @@
 """The benchmark times what the shipped configs train."""
 
+import math
+
 import pytest
 
 from torchtitan_like.config import load_config
+from torchtitan_like.errors import UserError
 from torchtitan_like.tools import benchmark
 from torchtitan_like.tools.benchmark import VARIANTS
+from torchtitan_like.tools.benchmark.launch import Finished
 
 
 def test_the_fp8_variant_is_the_shipped_fp8_config():
@@ -53,3 +57,18 @@ def test_a_peer_runs_only_beside_a_layout_that_it_is_given(
     monkeypatch.setattr(benchmark.importlib.util, "find_spec", lambda name: True)
     runs = benchmark._run_workload(workload, ["bf16"], flags.split(), benchmark.PEERS, tmp_path)
     assert {run.trainer for run in runs} == {"bf16"} | peers
+
+
+@pytest.mark.parametrize("bad", [None, math.nan, math.inf])
+def test_a_run_whose_loss_is_not_finite_gives_no_speed(monkeypatch, capsys, bad):
+    def launch(module, flags, folder, ranks):
+        losses = {5: 9.0, 10: bad if folder.name.endswith("muon") else 8.0, 15: 7.0}
+        rest = {"tokens_per_second": 1234, "peak_memory_gib": 1}
+        return Finished([{"step": step, "loss": loss} | rest for step, loss in losses.items()], 1)
+
+    monkeypatch.setattr(benchmark, "launch", launch)
+    with pytest.raises(UserError, match="Not every run"):
+        benchmark.main(["1b", "--variants", "bf16", "muon", "--alone"])
+    good, diverged = (row.split() for row in capsys.readouterr().out.splitlines()[-2:])
+    assert (good[:3], good[-1]) == (["1b", "bf16", "1,234"], "7.000")
+    assert diverged == ["1b", "muon", "failed"]

@@ -150,7 +150,7 @@ def main(argv: list[str]) -> None:
         print(f"{'workload':<12}{'trainer':<24}{speed}peak GiB  host GiB  last loss")
         print("\n".join(_row(result) for result in results))
     if not all(result.speeds for result in results):
-        raise UserError("Not every run finished. The end of each one's log is above.")
+        raise UserError("Not every run gave a speed. The cause for each is above.")
 
 
 def _positive(word: str) -> float:
@@ -221,13 +221,21 @@ def _run(
     log.info(f"running {trainer} on {workload}")
     if not (finished := launch(module, flags, folder, RANKS.get(workload, 1))):
         return Result(workload, trainer, speeds=[])
+    losses = {line["step"]: line["loss"] for line in finished.lines if "loss" in line}
+    for step, loss in losses.items():
+        if loss is None or not math.isfinite(loss):  # our log has null for it, and torchtitan's NaN
+            log.warning(
+                f"{folder.name}'s loss is not finite at step {step}. "
+                "Its speed is left out, since a GPU multiplies NaNs faster than numbers."
+            )
+            return Result(workload, trainer, speeds=[])
     return Result(
         workload,
         trainer,
         speeds=[line["tokens_per_second"] for line in finished.lines if line["step"] > warm_up],
         peak_memory_gib=max(line["peak_memory_gib"] for line in finished.lines),
         host_memory_gib=finished.host_memory_gib,
-        last_loss=finished.lines[-1]["loss"],
+        last_loss=losses[max(losses)],
     )
 
 
@@ -235,8 +243,8 @@ def _row(result: Result) -> str:
     if not result.speeds:
         return f"{result.workload:<12}{result.trainer:<24}{'failed':>9}"
     spread = f"({min(result.speeds):,.0f} - {max(result.speeds):,.0f})"
-    loss = "not finite" if result.last_loss is None else f"{result.last_loss:.3f}"
     return (
         f"{result.workload:<12}{result.trainer:<24}{statistics.median(result.speeds):>9,.0f}  "
-        f"{spread:<18}{result.peak_memory_gib:>8.1f}{result.host_memory_gib:>10.1f}{loss:>11}"
+        f"{spread:<18}{result.peak_memory_gib:>8.1f}{result.host_memory_gib:>10.1f}"
+        f"{result.last_loss:>11.3f}"
     )
