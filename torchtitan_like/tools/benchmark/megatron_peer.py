@@ -100,7 +100,8 @@ def _build(config: Config) -> tuple[Any, Any]:
         rotary_base=shape.rope_theta,
     )
     sharded = layout.fsdp_shards > 1
-    # A lone rank of CP gets NaNs with the precision-aware optimizer, and was timed unaveraged.
+    # A lone rank of CP gets NaNs with the precision-aware optimizer, beside either averaging or
+    # the fused RoPE. So it is timed with none of the three.
     no_cp = layout.context_parallel_degree == 1
     is_summed = sharded or config.accumulates  # or our gradients stay in BF16 too
     model = distributed.DistributedDataParallel(
@@ -124,7 +125,7 @@ def _build(config: Config) -> tuple[Any, Any]:
         use_distributed_optimizer=True,  # which the next needs, on one rank too
         use_precision_aware_optimizer=no_cp,  # takes BF16 gradients, and keeps its state in fp32
         fp8_recipe=settings.fp8_recipe if settings.fp8_param else None,
-        store_param_remainders=not settings.fp8_param,  # an FP8 weight is no half of its master
+        store_param_remainders=not settings.fp8_param,  # remainders need BF16 weights
     )
     return model, optimizer.get_megatron_optimizer(rule, [model], use_gloo_process_groups=False)
 
@@ -169,7 +170,8 @@ def _settings(config: Config) -> dict[str, Any]:
         }
     if config.fp8.enable:
         settings |= {"fp8": "hybrid", "fp8_recipe": "delayed", "fp8_amax_history_len": 1024}
-        settings["fp8_param"] = True  # its fastest, so whatever fp8.params says
+        # FP8 weights, whatever fp8.params says, wherever the precision-aware optimizer is on.
+        settings["fp8_param"] = layout.context_parallel_degree == 1
     if config.compile.cuda_graphs:
         settings |= {"cuda_graph_impl": "full_iteration", "use_te_rng_tracker": True}
     return settings | {f"{name}_fusion": True for name in fusions}
