@@ -100,15 +100,13 @@ def _build(config: Config) -> tuple[Any, Any]:
         rotary_base=shape.rope_theta,
     )
     sharded = layout.fsdp_shards > 1
-    # A lone rank of CP gets NaNs with the precision-aware optimizer, beside either averaging or
-    # the fused RoPE. So it is timed with none of the three.
-    no_cp = layout.context_parallel_degree == 1
+    every_option = _takes_every_option(config)
     is_summed = sharded or config.accumulates  # or our gradients stay in BF16 too
     model = distributed.DistributedDataParallel(
         settings,
         distributed.DistributedDataParallelConfig(
             grad_reduce_in_fp32=is_summed and config.training.gradient_dtype == "float32",
-            average_in_collective=sharded and no_cp,
+            average_in_collective=sharded and every_option,
             use_distributed_optimizer=True,
             fp8_param_gather=settings.fp8_param,
         ),
@@ -123,11 +121,20 @@ def _build(config: Config) -> tuple[Any, Any]:
         bf16=True,
         params_dtype=torch.bfloat16,
         use_distributed_optimizer=True,  # which the next needs, on one rank too
-        use_precision_aware_optimizer=no_cp,  # takes BF16 gradients, and keeps its state in fp32
+        use_precision_aware_optimizer=every_option,  # takes BF16 gradients; its state is fp32
         fp8_recipe=settings.fp8_recipe if settings.fp8_param else None,
         store_param_remainders=not settings.fp8_param,  # remainders need BF16 weights
     )
     return model, optimizer.get_megatron_optimizer(rule, [model], use_gloo_process_groups=False)
+
+
+def _takes_every_option(config: Config) -> bool:
+    """Say whether the job gets the options that context parallelism goes without.
+
+    A lone rank of CP gets NaNs with the precision-aware optimizer, beside either averaging or the
+    fused RoPE, so it has none of the three. FP8 weights are known to gain only beside them.
+    """
+    return config.parallelism.context_parallel_degree == 1
 
 
 def _settings(config: Config) -> dict[str, Any]:
@@ -153,7 +160,7 @@ def _settings(config: Config) -> dict[str, Any]:
         "bf16": True,
         "params_dtype": torch.bfloat16,
         "cross_entropy_fusion_impl": "te",
-        "fused_single_qkv_rope": layout.context_parallel_degree == 1,  # as it was timed
+        "fused_single_qkv_rope": _takes_every_option(config),
     }
     fusions = ["bias_activation", "bias_dropout", "apply_rope", "cross_entropy_loss"]
     fusions.append("gradient_accumulation")
@@ -170,8 +177,7 @@ def _settings(config: Config) -> dict[str, Any]:
         }
     if config.fp8.enable:
         settings |= {"fp8": "hybrid", "fp8_recipe": "delayed", "fp8_amax_history_len": 1024}
-        # FP8 weights, whatever fp8.params says, wherever the precision-aware optimizer is on.
-        settings["fp8_param"] = layout.context_parallel_degree == 1
+        settings["fp8_param"] = _takes_every_option(config)  # whatever fp8.params says
     if config.compile.cuda_graphs:
         settings |= {"cuda_graph_impl": "full_iteration", "use_te_rng_tracker": True}
     return settings | {f"{name}_fusion": True for name in fusions}
