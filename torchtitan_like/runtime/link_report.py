@@ -11,6 +11,12 @@ Record = dict[str, float]
 _VALUE_WORDS = ("loss", "norm", "expert_load")
 
 
+def link_report(config: Config, world: World) -> "LinkReport | None":
+    """Give None if the links take no time, as under comm.mode = "fake_backend"."""
+    running = emulator.running()
+    return LinkReport(config, world) if running and running.links else None
+
+
 class LinkReport:
     """Make it after the model is built."""
 
@@ -28,11 +34,6 @@ class LinkReport:
                 "this rank never waits for another stage, so its speed leaves out the pipeline's "
                 "bubble. ablate.py --emulate and plan.py --measure add it."
             )
-
-    @staticmethod
-    def if_emulated(config: Config, world: World) -> "LinkReport | None":
-        running = emulator.running()
-        return LinkReport(config, world) if running and running.links else None
 
     def forget(self) -> None:
         """Drop the link time so far, which was not a training step's."""

@@ -18,7 +18,6 @@ from torchtitan_like.config import Config
 from torchtitan_like.data import Batch
 from torchtitan_like.log import log
 from torchtitan_like.optim import Optimizer
-from torchtitan_like.runtime.link_report import LinkReport
 from torchtitan_like.runtime.memory import peak_memory
 from torchtitan_like.runtime.sinks import Line, MetricsFile, open_tensorboard, open_wandb
 
@@ -55,7 +54,11 @@ class Metrics:
         self.has_validated = has_validated  # the step that the run starts from
         self.peak_flops = estimate.peak_flops(machine.device_name(world.device))
         self.color = sys.stderr.isatty() and not config.metrics.disable_color_printing
-        self.links = LinkReport.if_emulated(config, world)
+        self.links = None
+        if world.fake:
+            from torchtitan_like.runtime.link_report import link_report
+
+            self.links = link_report(config, world)
         self.first_step = step + 1
         # Each rank has a name of its own for its memory, so that a sum over the ranks gathers them.
         self._memories = dict.fromkeys((f"memory/{rank}" for rank in range(world.size)), 0.0)
