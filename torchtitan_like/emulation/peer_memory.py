@@ -8,7 +8,7 @@ copy, after a copy from pinned memory whose size makes the two last as long as t
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -21,6 +21,8 @@ from torchtitan_like.emulation.links import MIB, Links
 from torchtitan_like.errors import UserError
 
 _DELAY_BYTES = 64 * MIB
+
+Delay = list[tuple[Tensor, Tensor]]  # copies from the host, as (target, source)
 
 
 @contextmanager
@@ -50,7 +52,7 @@ def emulated_peer_memory(links: Links | None) -> Iterator[None]:
 class _CopyEngine:
     def __init__(self, bandwidth: float) -> None:
         self.bandwidth = bandwidth
-        self._delays: dict[int, int] = {}  # bytes to take from the host, by the size of a fetch
+        self._delays: dict[int, Delay] = {}  # by the size of a fetch
 
     @cached_property
     def _buffers(self) -> tuple[Tensor, Tensor]:
@@ -62,23 +64,26 @@ class _CopyEngine:
             self._delays[source.nbytes] = self._find_delay(target, source)
         return self._copy(target, source, self._delays[source.nbytes])
 
-    def _copy(self, target: Tensor, source: Tensor, delay: int) -> Tensor:
-        on_host, on_gpu = self._buffers
-        for left in range(delay, 0, -_DELAY_BYTES):
-            on_gpu[:left].copy_(on_host[:left], non_blocking=True)
+    def _copy(self, target: Tensor, source: Tensor, delay: Delay) -> Tensor:
+        for on_gpu, on_host in delay:
+            on_gpu.copy_(on_host, non_blocking=True)
         return target.copy_(source)
 
-    def _find_delay(self, target: Tensor, source: Tensor) -> int:
+    def _delay_of(self, size: int) -> Delay:
+        on_host, on_gpu = self._buffers
+        return [(on_gpu[:left], on_host[:left]) for left in range(size, 0, -_DELAY_BYTES)]
+
+    def _find_delay(self, target: Tensor, source: Tensor) -> Delay:
         """Time this very fetch, since the host link's speed depends on the size of a copy."""
-        local = _seconds(partial(self._copy, target, source, 0))
-        missing, delay = source.nbytes / self.bandwidth - local, source.nbytes // 8
+        local = _seconds(partial(self._copy, target, source, []))
+        missing, size = source.nbytes / self.bandwidth - local, source.nbytes // 8
         if missing <= 0:
-            return 0
+            return []
         for _ in range(3):
-            added = _seconds(partial(self._copy, target, source, delay)) - local
+            added = _seconds(partial(self._copy, target, source, self._delay_of(size))) - local
             # No host link is faster than the peer's, which bounds what a noisy timing can do.
-            delay = min(round(delay * missing / max(added, 1e-6)), source.nbytes)
-        return delay
+            size = min(round(size * missing / max(added, 1e-6)), source.nbytes)
+        return self._delay_of(size)
 
 
 def _seconds(copy: Callable[[], Any], count: int = 5) -> float:
@@ -101,11 +106,13 @@ class _Workspace:
         self.rank, self.world_size = group.rank(), group.size()
         self.size, self._engine = size, engine
         self._bytes = torch.zeros(size, dtype=torch.uint8, device="cuda")
+        # The fused ops ask for a buffer at every chunk, and the host often limits their speed.
+        self.get_buffer = cache(self._buffer)
 
     def barrier(self, channel: int = 0) -> None:
         torch.cuda._sleep(4000)  # cycles: a real one is a small kernel of about two microseconds
 
-    def get_buffer(
+    def _buffer(
         self, rank: int, sizes: torch.Size, dtype: torch.dtype, storage_offset: int = 0
     ) -> Tensor:
         start, count = storage_offset * dtype.itemsize, math.prod(sizes) * dtype.itemsize
