@@ -50,7 +50,10 @@ def _folded_sequence_first(
         return ids.unflatten(0, positions.shape).transpose(0, 1).flatten(0, 1)
 
     x = refold(x) if model.first else x
-    return forward(model, x, positions, refold(labels), refold(later_labels), max_documents)
+    out = forward(model, x, positions, refold(labels), refold(later_labels), max_documents)
+    if model.last and out.dim() > 0:  # a score for each label, which goes back in the labels' order
+        return out.unflatten(0, positions.shape[::-1]).transpose(0, 1).flatten(0, 1)
+    return out
 
 
 def te_casts(parts: list[Llama], world: World) -> dict[str, Callable]:

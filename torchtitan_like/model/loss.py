@@ -13,7 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchtitan_like.cluster.collectives import AllGatherFromRegion, Group, ReduceFromRegion
+from torchtitan_like.cluster.collectives import (
+    AllGatherFromRegion,
+    Group,
+    ReduceFromRegion,
+    all_gather,
+    all_reduce,
+)
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.config.schema import Compile, Model
@@ -63,6 +69,26 @@ def chunk_loss(
         log_z = AllGatherFromRegion.apply(log_z[None], 0, tp).logsumexp(dim=0)
         label_logit = ReduceFromRegion.apply(label_logit, tp)
     return torch.where(labels != IGNORE, token_loss(log_z, label_logit), 0).sum()
+
+
+def chunk_scores(logits: Tensor, labels: Tensor, *, tp: Group, shape: Model) -> Tensor:
+    """Score labels [tokens, choices] by logits [tokens, this rank's part of the vocabulary].
+
+    The result is [tokens, choices, 2]: each label's log-probability, and 1 if it is the likeliest
+    token. Both are 0 for a label that is ignored.
+    """
+    logits, first_id = final_logits(shape, logits), tp.rank * math.ceil(shape.vocab_size / tp.size)
+    nearest = (labels - first_id).clamp(0, logits.shape[1] - 1)
+    label_logits = torch.where(nearest + first_id == labels, logits.gather(1, nearest).float(), 0)
+    log_z = logits.float().logsumexp(dim=1, keepdim=True)
+    best_logit, best_id = logits.max(dim=1, keepdim=True)
+    if tp.size > 1:
+        label_logits = all_reduce(label_logits, tp)
+        log_z = all_gather(log_z, 1, tp).logsumexp(dim=1, keepdim=True)
+        best_rank = all_gather(best_logit, 1, tp).argmax(dim=1, keepdim=True)
+        best_id = all_gather(best_id + first_id, 1, tp).gather(1, best_rank)
+    logprobs = torch.where(labels != IGNORE, label_logits - log_z, 0)
+    return torch.stack([logprobs, (labels == best_id).float()], dim=2)
 
 
 class _LogZAndLabel(torch.autograd.Function):
@@ -153,7 +179,10 @@ class Loss(nn.Module):
 
 
 class ChunkedLoss(Loss):
-    """The trainer's loss, which never holds whole logits, and whose vocabulary may be split."""
+    """The trainer's loss, which never holds whole logits, and whose vocabulary may be split.
+
+    Given several labels for each token, as [*tokens, choices], it returns their `chunk_scores`.
+    """
 
     def __init__(self, config: Config, world: World, matmuls: type[Matmuls]) -> None:
         super().__init__(config.model)
@@ -166,12 +195,15 @@ class ChunkedLoss(Loss):
             loss_parallel=not config.parallelism.disable_loss_parallel,
         )
         self.train_score = partial(self.score, token_loss=partial(objective, config))
+        self.score_choices = partial(chunk_scores, tp=Group.of(world.tp), shape=config.model)
 
     def forward(
         self, hidden: Tensor, weight: Tensor, labels: Tensor | None, bias: Tensor | None = None
     ) -> Tensor:
         if labels is None:
             return super().forward(hidden, weight, labels, bias)
+        if labels.dim() == hidden.dim():
+            return self._score_each(hidden, weight, labels, bias)
         hidden, labels, size = hidden.flatten(0, -2), labels.flatten(), self.chunk_tokens
         if bias is not None:  # as a column of the weight, padded to the multiple that FP8 needs
             hidden = F.pad(hidden, (0, 16), value=1)
@@ -181,6 +213,17 @@ class ChunkedLoss(Loss):
             return _LossWithGradients.apply(hidden, weight, labels, layer, self.train_score, size)
         chunks = zip(hidden.split(size), labels.split(size), strict=True)
         return torch.stack([self.score(x @ weight.T, y, cross_entropy) for x, y in chunks]).sum()
+
+    def _score_each(
+        self, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        """Make logits only for the tokens that have a label, which in a benchmark are few."""
+        scores = hidden.new_zeros((*labels.shape, 2), dtype=torch.float32)
+        places = (labels != IGNORE).any(dim=-1).nonzero()
+        for start in range(0, len(places), self.chunk_tokens):
+            chunk = places[start : start + self.chunk_tokens].unbind(dim=1)
+            scores[chunk] = self.score_choices(F.linear(hidden[chunk], weight, bias), labels[chunk])
+        return scores
 
 
 def _maybe_compile(settings: Compile, function: Callable) -> Callable:

@@ -1,7 +1,8 @@
 """A step's forward and backward passes, by plain accumulation or through a pipeline."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from torchtitan_like.cluster.collectives import Group
 from torchtitan_like.cluster.machine import compute_dtype
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
@@ -22,7 +24,7 @@ from torchtitan_like.optim import Optimizer
 from torchtitan_like.optim.rule import Rule
 from torchtitan_like.parallel import pipeline
 from torchtitan_like.parallel.balance import Balance
-from torchtitan_like.parallel.context import own_tokens
+from torchtitan_like.parallel.context import all_tokens, own_tokens
 from torchtitan_like.parallel.fsdp import reshard, sync_replicas
 from torchtitan_like.parallel.stages import Stage, plan_stages
 
@@ -90,13 +92,41 @@ class Step:
     def summed_loss(self, batches: Iterable[Batch]) -> tuple[float, int]:
         """Return the loss and the count of labels, each summed over all ranks' batches."""
         total = torch.zeros(2, dtype=torch.float64, device=self.world.device)
-        with _in_eval_mode(self.parts.values()):
+        with self.evaluating():
             for loss, labels in self._evaluate(batches):
                 total += torch.stack([loss, (labels != IGNORE).sum()])
-        for part in self.parts.values():
-            reshard(part)
         loss, count = (self.world.sum(total) / self.world.tp.size()).tolist()
         return loss, round(count)
+
+    @torch.no_grad()
+    def token_logprobs(self, batches: Sequence[Batch]) -> tuple[Tensor, Tensor]:
+        """Return each label's log-probability, and whether the label is the likeliest token.
+
+        `batches` are this rank's, and every rank needs as many. Their labels may also be
+        [samples, seq_len, choices], to score several successors of a token. Both results are on
+        the CPU, with one value for each label that is not IGNORE, in the order of the labels.
+        """
+        batches = [replace(each, labels=torch.atleast_3d(each.labels)) for each in batches]
+        world, found = self.world, []
+        with self.evaluating():
+            # Only the last stage gets any scores, and a context-parallel rank only its tokens'.
+            for (own, _), batch in zip(self._evaluate(batches), batches, strict=False):
+                own = own.view(len(batch.labels), -1, batch.labels.shape[2], 2)
+                whole = all_tokens(own, Group.of(world.cp)) if world.cp.size() > 1 else own
+                found.append(whole[batch.labels != IGNORE])
+        count = sum(int((batch.labels != IGNORE).sum()) for batch in batches)
+        scores = torch.cat(found) if found else torch.zeros(count, 2, device=world.device)
+        if world.pp.size() > 1 and count:
+            dist.all_reduce(scores, group=world.pp.get_group())
+        return scores[:, 0].cpu(), scores[:, 1].cpu() == 1
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Put the model in eval mode, and afterwards free the weights that FSDP has gathered."""
+        with _in_eval_mode(self.parts.values()):
+            yield
+        for part in self.parts.values():
+            reshard(part)
 
     def warm_up(self, training: Batch, validation: Batch | None) -> None:
         """Compile the graphs for batches like these, now and on all pipeline stages at once."""
@@ -142,7 +172,8 @@ class Step:
             positions = batch.positions.to(device, non_blocking=True)
             # Counted on the host's copy, so that nothing waits for the device.
             counts = (batch.positions == 0).sum(dim=1).clamp(min=1)
-        later = labels_ahead(labels, positions, self.lookahead)
+        next_tokens = labels if labels.dim() == 2 else labels[..., 0]
+        later = labels_ahead(next_tokens, positions, self.lookahead)
         columns = (
             own_tokens(x, cp.get_local_rank(), cp.size()).contiguous().split(size)
             for x in (tokens, positions, labels, later)
@@ -176,7 +207,7 @@ def _in_eval_mode(parts: Iterable[Llama]) -> Iterator[None]:
 def _folded(inputs: Inputs) -> Inputs:
     return inputs._replace(
         tokens=inputs.tokens.flatten(),
-        labels=inputs.labels.flatten(),
+        labels=inputs.labels.flatten(0, 1),
         later_labels=inputs.later_labels.flatten(0, 1),
     )
 
