@@ -41,6 +41,8 @@ class Context:
     cache: Cache | None  # None unless the model is sampling
     # How often each mixer has called `with_past` in this forward. Only counted while sampling.
     calls: dict[nn.Module, int] = field(default_factory=dict, kw_only=True)
+    # The contexts of the microbatch's two halves, if parallel/halves.py runs the blocks on those.
+    halves: tuple["Context", ...] = field(default=(), kw_only=True)
 
     @property
     def has_documents(self) -> bool:
