@@ -14,7 +14,7 @@ from torchtitan_like.model import attention
 ROTATE, ATTEND = model.rotate, attention.causal_attention
 
 
-def by_hand(q, k, v, _mask, window=0, kernel=None, cap=None, most=None):
+def by_hand(q, k, v, _mask, window=0, kernel=None, sinks=None, cap=None, most=None):
     k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
     scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float()) / q.shape[-1] ** 0.5
     scores = cap * torch.tanh(scores / cap) if cap else scores

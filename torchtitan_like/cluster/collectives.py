@@ -54,6 +54,25 @@ def reduce_scatter(x: Tensor, dim: int, group: Group) -> Tensor:
     return _wait(_ops.reduce_scatter_tensor(whole, "sum", group.size, group.name))
 
 
+def all_to_all(x: Tensor, group: Group) -> Tensor:
+    """Send `x[r]` to rank r, and return what each rank has sent to this one."""
+    ones = [1] * group.size
+    return _wait(_ops.all_to_all_single(x.contiguous(), ones, ones, group.name))
+
+
+class AllToAll(torch.autograd.Function):
+    """Runs `all_to_all` in both directions, since that is its own inverse."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return all_to_all(x, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return all_to_all(grad, ctx.group), None
+
+
 class AllGatherToRegion(torch.autograd.Function):
     """All-gathers in the forward, and reduce-scatters in the backward."""
 

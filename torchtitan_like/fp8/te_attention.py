@@ -9,6 +9,7 @@ from transformer_engine.pytorch.cpp_extensions import fused_attn
 from torchtitan_like.config.schema import Model
 from torchtitan_like.model.attention import causal_attention
 from torchtitan_like.model.context import document_mask
+from torchtitan_like.model.description import describe
 from torchtitan_like.model.varlen import FLASH, KERNELS, Documents, Kernel
 
 CUDNN = "cuDNN"
@@ -44,7 +45,11 @@ def _backward(
     )[:3]
 
 
-KERNELS[CUDNN] = Kernel(_forward, _backward)
+def _lse_by_token(lse: Tensor, heads: int, queries: int) -> Tensor:
+    return lse.view(-1, queries, heads)
+
+
+KERNELS[CUDNN] = Kernel(_forward, _backward, _lse_by_token)
 
 
 def check_cudnn(shape: Model, device: torch.device, context_parallel: bool) -> None:
@@ -59,10 +64,13 @@ def check_cudnn(shape: Model, device: torch.device, context_parallel: bool) -> N
         for size in [(queries, 2 * group)] * 2 + [(256, 2)] * 2
     )
     q, k, v = (x.requires_grad_() for x in qkv)
+    # Only sinks depend on the order in which a kernel stores its log-sum-exps.
+    has_sinks = any(name.endswith(".sinks") for name in describe(shape).weights)
+    sinks = torch.linspace(0, 5, 2 * group, device=device) if has_sinks else None
     results = []
     for kernel in (CUDNN, FLASH):
         window = 40 if shape.sliding_window else 0
-        out = causal_attention(q, k, v, mask, window, kernel)
+        out = causal_attention(q, k, v, mask, window, kernel, sinks)
         results.append([out, *torch.autograd.grad(out, qkv, grad)])
     for ours, theirs in zip(*results, strict=True):
         if not (ours - theirs).norm() < 0.02 * theirs.norm():

@@ -76,8 +76,15 @@ class Mixer(nn.Module):
     # Given a text in several calls with one `context.cache`, it computes what one call would.
     handles_sampling = False
     # With "gather_inputs", each rank runs it on the whole sample and keeps its own tokens of the
-    # result. That is right for any mixer. "gather_keys" is `Attend`'s, and repeats no work.
-    context_parallel: Literal["gather_inputs", "gather_keys"] | None = None
+    # result. That is right for any mixer. The other two repeat no work: "gather_keys" is
+    # `Attend`'s, and with "split_heads" each rank gets the whole sample, but only a part of dim 2.
+    context_parallel: Literal["gather_inputs", "gather_keys", "split_heads"] | None = None
+    head_share = (0, 1)  # under "split_heads": which part this rank has, and of how many
+
+    def own_heads(self, weight: Tensor) -> Tensor:
+        """Keep the rows of a weight that belong to the heads which this call has."""
+        index, parts = self.head_share
+        return weight.chunk(parts)[index]
 
     def flops(self, length: int) -> int:
         """Count a forward and backward over one document, apart from the matmuls with weights."""
@@ -85,18 +92,24 @@ class Mixer(nn.Module):
 
 
 class ContextBuilder(nn.Module):
-    def __init__(self, shape: Model) -> None:
+    def __init__(self, shape: Model, sliding: Model | None = None) -> None:
+        """Take RoPE's keys from `shape`, and for layers with a window from `sliding`, if given."""
         super().__init__()
-        self.shape = shape
+        self.shape, self.sliding = shape, sliding
 
     def forward(
         self, positions: Tensor, max_documents: int = 0, cache: Cache | None = None
     ) -> Context:
         """Make a mask for at most `max_documents`, or at 0 take each sample as one document."""
-        angles = rope_angles(self.shape, positions)[:, :, None]
-        rope = Rope(angles.cos() * rope_gain(self.shape), angles.sin() * rope_gain(self.shape))
+        full = _rope_tables(self.shape, positions)
+        sliding = _rope_tables(self.sliding, positions) if self.sliding else full
         mask = document_mask(positions, max_documents) if max_documents else None
-        return Context(positions, {"full": rope, "sliding": rope}, mask, cache)
+        return Context(positions, {"full": full, "sliding": sliding}, mask, cache)
+
+
+def _rope_tables(shape: Model, positions: Tensor) -> Rope:
+    angles = rope_angles(shape, positions)[:, :, None]
+    return Rope(angles.cos() * rope_gain(shape), angles.sin() * rope_gain(shape))
 
 
 def document_mask(positions: Tensor, documents: int, keys: int = 0) -> Mask:

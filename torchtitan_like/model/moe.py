@@ -25,7 +25,8 @@ class Routing(NamedTuple):
 
 class Router(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        return fp32_linear(x, self.weight)
+        logits = fp32_linear(x, self.weight)
+        return logits if self.bias is None else logits + self.bias
 
 
 class Stacked(nn.Module):
@@ -79,11 +80,15 @@ class MoE(nn.Module):
         self.register_buffer("bias", bias if shape.balance == "bias" else None)
         self.dispatch: nn.Module = LocalDispatch()  # expert parallelism replaces this
 
+    def pick(self, scores: Tensor) -> Tensor:
+        """Choose each token's experts: [tokens, experts] -> [tokens, k]."""
+        return scores.topk(self.k).indices
+
     def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
         tokens = x.flatten(0, -2)
         logits = self.router(tokens)  # [tokens, experts], in fp32
         scores = logits.sigmoid() if self.sigmoid else logits.softmax(dim=1)
-        picks = (scores if self.bias is None else scores + self.bias).topk(self.k).indices
+        picks = self.pick(scores if self.bias is None else scores + self.bias)
         gates = scores.gather(1, picks)  # [tokens, k]
         if self.renormalize:
             gates = gates / (gates.sum(dim=1, keepdim=True) + 1e-20)

@@ -28,7 +28,7 @@ from torchtitan_like.model.narrow import (
     narrow_shape,
     random_model,
 )
-from torchtitan_like.model.probe_pieces import differs_by_piece
+from torchtitan_like.model.probe_pieces import differs_by_heads, differs_by_piece
 
 _BATCH, _SEQ, _CUT = 2, 12, 5
 _ALL = slice(None)
@@ -150,6 +150,13 @@ def _try_claims(
             findings.append(
                 (problem, differs_by_piece(model, mixer, inputs, restarted, 2 * _BATCH))
             )
+    if context_parallel and isinstance(mixer, Mixer) and mixer.context_parallel == "split_heads":
+        problem = (
+            f"{_CONTEXT} gives {path} only some of its heads, and it then computes other results. "
+            "Give its inputs an even number of heads in dim 2, and read its weights through "
+            '`own_heads`, or set its context_parallel = "gather_inputs" (docs/forking.md).'
+        )
+        findings.append((problem, differs_by_heads(mixer, inputs, model.make_context(places))))
     if sampling:
         cache: Cache = {}
         calls = [slice(0, _CUT), *(slice(at, at + 1) for at in range(_CUT, _SEQ))]

@@ -1,7 +1,7 @@
-"""Runs an `Attend` in one process as parallel/context.py runs it on several, for the probe.
+"""Runs a mixer in one process as parallel/context.py runs it on several, for the probe.
 
-A rank calls the mixer on its own two pieces of the sample, and the mixer's core once for each
-piece, with the keys up to the end of that piece. Here, what the other ranks would send is taken
+A rank calls an `Attend` on its own two pieces of the sample, and its core once for each piece,
+with the keys up to the end of that piece. Here, what the other ranks would send is taken
 from a run on the whole sample.
 """
 
@@ -62,6 +62,22 @@ def differs_by_piece(
     return differs_on(0) | differs_on(1)
 
 
+def differs_by_heads(mixer: Mixer, inputs: list[Tensor], context: Context) -> Tensor:
+    """Tell whether the two halves of the heads, each alone, get other results than together."""
+    whole, halves = mixer(*inputs, context), []
+    if any(x.dim() < 3 or x.shape[2] % 2 for x in inputs):
+        return whole.new_ones((), dtype=torch.bool)
+    for index in range(2):
+        mixer.head_share = (index, 2)
+        try:
+            halves.append(mixer(*(x.chunk(2, dim=2)[index] for x in inputs), context))
+        except RuntimeError:  # a weight still has all heads
+            return whole.new_ones((), dtype=torch.bool)
+        finally:
+            del mixer.head_share
+    return differs(torch.cat(halves, dim=2), whole)
+
+
 def _piece_length(device: torch.device) -> int:
     # On a GPU, a longer piece in fp32 goes to a kernel that does not take every head size.
     return 1 if device.type == "cuda" else 3
@@ -97,7 +113,9 @@ class _CoreByPiece(nn.Module):
         self.plain, self.pieces, self.contexts = plain, pieces, contexts
         self.keys_and_values = keys_and_values
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, _context: Context) -> Tensor:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, _context: Context, sinks: Tensor | None = None
+    ) -> Tensor:
         gathered = [x.clone() for x in self.keys_and_values.popleft()]
         for whole, own in zip(gathered, (k, v), strict=True):
             early, late = self.pieces
@@ -105,5 +123,5 @@ class _CoreByPiece(nn.Module):
         outputs = []
         for queries, piece, context in zip(q.chunk(2, 1), self.pieces, self.contexts, strict=True):
             keys, values = (x[:, : piece.stop].contiguous() for x in gathered)
-            outputs.append(self.plain(queries, keys, values, context))
+            outputs.append(self.plain(queries, keys, values, context, sinks))
         return torch.cat(outputs, dim=1)

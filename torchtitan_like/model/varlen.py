@@ -15,6 +15,7 @@ The op takes its kernel by name, since a custom op's arguments cannot be functio
   queries attend to the earlier keys with no mask, and to their own keys causally. The two results
   are then averaged, weighted by their softmax denominators, as in ring attention
   (arXiv:2310.01889).
+- `IN_ONE_PART` is cuDNN's plain kernel on whole unmasked samples, for `WithSinks`.
 
 Each forward also returns the log of each query's softmax denominator: its log-sum-exp, or `lse`.
 From that, the backward computes the attention weights again without having stored them.
@@ -26,7 +27,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-FLASH, IN_TWO_PARTS = "FlashAttention-2", "cuDNN, in two parts"
+FLASH, IN_ONE_PART, IN_TWO_PARTS = "FlashAttention-2", "cuDNN, in one part", "cuDNN, in two parts"
 
 
 class Documents(NamedTuple):
@@ -45,6 +46,8 @@ class Documents(NamedTuple):
 class Kernel(NamedTuple):
     forward: Callable  # (q, k, v, documents) -> the result, and each query's log-sum-exp
     backward: Callable  # (grad, q, k, v, result, log-sum-exp, documents) -> three gradients
+    # (flat log-sum-exp, heads, a sample's queries) -> a view of it, [samples, queries, heads]
+    lse_by_token: Callable
 
 
 def _flash_window(window: int) -> dict[str, int]:
@@ -77,6 +80,10 @@ def _flash_backward(
     )
 
 
+def _flash_lse(lse: Tensor, heads: int, queries: int) -> Tensor:
+    return lse.view(heads, -1, queries).permute(1, 2, 0)
+
+
 def _heads_first(x: Tensor, length: int) -> Tensor:
     return x.unflatten(0, (-1, length)).transpose(1, 2)  # [documents, heads, length, head_dim]
 
@@ -106,8 +113,7 @@ def _parts_backward(
 ) -> list[Tensor]:
     grad, q, out = (_heads_first(x, documents.max_seqlen_q) for x in (grad, q, out))
     # Given the joined result and log-sum-exp, each part's backward gives its term of the gradients.
-    no_dropout, no_bias_or_offsets = [q.new_empty((), dtype=torch.int64)] * 2, [None] * 3
-    saved = [out, lse.view(*q.shape[:3], 1), *no_dropout, *no_bias_or_offsets]
+    saved = _saved_by_cudnn(out, lse)
     earlier, own = (
         torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
             grad, q, keys, values, *saved, q.shape[2], keys.shape[2], 0.0, causal
@@ -120,9 +126,38 @@ def _parts_backward(
     ]
 
 
+def _whole_forward(q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> tuple[Tensor, Tensor]:
+    q, k, v = (_heads_first(x, documents.max_seqlen_q) for x in (q, k, v))
+    out, lse = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True, 0.0, True)[
+        :2
+    ]
+    return out.transpose(1, 2).flatten(0, 1).contiguous(), lse
+
+
+def _whole_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, documents: Documents
+) -> list[Tensor]:
+    length = documents.max_seqlen_q
+    grad, q, k, v, out = (_heads_first(x, length) for x in (grad, q, k, v, out))
+    grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
+        grad, q, k, v, *_saved_by_cudnn(out, lse), length, length, 0.0, True
+    )
+    return [x.transpose(1, 2).flatten(0, 1).contiguous() for x in grads]
+
+
+def _saved_by_cudnn(out: Tensor, lse: Tensor) -> list[Tensor | None]:
+    no_dropout, no_bias_or_offsets = [out.new_empty((), dtype=torch.int64)] * 2, [None] * 3
+    return [out, lse.view(*out.shape[:3], 1), *no_dropout, *no_bias_or_offsets]
+
+
+def _cudnn_lse(lse: Tensor, heads: int, queries: int) -> Tensor:
+    return lse.view(-1, heads, queries).transpose(1, 2)
+
+
 KERNELS = {
-    FLASH: Kernel(_flash_forward, _flash_backward),
-    IN_TWO_PARTS: Kernel(_parts_forward, _parts_backward),
+    FLASH: Kernel(_flash_forward, _flash_backward, _flash_lse),
+    IN_ONE_PART: Kernel(_whole_forward, _whole_backward, _cudnn_lse),
+    IN_TWO_PARTS: Kernel(_parts_forward, _parts_backward, _cudnn_lse),
 }
 # The ops' arguments after their tensors: the fields of `Documents`, and then the kernel's name.
 _REST = "Tensor cu_q, Tensor cu_k, int max_q, int max_k, int window, str kernel"
@@ -168,3 +203,34 @@ varlen_attention.register_fake(
     lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[0] * q.shape[1], dtype=torch.float32))
 )
 _varlen_backward.register_fake(lambda saved, *_: tuple(x.new_empty(x.shape) for x in saved[1:4]))
+
+
+class WithSinks(torch.autograd.Function):
+    """`varlen_attention` with a sink for each head, [heads], before its other arguments.
+
+    A sink only adds to the softmax's denominator, so it shrinks the result. Given that result and
+    the larger log-sum-exp, any kernel's backward finds the right gradients for q, k and v.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, sinks: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+        cu_q, cu_k, queries, keys, window, kernel = rest
+        out, lse = varlen_attention(q, k, v, *rest)
+        by_token, heads = KERNELS[kernel].lse_by_token, q.shape[1]
+        margin = (by_token(lse, heads, queries) - sinks.float()).flatten(0, 1)  # [tokens, heads]
+        out = (out * margin.sigmoid()[..., None]).type_as(q)
+        joined = torch.empty_like(lse)
+        by_token(joined, heads, queries).copy_(
+            by_token(lse, heads, queries).logaddexp(sinks.float())
+        )
+        ctx.save_for_backward(margin, q, k, v, out, joined, cu_q, cu_k)
+        ctx.rest, ctx.sinks_dtype = (queries, keys, window, kernel), sinks.dtype
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        margin, q, k, v, out, lse, cu_q, cu_k = ctx.saved_tensors
+        dq, dk, dv = _varlen_backward([grad, q, k, v, out, lse], cu_q, cu_k, *ctx.rest)
+        sinks_share = (-margin).sigmoid()
+        sinks_grad = -(sinks_share * (grad.float() * out.float()).sum(dim=-1)).sum(dim=0)
+        return sinks_grad.to(ctx.sinks_dtype), dq, dk, dv, *[None] * 6

@@ -79,9 +79,11 @@ class _Regathering(nn.Module):
         super().__init__()
         self.plain = plain
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, context: Context, sinks: Tensor | None = None
+    ) -> Tensor:
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return self.plain(q, k, v, context)
+            return self.plain(q, k, v, context, sinks)
 
         return checkpoint(attend, q, k, v, use_reentrant=False, context_fn=_keep_costly_ops)
 
