@@ -57,7 +57,7 @@ def main(argv: list[str]) -> None:
         if not args.chat and getattr(args, name) is not None:
             parser.error(f"--{name.replace('_', '-')} needs --chat")
 
-    trained = open_trained(args.checkpoint, args.tokenizer)
+    trained = open_trained(args.checkpoint, args.tokenizer, average=args.average)
     if (tokenizer := trained.tokenizer) is None:
         raise UserError(
             f"{trained.stored.folder} has no tokenizer, as after a run on token files. Give the "
@@ -71,7 +71,7 @@ def main(argv: list[str]) -> None:
     ids = _prompt_ids(args.prompt, tokenizer, trained.starts_texts)
     if trained.settings and len(ids) + count > trained.seq_len + 1:
         log.warning(f"The text may run past the {trained.seq_len} tokens of the training samples.")
-    model, stops = load_model(trained, device), _stop_ids(trained)
+    model, stops = load_model(trained, device), stop_ids(trained)
     samples = sample(model, ids, tokenizer, args.temperature, args.top_k, args.seed)
     samples = takewhile(lambda id: id not in stops, samples)
     print(tokenizer.decode([*ids, *islice(samples, count)]))
@@ -82,10 +82,10 @@ def _chat(trained: Trained, tokenizer: Tokenizer, device: torch.device, args: Na
     if data.chat_template_kwargs is None and data.chat_template is None:  # as it was tuned
         data = replace(data, chat_template_kwargs=trained.settings.get("data.chat_template_kwargs"))
     template = ChatTemplate(with_template_file(tokenizer, data.chat_template), data)
-    tools, context, end = _read_tools(args.tools), _context_length(trained), template.end_of_turn()
+    tools, context, end = _read_tools(args.tools), context_length(trained), template.end_of_turn()
     messages = [] if args.system is None else [{"role": "system", "content": _valid(args.system)}]
     template.check_is_shown(messages, tools)
-    model, stops = load_model(trained, device), _stop_ids(trained) | template.stop_ids()
+    model, stops = load_model(trained, device), stop_ids(trained) | template.stop_ids()
     for turn in filter(str.strip, sys.stdin) if args.prompt is None else [args.prompt]:
         content = turn.rstrip("\n") if args.prompt is None else turn
         messages.append({"role": "user", "content": _valid(content)})
@@ -144,14 +144,14 @@ def _read_tools(given: str | None) -> list[Any] | None:
     return (tools if isinstance(tools, list) else [tools]) or None
 
 
-def _context_length(trained: Trained) -> int:
+def context_length(trained: Trained) -> int:
     """Return the length that the model was trained on, here or before it was tuned."""
     source = json.loads(trained.stored.source_files().get(CONFIG, b"{}"))
     own = trained.seq_len if trained.settings else 0
     return max(own, source.get("max_position_embeddings") or 0) or trained.seq_len
 
 
-def _stop_ids(trained: Trained) -> set[int]:
+def stop_ids(trained: Trained) -> set[int]:
     """Return the ids at which the Hugging Face model that this one is, or began as, stops."""
     tokenizer, sources = trained.tokenizer, trained.stored.source_tokenizers()
     if tokenizer is None or not any(extends(tokenizer, source) for source in sources):

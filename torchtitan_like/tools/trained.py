@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import pydantic
 
+from torchtitan_like.checkpoint.average import averaged, earlier_folders
 from torchtitan_like.checkpoint.compatible import Source, check_weights
 from torchtitan_like.checkpoint.record import CONFIG, MANIFEST, locate, typed_settings
 from torchtitan_like.checkpoint.state import parameter_shapes
@@ -57,10 +58,13 @@ class Trained:
 
 
 def open_trained(
-    path: str | Path, tokenizer_path: str | None = None, flags: Sequence[str] = ()
+    path: str | Path, tokenizer_path: str | None = None, flags: Sequence[str] = (), average: int = 1
 ) -> Trained:
-    """Open a checkpoint, a run's latest, or a Hugging Face model. `flags` may change [model]."""
-    stored = _open(path)
+    """Open a checkpoint, a run's latest, or a Hugging Face model. `flags` may change [model].
+
+    The weights are the mean of `average` checkpoints: this one, and those before it.
+    """
+    stored = _open(path) if average == 1 else _open_mean(path, average)
     shape = {f"model.{name}": value for name, value in stored.shape.items()}
     if isinstance(stored, Stored):
         settings = {name: stored.settings[name] for name in TRAINED_WITH}
@@ -120,6 +124,16 @@ def _open(given: str | Path) -> Source:
     return stored
 
 
+def _open_mean(path: str | Path, count: int) -> Stored:
+    if count < 1:
+        raise UserError(f"--average is {count}. Give a number of checkpoints, from 1.")
+    last = _open(path)
+    if not isinstance(last, Stored):
+        raise UserError(f"--average needs a run's checkpoints, but {path} is a Hugging Face model.")
+    earlier: list[Any] = [_open(folder) for folder in earlier_folders(last, count)]
+    return averaged(last, earlier)
+
+
 def parser_for_checkpoint(command: str, description: str | None) -> argparse.ArgumentParser:
     parser = Parser(prog=command, description=description, allow_abbrev=False)
     parser.add_argument(
@@ -129,5 +143,12 @@ def parser_for_checkpoint(command: str, description: str | None) -> argparse.Arg
     )
     parser.add_argument(
         "--tokenizer", metavar="PATH", help="for a run on token files, whose checkpoint has none"
+    )
+    parser.add_argument(
+        "--average",
+        type=int,
+        default=1,
+        metavar="N",
+        help="take the mean of the weights of this checkpoint and the N - 1 before it",
     )
     return parser

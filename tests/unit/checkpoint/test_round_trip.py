@@ -72,7 +72,7 @@ def test_stop_ids_padding_sampling_and_templates_come_out_as_they_went_in(
 def test_a_broken_generation_config_gives_way_to_the_configs_ids(source, tmp_path):
     source(eos_token_id=[0, 2])
     (tmp_path / "in/generation_config.json").write_text('{"eos_token_id": 5,}')
-    assert generate._stop_ids(open_trained(tmp_path / "in")) == {0, 2}
+    assert generate.stop_ids(open_trained(tmp_path / "in")) == {0, 2}
     export_hf.main([str(tmp_path / "in"), str(tmp_path / "out")])
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [0, 2]
 

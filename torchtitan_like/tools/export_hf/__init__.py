@@ -38,9 +38,10 @@ def main(argv: list[str]) -> None:
             clear_scratch(output)
             if any(output.iterdir()):
                 raise UserError(f"{output} is not empty. Give a new folder, or empty this one.")
-    trained = open_trained(args.checkpoint, args.tokenizer)
+    trained = open_trained(args.checkpoint, args.tokenizer, average=args.average)
     export(trained, output, args.dtype)
-    print(f"Exported {trained.stored.folder} to {output} in {args.dtype}.")
+    mean = f"the mean of {args.average} checkpoints up to " if args.average > 1 else ""
+    print(f"Exported {mean}{trained.stored.folder} to {output} in {args.dtype}.")
 
 
 def export(trained: Trained, output: Path, dtype: str, file_bytes: int = FILE_BYTES) -> None:
