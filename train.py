@@ -12,7 +12,7 @@ if __name__ == "__main__":
     gc.disable()  # the loop collects for itself, and torch is imported sooner without
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +30,7 @@ from torchtitan_like.log import heartbeat, log
 from torchtitan_like.model import Llama
 from torchtitan_like.model.attention import use_varlen_kernel
 from torchtitan_like.model.loss import ChunkedLoss
+from torchtitan_like.model.tuning import apply_tuning, start_backward_at_embedding
 from torchtitan_like.optim import Optimizer, Weight, learning_rate, make_weights
 from torchtitan_like.parallel.balance import Balance
 from torchtitan_like.parallel.compile import apply_compile
@@ -82,6 +83,7 @@ def compose(config: Config, world: World) -> Step:
         loss = ChunkedLoss(config, world, fp8.output_matmuls(config))
         with torch.device("meta"):
             model = cut_to_stage(Llama(config.model, loss, balance), stage)
+        apply_tuning(model, config.tuning)
         use_varlen_kernel(model, kernel)
         fp8.apply_blocks(model, config, world)
         apply_tensor_parallel(model, world.tp, layout)
@@ -90,6 +92,7 @@ def compose(config: Config, world: World) -> Step:
         apply_recompute(model, config.activation_checkpoint, is_split, config.regathers)
         apply_compile(model, world, config.compile, layout)
         apply_fsdp(model, world.fsdp, layout, config.training, dtype, experts)
+        start_backward_at_embedding(model)
         parts[stage] = model
     if world.pp.size() > 1:
         return PipelineStep(parts, config, world, balance)
@@ -99,18 +102,22 @@ def compose(config: Config, world: World) -> Step:
 
 
 def build(
-    config: Config, world: World | None = None, state_since: Mapping[str, int] | None = None
+    config: Config,
+    world: World | None = None,
+    state_since: Mapping[str, int] | None = None,
+    will_load: Collection[str] = (),
 ) -> Trainer:
     """Compose the model and give it its memory. A rank only ever holds its own shards.
 
-    The model has its initial weights: `train` is what loads a checkpoint.
+    The model has its initial weights, but for those that `train` says that it `will_load`.
     """
     world = world or join_to_build(config)
     make_reproducible(config, world)
     config = fit_memory(config, world)
     step = compose(config, world)
     parts = list(step.parts.values())
-    weights = make_weights(parts, config, world, offload_share(config, world), state_since or {})
+    offloaded = offload_share(config, world)
+    weights = make_weights(parts, config, world, offloaded, state_since or {}, will_load)
     fp8.arrange_weights(parts, config)
     optimizer = Optimizer(weights, parts, fp8.parameter_casts(parts, config, world), config, world)
     scales, tag = step.scales.tensors, fp8.state_tag(config)
@@ -159,7 +166,7 @@ def train(config: Config) -> Trainer:
     """Run the job to its last step, and return the trained model."""
     with open_run(config) as run:
         config, world, start = run.config, run.world, run.start
-        trainer = build(config, world, start.history.state_since)
+        trainer = build(config, world, start.history.state_since, start.weight_names)
         start.load(trainer)
         step, samples_consumed = start.progress.step, start.progress.samples_consumed
         with (

@@ -99,10 +99,6 @@ REFUSED = {
     "skip-pp": (first_try("embedding_skip", pp=2), "Only the residual stream passes"),
     "late-ids-pp": (first_try("late_ids", pp=2), "stage 1, late_embeddings fails: .* token ids"),
     "head-pp": (first_try("head_before_layers", pp=2), "stage 1 needs .* 'head'"),
-    "frozen-stage": (
-        keys(model__frozen="tok_emb,layers.0", pp=2),
-        "stage 0 would hold only frozen",
-    ),
 }
 
 

@@ -1,6 +1,7 @@
 """Checks that stored weights, optimizer state and a place in the data mean the same in this run."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Union
 
@@ -8,13 +9,15 @@ from torchtitan_like.checkpoint.state import buffer_names, parameter_shapes, rul
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.config import Config
 from torchtitan_like.config.inherit import changed_settings, decides_training
-from torchtitan_like.config.schema import SIZE_KEYS, Model
+from torchtitan_like.config.schema import PLAIN, SIZE_KEYS, Model, Tuning
+from torchtitan_like.config.tuning import is_adapter
 from torchtitan_like.config.values import as_toml
 from torchtitan_like.data import Corpus
 from torchtitan_like.data.order import Place
 from torchtitan_like.errors import UserError
 from torchtitan_like.formats.tokenizers import extends
 from torchtitan_like.log import log
+from torchtitan_like.optim.rule import FROZEN
 
 if TYPE_CHECKING:
     from torchtitan_like.formats.hugging_face.weights import HuggingFaceFolder
@@ -25,7 +28,9 @@ Source = Union[Stored, "HuggingFaceFolder"]
 _BALANCING_KEYS = ("balance", "aux_loss_weight", "bias_rate")
 
 
-def check_weights(source: Source, model: Model, may_grow: bool = False) -> dict[str, str]:
+def check_weights(
+    source: Source, model: Model, tuning: Tuning = PLAIN, may_grow: bool = False
+) -> dict[str, str]:
     """Refuse weights of other sizes. Describe each other key that makes them compute otherwise."""
     if may_grow and (rows := source.shape["vocab_size"]) < model.vocab_size:
         log.warning(
@@ -45,10 +50,11 @@ def check_weights(source: Source, model: Model, may_grow: bool = False) -> dict[
             f"{source.folder} holds another model: {'; '.join(fatal)}. Drop model.flavor and those "
             "keys to take its shape, or start without it in a new job.dump_folder."
         )
-    ours, theirs = parameter_shapes(model), source.weight_shapes
-    new_buffers = buffer_names(model) - theirs.keys() if may_grow else set()  # they start at zero
+    ours, theirs = parameter_shapes(model, tuning), source.weight_shapes
+    _check_adapters(source, tuning, ours, may_grow)
+    may_be_new = buffer_names(model) | {*filter(is_adapter, ours)} if may_grow else set()
     for name in ours | theirs:
-        if ours.get(name) != theirs.get(name) and name not in new_buffers:
+        if ours.get(name) != theirs.get(name) and (name in theirs or name not in may_be_new):
             raise UserError(
                 f"{source.folder} does not fit the model: {name} is {ours.get(name, 'absent')} "
                 f"here and {theirs.get(name, 'absent')} there. Check that the folder is complete, "
@@ -58,14 +64,34 @@ def check_weights(source: Source, model: Model, may_grow: bool = False) -> dict[
     return differences
 
 
+def _check_adapters(source: Source, tuning: Tuning, names: Iterable[str], may_add: bool) -> None:
+    """Refuse settings under which the source's adapters would be dropped, or scaled otherwise."""
+    if may_add and not source.lora.rank:
+        return
+    ours, theirs = ({*filter(is_adapter, each)} for each in (names, source.weight_shapes))
+    has_same_size = (tuning.lora.rank, tuning.lora.alpha) == (source.lora.rank, source.lora.alpha)
+    if has_same_size and (ours >= theirs if may_add else ours == theirs):
+        return
+    changes = "; ".join(
+        f"lora.{name} is {as_toml(getattr(tuning.lora, name))} here and {as_toml(value)} there"
+        for name, value in vars(source.lora).items()
+        if getattr(tuning.lora, name) != value
+    )
+    raise UserError(
+        f"The adapters are not those of {source.folder}: {changes or 'their names differ'}. Undo "
+        "that. Or start other adapters in a new job.dump_folder, from what export_hf.py writes."
+    )
+
+
 def check_same_model(stored: Stored, config: Config) -> None:
     """Refuse to resume a run with other maths, unless that is allowed."""
-    _check_allowed(stored, list(check_weights(stored, config.model).values()), config)
+    differences = check_weights(stored, config.model, config.tuning)
+    _check_allowed(stored, list(differences.values()), config)
 
 
 def check_initial_model(source: Source, config: Config) -> None:
     """Check the weights to tune. A key differs from theirs only where the user has set it."""
-    differences = check_weights(source, config.model, may_grow=True)
+    differences = check_weights(source, config.model, config.tuning, may_grow=True)
     unknown = [text for name, text in differences.items() if not hasattr(config.model, name)]
     _check_allowed(source, unknown, config)
     for text in differences.values():
@@ -128,10 +154,10 @@ def weights_with_new_state(stored: Stored, config: Config) -> list[str]:
     counts = ", ".join(f"{n} weight(s) from {old} to {new}" for (old, new), n in pairs.items())
     change = f"The optimizer is not that of {stored.folder}: it changes for {counts}."
     if not config.checkpoint.allow_optimizer_change:
-        raise UserError(
-            f"{change} Set optimizer.name back to {stored.settings['optimizer.name']}, or set "
-            "checkpoint.allow_optimizer_change."
-        )
+        undo = f"Set optimizer.name back to {stored.settings['optimizer.name']}"
+        if any(FROZEN.name in pair for pair in pairs):
+            undo = "Freeze the same weights as before"
+        raise UserError(f"{change} {undo}, or set checkpoint.allow_optimizer_change.")
     log.warning(f"{change} A moment of the same name is kept, and any other starts at zero.")
     moments = state_names(config)
     saved = stored.tensors.shapes

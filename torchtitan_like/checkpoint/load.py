@@ -1,5 +1,6 @@
 """Reads a checkpoint's or a Hugging Face model's tensors into this rank's shards."""
 
+from functools import partial
 from itertools import chain
 
 import torch
@@ -8,10 +9,10 @@ from torchtitan_like.checkpoint.compatible import Source
 from torchtitan_like.checkpoint.state import (
     Shard,
     State,
+    buffer_shards,
     extra_shards,
     optimizer_shards,
     row_blocks,
-    weight_shards,
 )
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.cluster.shards import local, region
@@ -20,35 +21,38 @@ from torchtitan_like.data.vocabulary import untrained
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import heartbeat, log
 from torchtitan_like.model import Llama
-from torchtitan_like.optim.weights import allocate
+from torchtitan_like.optim.weights import Weight, allocate
 
-_TABLES = ("tok_embeddings.weight", "output.weight")  # they have a row for each token
+TABLES = ("tok_embeddings.weight", "output.weight")  # they have a row for each token
 
 
 def load_tensors(
     source: Source, state: State, world: World, new_tokens: dict[str, int], *, resumes: bool
 ) -> None:
     """Load the weights, and for a run that `resumes`, the optimizer's state and FP8's scales."""
-    shards = weight_shards(state)
+    state.optimizer.wait()
+    shards = buffer_shards(state)
     if isinstance(source, Stored) and resumes and not source.manifest.weights_only:
         state.optimizer.updates = source.manifest.updates
         shards += _stored_moments(source, state)
         if _extras_fit(source, state, world):
             shards += extra_shards(state, world.rank)
     with world.sync_errors():
+        # `check_weights` lets a vocabulary grow, and adapters or a router's bias be new.
+        for weight in (each for each in state.weights if each.name in source.tensors.shapes):
+            if weight.name in TABLES:
+                _read_table(source, weight, new_tokens)
+            else:
+                weight.fill(partial(source.tensors.read, weight.name))
+            heartbeat.tick()
         for shard in shards:
-            stored_shape = source.tensors.shapes.get(shard.name)
-            if stored_shape == shard.shape:
+            if source.tensors.shapes.get(shard.name) == shard.shape:
                 source.tensors.read(shard.name, shard.region, shard.values)
             elif shard.kind != "weights":
                 raise UserError(
                     f"{source.folder} has no {shard.name} of shape {shard.shape}. Take only "
                     "its weights, with checkpoint.initial_load_path and a new job.dump_folder."
                 )
-            elif stored_shape:  # `check_weights` lets a vocabulary grow, or a router's bias be new
-                _read_grown(source, shard)
-            if shard.kind == "weights" and shard.name in _TABLES and stored_shape:
-                _start_untrained_rows(source, shard, new_tokens)
             heartbeat.tick()
     state.optimizer.refresh_copies()
 
@@ -72,37 +76,34 @@ def _stored_moments(stored: Stored, state: State) -> list[Shard]:
     ]
 
 
-def _read_grown(source: Source, shard: Shard) -> None:
-    """Read a table that has gained rows, and fill those with the mean of the stored ones."""
-    (rows, columns), count = shard.region, source.tensors.shapes[shard.name][0]
+def _read_table(source: Source, table: Weight, new_tokens: dict[str, int]) -> None:
+    """Read a table. Rows that it has gained, and new tokens' rows of zeros, get the mean row."""
+    (rows, columns), count = table.region, source.tensors.shapes[table.name][0]
     kept = range(rows.start, max(rows.start, min(rows.stop, count)))
-    source.tensors.read(shard.name, (kept, columns), shard.values[: len(kept)])
-    if len(kept) < len(rows):
-        shard.values[len(kept) :] = _mean_row(source, shard)
+    source.tensors.read(table.name, (kept, columns), table.master[: len(kept)])
+    if found := untrained_rows(source, table.name, new_tokens):
+        log.info(f"{', '.join(found)}: the rows of zeros in {table.name} start from the mean row.")
+    ids = [*found.values(), *range(kept.stop, rows.stop)]
+    if own := [id - rows.start for id in ids if id in rows]:
+        table.master[own] = _mean_row(source, table.name, columns).to(table.master)
 
 
-def _start_untrained_rows(source: Source, shard: Shard, tokens: dict[str, int]) -> None:
-    """Give the mean row to each of these tokens whose stored row is all zeros."""
-    count, width = source.tensors.shapes[shard.name]
+def untrained_rows(source: Source, table: str, tokens: dict[str, int]) -> dict[str, int]:
+    """Pick the tokens whose row in a stored table is all zeros."""
+    count, width = source.tensors.shapes[table]
 
     def read_row(id: int) -> torch.Tensor:
-        source.tensors.read(
-            shard.name, (range(id, id + 1), range(width)), row := torch.empty(1, width)
-        )
+        source.tensors.read(table, (range(id, id + 1), range(width)), row := torch.empty(1, width))
         return row
 
-    if found := untrained(tokens, count, read_row):
-        log.info(f"{', '.join(found)}: the rows of zeros in {shard.name} start from the mean row.")
-    rows = shard.region[0]
-    if own := [id - rows.start for id in found.values() if id in rows]:
-        shard.values[own] = _mean_row(source, shard).to(shard.values)
+    return untrained(tokens, count, read_row)
 
 
-def _mean_row(source: Source, shard: Shard) -> torch.Tensor:
-    columns, count = shard.region[1], source.tensors.shapes[shard.name][0]
+def _mean_row(source: Source, table: str, columns: range) -> torch.Tensor:
+    count = source.tensors.shapes[table][0]
     total = torch.zeros(len(columns), dtype=torch.float64)
     for block in row_blocks((range(count), columns)):
-        source.tensors.read(shard.name, block, values := torch.empty(*map(len, block)))
+        source.tensors.read(table, block, values := torch.empty(*map(len, block)))
         total += values.sum(dim=0, dtype=torch.float64)
     return total / count
 

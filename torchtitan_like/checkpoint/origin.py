@@ -49,7 +49,7 @@ def check_same_origin(stored: Stored, config: Config) -> None:
 def _digest_at(path: Path) -> str | None:
     """Hash the weights at a path, or return None if they have been removed."""
     if os.path.exists(path / "config.json"):
-        return _digest_of(path) if _weight_files(path) else None
+        return _digest_of(path) if weight_files(path) else None
     checkpoint = locate(path)
     return _digest_of_record(Record(checkpoint)) if checkpoint else None
 
@@ -59,7 +59,7 @@ def _digest_of_record(record: Record) -> str:
     return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     for pattern in WEIGHT_FILES:
         if files := sorted(folder.glob(pattern)):
             return files
@@ -68,7 +68,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _digest_of(folder: Path) -> str:
     digest = hashlib.sha256()
-    for path in _weight_files(folder):
+    for path in weight_files(folder):
         with reading(path), path.open("rb") as file:
             size = path.stat().st_size
             for offset in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):

@@ -17,12 +17,14 @@ from pydantic import TypeAdapter
 from torchtitan_like.checkpoint.files import Damaged, Sums, reading
 from torchtitan_like.checkpoint.history import History
 from torchtitan_like.checkpoint.upgrade import upgrade
+from torchtitan_like.config.keys import fill
 from torchtitan_like.config.schema import DEFAULTS, KEYS
 from torchtitan_like.config.sources import Setting, dotted
+from torchtitan_like.config.tuning import Lora
 from torchtitan_like.config.values import typed_value
 from torchtitan_like.errors import UserError
 
-VERSION = 2
+VERSION = 3
 MANIFEST, CONFIG, TOKENIZER = "checkpoint.json", "config.toml", "tokenizer"
 SOURCE = "source"  # the small files of the Hugging Face model that the run began with
 RULES, HISTORY, PLACES = "optimizer-rules.json", "history.json", "places.json"
@@ -38,6 +40,14 @@ class Progress(NamedTuple):
     skipped: int = 0  # how many steps in a row, up to this one, were not finite
 
 
+@dataclass(frozen=True)
+class Base:
+    """The model that holds the frozen weights which a checkpoint leaves out."""
+
+    path: str  # an absolute one, or a Hub name with its commit
+    checksum: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     version: int = VERSION
@@ -51,6 +61,7 @@ class Manifest:
     data: str  # the corpus's fingerprint
     labels: str | None  # a hash of which tokens of its conversations are labels, if recorded
     extras_tag: str | None  # None where no rank has extras
+    base: Base | None = None
     files: Sums = dataclasses.field(default_factory=dict)
 
 
@@ -87,6 +98,7 @@ class Record:
         # Each dataset's place, at the `start` of the present mixture and `now`
         self.places: dict[str, Any] = parts["places"]
         self.settings = typed_settings(parts["settings"], str(self.folder / CONFIG))
+        self.lora: Lora = fill(Lora, self.settings, "lora.")
 
     def _content(self, name: str, sums: Sums) -> bytes:
         with reading(path := self.folder / name):

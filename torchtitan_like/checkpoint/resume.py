@@ -6,21 +6,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torchtitan_like.checkpoint import compatible
+from torchtitan_like.checkpoint.base import base_of, checksum_of, merged, with_base
 from torchtitan_like.checkpoint.compatible import Source
 from torchtitan_like.checkpoint.files import Damaged
 from torchtitan_like.checkpoint.folder import check_shared, set_aside
 from torchtitan_like.checkpoint.history import History
-from torchtitan_like.checkpoint.load import load_tensors
+from torchtitan_like.checkpoint.load import TABLES, load_tensors, untrained_rows
 from torchtitan_like.checkpoint.origin import check_same_origin, weights_digest
 from torchtitan_like.checkpoint.record import (
     MANIFEST,
+    Base,
     Progress,
     locate,
     saved_steps,
     step_folder,
     step_to_load,
 )
-from torchtitan_like.checkpoint.state import State
+from torchtitan_like.checkpoint.state import State, stored_weights
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
@@ -42,6 +44,13 @@ class Start:
     # Checkpoints beyond the start, each with why it is passed over. A restart must not find them.
     passed_over: dict[Path, str] = field(default_factory=dict)
     new_tokens: dict[str, int] = field(default_factory=dict)  # the source may never have seen them
+    base: Base | None = None
+    in_base: frozenset[str] = frozenset()  # the frozen weights, which checkpoints leave to the base
+
+    @property
+    def weight_names(self) -> frozenset[str]:
+        """Name the weights that `load` will fill."""
+        return frozenset(self.source.weight_shapes if self.source else ())
 
     def load(self, state: State) -> None:
         source, world, began = self.source, self.world, time.perf_counter()
@@ -70,6 +79,34 @@ class Start:
 
 def find_start(config: Config, world: World) -> Start:
     """Choose the run's own latest good checkpoint, or else the initial one, or else nothing."""
+    start = _find_source(config, world)
+    with world.sync_errors():
+        start = _with_own_base(start, config)
+    return replace(start, base=world.gather(start.base)[0])
+
+
+def _with_own_base(start: Start, config: Config) -> Start:
+    """Choose the frozen weights that checkpoints leave out. Only rank 0 finds the checksum."""
+    source, given = start.source, config.initial_load_path or ""
+    if source is None or not config.checkpoint.enable:
+        return start
+    base, name, unchanged = base_of(source, given)
+    weights = stored_weights(config.model, config.tuning).values()
+    frozen = {each.name for each in weights if not each.trainable and each.kind != "state"}
+    if not (in_base := frozenset(frozen & unchanged)):
+        return start
+    is_direct = base.folder == source.folder
+    if is_direct and isinstance(base, Stored) and (start.resumed or not base.manifest.is_final):
+        log.info(f"Checkpoints hold the frozen weights too, since {name} may be removed.")
+        return start
+    if isinstance(source, Stored) and source.manifest.base:  # which has been verified
+        checksum = source.manifest.base.checksum
+    else:
+        checksum = checksum_of(base) if start.world.rank == 0 else ""
+    return replace(start, base=Base(name, checksum), in_base=in_base)
+
+
+def _find_source(config: Config, world: World) -> Start:
     settings, folder = config.checkpoint, config.checkpoint_folder
     if world.fake:
         if settings.enable or config.initial_load_path:
@@ -94,6 +131,7 @@ def find_start(config: Config, world: World) -> Start:
     if steps or asked != -1:
         stored, passed_over = _own_checkpoint(folder, asked, steps, world)
         with world.sync_errors():
+            stored = with_base(stored, settings.base_path, verify=world.rank == 0)
             compatible.check_same_model(stored, config)
             if world.rank == 0:
                 check_same_origin(stored, config)
@@ -116,6 +154,8 @@ def _from_other_weights(source: Source, config: Config, world: World) -> Start:
     resumed = None
     if isinstance(source, Stored) and not config.checkpoint.initial_load_model_only:
         resumed = source
+    elif not config.lora.rank:
+        source = merged(source)
     with world.sync_errors():
         if resumed:
             compatible.check_same_model(resumed, config)
@@ -141,6 +181,7 @@ def go_on(start: Start, config: Config, corpus: Corpus) -> tuple[Start, Corpus]:
             start = replace(
                 start, new_tokens=chat_tokens(corpus.tokenizer, config.data, corpus.has_chat)
             )
+            _check_new_rows_train(start, config)
         return start, corpus
     manifest, history = stored.manifest, start.history
     changed = compatible.data_changed(stored, config, corpus)
@@ -156,6 +197,24 @@ def go_on(start: Start, config: Config, corpus: Corpus) -> tuple[Start, Corpus]:
     log.info(f"Resuming from {stored.folder}, after step {manifest.step}{place}.")
     progress = Progress(manifest.step, samples, manifest.skipped)
     return replace(start, progress=progress, history=history, has_new_data=changed), corpus
+
+
+def _check_new_rows_train(start: Start, config: Config) -> None:
+    """Refuse to freeze a table in which the data's tokens have no trained row yet."""
+    assert start.source
+    source, weights = start.source, stored_weights(config.model, config.tuning)
+    tables = [name for name in TABLES if name in weights]
+    for table in (name for name in tables if not weights[name].trainable):
+        known = tokenizer.added if (tokenizer := start.tokenizer()) else {}
+        new = [token for token in config.data.added_tokens if token not in known]
+        new += untrained_rows(source, table, start.new_tokens)
+        if new or weights[table].shape != source.weight_shapes[table]:
+            modules = ",".join(name.removesuffix(".weight") for name in tables)
+            fix = f"Add --lora.train_in_full {modules}" if config.lora.rank else "Do not freeze it"
+            raise UserError(
+                f"{table} is frozen, but has no trained row for {new[0] if new else 'the new ids'}"
+                f", and so could never learn one. {fix}."
+            )
 
 
 def _own_checkpoint(
@@ -211,4 +270,4 @@ def _initial_source(config: Config, world: World) -> Source:
         )
     stored = Stored(found)
     stored.verify(world.rank, world.size, weights_only=settings.initial_load_model_only)
-    return stored
+    return with_base(stored, settings.base_path, verify=world.rank == 0)

@@ -55,7 +55,7 @@ class Saver:
         self.enabled = self.settings.enable and not world.fake
         self.stopping = False  # a signal has come, so the checkpoint that is due is the last
         self.signal: str | None = None  # the one that this rank has received
-        self.history = start.history
+        self.history, self._base, self._in_base = start.history, start.base, start.in_base
         self._writer = Writer(config, world, corpus, start.source_files(config))
         self._last_save = time.monotonic()
         self._unproven: int | None = None  # the last save, until a healthy step has followed it
@@ -96,7 +96,7 @@ class Saver:
         self.wait()
         waited = time.perf_counter() - began
         weights_only = finished and self.settings.last_save_model_only
-        shards = weight_shards(state)
+        shards = weight_shards(state, self._in_base)
         if not weights_only:
             shards += optimizer_shards(state) + extra_shards(state, self.world.rank)
         pieces = [piece for shard in shards for piece in shard.pieces()]
@@ -110,6 +110,7 @@ class Saver:
             data=self.corpus.fingerprint,
             labels=self.corpus.labels,
             extras_tag=state.extras_tag if has_extras and not weights_only else None,
+            base=self._base,
         )
         history = replace(self.history, unlogged=list(self.history.unlogged))
         # A checkpoint is known to be good once a healthy step has followed it. None will follow
@@ -163,7 +164,8 @@ class Saver:
             prune(self.folder, self.run_id, step, keep, healthy_step)
 
     def _why_no_copy(self, pieces: list[Shard], state: State) -> str | None:
-        if any(weight.master.device.type != self.world.device.type for weight in state.weights):
+        trained = state.optimizer.weights
+        if any(weight.master.device.type != self.world.device.type for weight in trained):
             return "the state is offloaded, and fills host memory once already"
         need = sum(piece.values.nbytes for piece in pieces)
         room = machine.host_memory() // ranks_here()
@@ -178,7 +180,7 @@ def open_saver(config: Config, start: Start, corpus: Corpus, run_id: str) -> Ite
     saver = Saver(config, start, corpus, run_id)
     with ExitStack() as stack:
         if saver.enabled and start.progress.step < config.training.steps:
-            check_folder(config, start.world)
+            check_folder(config, start.world, start.in_base)
             stack.enter_context(_noting_signals(saver))
         stack.callback(saver.close)
         yield saver

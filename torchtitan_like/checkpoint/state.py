@@ -1,7 +1,7 @@
 """What a checkpoint holds of a trainer, and under which names."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.config import Config
-from torchtitan_like.config.schema import Model
+from torchtitan_like.config.schema import PLAIN, Model, Tuning
 from torchtitan_like.model import Llama
 from torchtitan_like.model.description import describe
+from torchtitan_like.model.weights import WeightSpec
 from torchtitan_like.optim import Optimizer, Weight
 from torchtitan_like.optim.rule import rule_for
 
@@ -31,6 +32,14 @@ class State(Protocol):
     def extras(self) -> dict[str, Tensor]: ...
     @property
     def extras_tag(self) -> str: ...
+
+
+class Tensors(Protocol):
+    """Stored tensors under our names, of which any region can be read."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+    def read(self, name: str, region: tuple[range, ...], out: Tensor) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -59,10 +68,16 @@ def row_blocks(region: tuple[range, ...]) -> Iterator[tuple[range, ...]]:
             yield (rows[top : top + count], *columns)
 
 
-def weight_shards(state: State) -> list[Shard]:
+def weight_shards(state: State, in_base: Collection[str]) -> list[Shard]:
     state.optimizer.wait()
+    weights = (weight for weight in state.weights if weight.name not in in_base)
+    shards = [Shard("weights", w.name, w.shape, w.region, w.master) for w in weights]
+    return shards + buffer_shards(state)
+
+
+def buffer_shards(state: State) -> list[Shard]:
     buffers = (each for part in state.parts for each in part.named_buffers())
-    return [Shard("weights", w.name, w.shape, w.region, w.master) for w in state.weights] + [
+    return [
         Shard("weights", name, tuple(x.shape), tuple(map(range, x.shape)), x) for name, x in buffers
     ]
 
@@ -84,21 +99,30 @@ def extra_shards(state: State, rank: int) -> list[Shard]:
     ]
 
 
+def stored_weights(model: Model, tuning: Tuning = PLAIN) -> dict[str, WeightSpec]:
+    """List the parameters and buffers that a checkpoint holds, together with any base."""
+    weights = describe(model, tuning).weights
+    return {name: weight for name, weight in weights.items() if weight.kind != "scale"}
+
+
 def rule_names(config: Config) -> dict[str, str]:
     """Name each weight's update rule, on all ranks' weights."""
-    weights = describe(config.model).weights
+    weights = stored_weights(config.model, config.tuning)
     return {name: rule_for(weight, config.optimizer).name for name, weight in weights.items()}
 
 
 def state_names(config: Config) -> dict[str, tuple[str, ...]]:
     """Name the optimizer's state of each weight, on all ranks' weights."""
-    weights = describe(config.model).weights
+    weights = stored_weights(config.model, config.tuning)
     return {name: rule_for(weight, config.optimizer).state for name, weight in weights.items()}
 
 
-def saved_bytes(config: Config) -> int:
-    """Count the bytes of a checkpoint's weights and optimizer state, which are all fp32."""
-    weights = describe(config.model).weights.values()
+def saved_bytes(config: Config, in_base: Collection[str]) -> int:
+    """Count the bytes of the run's largest checkpoint, taking every weight to be fp32."""
+    settings, every = config.checkpoint, stored_weights(config.model, config.tuning)
+    weights = [weight for name, weight in every.items() if name not in in_base]
+    if settings.last_save_model_only and settings.interval >= config.training.steps:
+        return getattr(torch, settings.export_dtype).itemsize * sum(x.size() for x in weights)
     return sum(4 * (1 + len(rule_for(x, config.optimizer).state)) * x.size() for x in weights)
 
 
@@ -107,6 +131,6 @@ def buffer_names(model: Model) -> set[str]:
     return {name for name, weight in describe(model).weights.items() if weight.kind == "state"}
 
 
-def parameter_shapes(model: Model) -> dict[str, tuple[int, ...]]:
+def parameter_shapes(model: Model, tuning: Tuning = PLAIN) -> dict[str, tuple[int, ...]]:
     """Return the shapes of what is saved as weights: the parameters and the buffers."""
-    return {name: weight.shape for name, weight in describe(model).weights.items()}
+    return {name: weight.shape for name, weight in stored_weights(model, tuning).items()}

@@ -18,6 +18,7 @@ from torchtitan_like.checkpoint.record import (
     Record,
     checksum,
 )
+from torchtitan_like.checkpoint.state import Tensors
 from torchtitan_like.checkpoint.tensors import Reader
 from torchtitan_like.data import Tokenizer
 from torchtitan_like.formats.tokenizers import load_tokenizer, tokenizers_in
@@ -78,7 +79,7 @@ class Stored(Record):
             list(pool.map(check, names[rank::ranks]))
 
     @cached_property
-    def tensors(self) -> Reader:
+    def tensors(self) -> Tensors:
         return Reader(self.folder, self.manifest.files)
 
     @property

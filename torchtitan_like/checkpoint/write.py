@@ -1,9 +1,8 @@
 """How a checkpoint is written: into a hidden folder, which is renamed once it is complete."""
 
-import math
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 from torchtitan_like.checkpoint.folder import check_shared, clear_scratch, publish, scratch_path
 from torchtitan_like.checkpoint.history import History
 from torchtitan_like.checkpoint.record import HISTORY, PLACES, RULES, Manifest, step_folder
-from torchtitan_like.checkpoint.state import Shard, parameter_shapes, rule_names, saved_bytes
+from torchtitan_like.checkpoint.state import Shard, rule_names, saved_bytes
 from torchtitan_like.checkpoint.stored import seal, write_json, write_source
 from torchtitan_like.checkpoint.tensors import TensorWriter
 from torchtitan_like.cluster.world import World
@@ -80,19 +79,15 @@ def _saving(target: Path) -> Iterator[None]:
         ) from None
 
 
-def check_folder(config: Config, world: World) -> None:
+def check_folder(config: Config, world: World, in_base: Collection[str]) -> None:
     """Find out now what the first save would, hours from now."""
-    folder, settings = config.checkpoint_folder, config.checkpoint
+    folder = config.checkpoint_folder
     with world.sync_errors(), writing(folder):
         if world.rank == 0:
             folder.mkdir(parents=True, exist_ok=True)
             clear_scratch(folder)
     check_shared(folder, world)
-    need = saved_bytes(config)
-    if settings.last_save_model_only and settings.interval >= config.training.steps:
-        values = sum(map(math.prod, parameter_shapes(config.model).values()))
-        need = getattr(torch, settings.export_dtype).itemsize * values
-    disk = shutil.disk_usage(folder)
+    need, disk = saved_bytes(config, in_base), shutil.disk_usage(folder)
     with world.sync_errors():
         if disk.total and need > disk.free:  # some network file systems report no size at all
             raise UserError(

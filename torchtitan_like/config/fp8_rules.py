@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from torchtitan_like.config.schema import Config, Fp8
+from torchtitan_like.config.schema import PLAIN, Config, Fp8
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
@@ -16,7 +16,10 @@ def resolve(config: Config) -> Config:
     """Resolve each `auto`. The result never depends on what is installed."""
     fp8, block = config.fp8, config.model.block
     if block == "auto":
-        block = "te_modules" if fp8.enable and not config.model.n_experts else "native"
+        suits_te = not (config.model.n_experts or config.freezes)
+        block = "te_modules" if fp8.enable and suits_te else "native"
+    if fp8.enable and fp8.recipe == "auto" and config.lora.rank:
+        fp8 = replace(fp8, recipe="rowwise")
     starts_at_zero = config.model.init == "identity" and not config.initial_load_path
     if fp8.enable and fp8.recipe == "auto":
         fp8 = replace(fp8, recipe="current" if block == "native" or starts_at_zero else "delayed")
@@ -80,6 +83,9 @@ def _te_block(config: Config) -> Iterator[str]:
             config.activation_checkpoint.by_op
         ),
         "model.n_experts: its feed-forward layer is dense": config.model.n_experts > 0,
+        "lora.rank, training.freeze or training.frozen_dtype: it trains all of its weights": (
+            config.tuning != PLAIN
+        ),
         "model.ffn_bias: its feed-forward layer is built without biases": config.model.ffn_bias,
         "training.mixed_precision_param = float32: TE's fused attention needs BF16": (
             config.training.mixed_precision_param == "float32"
@@ -116,6 +122,11 @@ def _torchao(config: Config) -> Iterator[str]:
                 f"The native block gets its FP8 from torchao, and has no {what}. "
                 'Drop that, or set model.block = "te_modules".'
             )
+    if config.lora.rank and fp8.recipe != "rowwise":
+        yield (
+            f"fp8.recipe is {fp8.recipe}, but under LoRA the frozen matrices have a scale for each "
+            'row. Set it to "auto".'
+        )
     if fp8.recipe == "rowwise" and fp8.format != "e4m3":
         yield 'fp8.recipe = rowwise has no hybrid format. Set fp8.format = "e4m3".'
 

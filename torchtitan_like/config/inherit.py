@@ -20,11 +20,12 @@ if TYPE_CHECKING:
 Values = dict[str, Any]  # under dotted names
 
 TUNING_RATE = 2e-5  # a pretraining rate would undo much of what a trained model has learnt
+LORA_RATE = 2e-4  # adapters need about ten times the rate of full tuning
 
 # These describe one start of the job and its machines, so they never come from a checkpoint.
 _OF_ONE_START = (
     *("job.", "parallelism.", "comm.", "profiling.", "compile.cuda_graphs"),
-    *("checkpoint.enable", "checkpoint.folder", "checkpoint.load_step"),
+    *("checkpoint.enable", "checkpoint.folder", "checkpoint.load_step", "checkpoint.base_path"),
     *("checkpoint.initial_load_", "checkpoint.allow_", "optimizer.offload_prefetch"),
 )
 _LENGTH = {"training.steps", "training.epochs"}
@@ -33,6 +34,7 @@ _RESOLVED = ("training.dataset", "training.local_batch_size", "fp8.where_possibl
 _DATA = ("training.dataset", "training.dataset_path", "data.mixture")
 _VALIDATION_DATA = ("validation.dataset_path", "validation.datasets")
 _TOKENIZER = ("model.tokenizer_path", "model.hf_assets_path")
+_LORA = tuple(name for name in KEYS if name.startswith("lora."))
 _FP8_DETAILS = tuple(name for name in KEYS if name.startswith("fp8.") and name != "fp8.enable")
 # If the user changes one of the first keys, the checkpoint's values for the second no longer apply.
 _DEPENDENTS = {
@@ -46,6 +48,10 @@ _DEPENDENTS = {
     ("validation.enable",): ("validation.at_start",),
     ("checkpoint.last_save_model_only",): ("checkpoint.export_dtype",),
 }
+_OF_CONSEQUENCE = (
+    *("model.", "lora.", "training.", "data."),
+    *("optimizer.", "lr_scheduler.", "fp8.", "debug.seed"),
+)
 # In the sections that decide what is trained, these keys do not: they say how, or where a file is.
 _OF_NO_CONSEQUENCE = (
     *_DATA,
@@ -59,8 +65,7 @@ _OF_NO_CONSEQUENCE = (
 
 
 def decides_training(name: str) -> bool:
-    sections = ("model.", "training.", "data.", "optimizer.", "lr_scheduler.", "fp8.", "debug.seed")
-    return name.startswith(sections) and name not in _OF_NO_CONSEQUENCE
+    return name.startswith(_OF_CONSEQUENCE) and name not in _OF_NO_CONSEQUENCE
 
 
 def changed_settings(before: Values, config: Config) -> dict[str, tuple[Any, Any]]:
@@ -183,7 +188,10 @@ def _tuned(model: Values, preset: Values, own: Values) -> Values:
     if model and not _is_same(flavor, "hf") and not _is_same(flavor, model["model.flavor"]):
         # The user has named a size, which the weights then have to match.
         model = _without(model, "model.name", *(f"model.{name}" for name in SIZE_KEYS))
-    values = {"optimizer.lr": TUNING_RATE} | _for_tuning(preset) | model | own
+    if own.get("lora.rank") == 0:  # an adapter that the model has is merged into it
+        model = _without(model, *_LORA)
+    values = _for_tuning(preset) | model | own
+    values.setdefault("optimizer.lr", LORA_RATE if values.get("lora.rank") else TUNING_RATE)
     for name, balance in (("model.aux_loss_weight", "aux_loss"), ("model.bias_rate", "bias")):
         if values.get("model.balance") != balance and name in model:
             values = _without(values, name) | own
@@ -193,6 +201,8 @@ def _tuned(model: Values, preset: Values, own: Values) -> Values:
 def _model_of_record(record: "Record") -> Values:
     names = (f"model.{name}" for name in ("name", "flavor", *record.shape))
     model = {name: record.settings[name] for name in names if name in KEYS}
+    if record.lora.rank:  # its adapters are trained on
+        model |= values_of(record.lora, "lora.")
     # The weights expect what they have seen before a text.
     return model | {"data.start_token": record.history.starts_texts()}
 

@@ -15,6 +15,7 @@ from torchtitan_like.config import fp8_rules
 from torchtitan_like.config.data import is_same_path
 from torchtitan_like.config.pipeline_rules import count_stages
 from torchtitan_like.config.schema import Config, Model, Optimizer
+from torchtitan_like.config.tuning import Lora
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
@@ -77,7 +78,7 @@ def _with_holdout(config: Config) -> Config:
 
 def check(config: Config) -> None:
     layout_rules = (_shape, _experts, _batch, _tokens, _tensor, _async_tensor, _pipeline)
-    for rule in (*layout_rules, fp8_rules.problems, _cuda_graphs, _checkpoint, _options):
+    for rule in (*layout_rules, _lora, fp8_rules.problems, _cuda_graphs, _checkpoint, _options):
         for problem in rule(config):
             raise UserError(problem)
 
@@ -294,6 +295,24 @@ def _pipeline(config: Config) -> Iterator[str]:
         yield (
             f"{batch} is {count} microbatches, which {schedule} cannot deal into equal rounds. "
             f"Make it a multiple of parallelism.pipeline_parallel_degree ({degree})."
+        )
+
+
+def _lora(config: Config) -> Iterator[str]:
+    lora = config.lora
+    if not lora.rank:
+        for name in (name for name, value in vars(lora).items() if value != getattr(Lora, name)):
+            yield f"lora.{name} is for LoRA, which is off. Set lora.rank, or drop it."
+        return
+    if config.training.freeze:
+        yield (
+            "training.freeze has no effect with lora.rank, which freezes every weight but those of "
+            "lora.train_in_full. Drop it, and choose the adapters with lora.targets."
+        )
+    if config.parallelism.enable_async_tensor_parallel:
+        yield (
+            "parallelism.enable_async_tensor_parallel cannot fuse a matmul that has an adapter. "
+            "Turn it off, or set lora.rank = 0."
         )
 
 

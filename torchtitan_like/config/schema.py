@@ -3,7 +3,7 @@
 A setting that torchtitan v0.2.2 has keeps its name and meaning here; the defaults are ours.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from torchtitan_like.config.comm import Comm
 from torchtitan_like.config.data import Data, by_name
 from torchtitan_like.config.keys import FROM_FLAVOR, key, keys_of
 from torchtitan_like.config.model import Model
+from torchtitan_like.config.tuning import Lora
 
 RUN_LOCK = ".run-id"  # in a run's folder, where a live job keeps it locked
 
@@ -80,6 +81,16 @@ class Training:
     gradient_dtype: Literal["float32", "bfloat16"] = key(
         "float32", "Precision in which gradients are kept and summed over a step's microbatches."
     )
+    freeze: tuple[str, ...] = key(
+        (),
+        "Weights that are not trained. Each entry is a part of their dotted names, such as "
+        "tok_embeddings, layers.0 or attention.wq, in which * and [0-7] match as in a shell.",
+    )
+    frozen_dtype: Literal["auto", "float8"] = key(
+        "auto",
+        "How the blocks' frozen matrices are held. auto is the compute precision, or FP8 under "
+        "fp8.enable. float8 rounds them, halves their memory, and needs no FP8 hardware.",
+    )
     enable_cpu_offload: bool = key(
         False,
         "FSDP's own offload, of weights and gradients too, with the update on the CPU. It saves "
@@ -115,7 +126,9 @@ class Optimizer:
         "decay.",
     )
     lr: float = key(
-        8e-4, "Peak learning rate. A run that starts from trained weights has 2e-5.", at_least=0
+        8e-4,
+        "Peak learning rate. A run that starts from trained weights has 2e-5, or 2e-4 with LoRA.",
+        at_least=0,
     )
     beta1: float = key(0.9, "Decay of the first moment.", at_least=0, below=1)
     beta2: float = key(0.95, "Decay of the second moment.", at_least=0, below=1)
@@ -429,6 +442,11 @@ class Checkpoint:
         "Start from the Hugging Face weights in model.hf_assets_path. A Hugging Face model in "
         "checkpoint.initial_load_path is recognised without this.",
     )
+    base_path: str | None = key(
+        None,
+        "Where the base model is now, if it has moved. A run with frozen weights, or a PEFT "
+        "adapter, reads those weights from there.",
+    )
     last_save_model_only: bool = key(
         False, "The last step's checkpoint has only the weights, so it cannot be resumed."
     )
@@ -526,12 +544,26 @@ class Debug:
     deterministic: bool = key(False, "Use only deterministic kernels, which are slower on a GPU.")
 
 
+@dataclass(frozen=True)
+class Tuning:
+    """The settings that freeze weights, add adapters, or change how frozen weights are held."""
+
+    lora: Lora = field(default_factory=Lora)
+    freeze: tuple[str, ...] = ()
+    fp8_storage: bool = False
+    fp8: Fp8 = field(default_factory=Fp8)
+
+
+PLAIN = Tuning()  # the model as its code makes it
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """A resolved and checked config. Get one from `load_config`."""
 
     job: Job
     model: Model
+    lora: Lora
     training: Training
     data: Data
     optimizer: Optimizer
@@ -546,6 +578,18 @@ class Config:
     profiling: Profiling
     comm: Comm
     debug: Debug
+
+    @property
+    def freezes(self) -> bool:
+        """Whether the settings freeze any weight. A fork's model may also do so by itself."""
+        return bool(self.lora.rank or self.training.freeze)
+
+    @property
+    def tuning(self) -> Tuning:
+        fp8_storage = self.training.frozen_dtype == "float8"
+        if not (self.freezes or fp8_storage):
+            return PLAIN
+        return Tuning(self.lora, self.training.freeze, fp8_storage, self.fp8)
 
     @property
     def data_parallel_degree(self) -> int:

@@ -32,7 +32,7 @@ def apply_blocks(model: Llama, config: Config, world: World) -> None:
         from torchtitan_like.fp8.te_stage import use_te_blocks
 
         use_te_blocks(model, config, world)
-    elif config.fp8.enable:
+    elif config.fp8.enable and not config.lora.rank:  # frozen matrices have FP8 of their own
         from torchtitan_like.fp8.torchao_linear import use_float8_linears
 
         use_float8_linears(model, config, world)

@@ -67,7 +67,8 @@ def _weight_grad(
 class Fp8Matmuls(Matmuls):
     def start(self, hidden: Tensor) -> None:
         self.w, self.x = (self.compile(_cast)(each.data) for each in (self.weight, hidden))
-        self.grad_columns = hidden.new_empty((len(self.weight), len(hidden)), dtype=_GRAD)
+        if self.trains:
+            self.grad_columns = hidden.new_empty((len(self.weight), len(hidden)), dtype=_GRAD)
         self.grad_unscale = torch.full_like(self.w.unscale, 1 / _GRAD_SCALE)
         self.chunk = slice(0, 0)
 
@@ -88,12 +89,15 @@ class Fp8Matmuls(Matmuls):
         loss = self.compile(_score_for_slot)(score, logits, labels, slot)
         return loss.detach(), *torch.autograd.grad(loss, slot)
 
-    def backward(self, logits_grad: Tensor, hidden: Tensor) -> Tensor:
+    def add_weight_grad(self, logits_grad: Tensor, hidden: Tensor) -> None:
         # `data` hides that it is a view, so that all chunks share one kernel.
         both = (logits_grad, self.grad_columns[:, self.chunk])
         self.compile(_transpose)(*(each.view(torch.uint8).data for each in both))
+
+    def hidden_grad(self, logits_grad: Tensor) -> Tensor:
+        w, dtype = self.w, self.weight.dtype
         return torch._scaled_mm(
-            logits_grad, self.w.columns.T, self.grad_unscale, self.w.unscale, out_dtype=hidden.dtype
+            logits_grad, w.columns.T, self.grad_unscale, w.unscale, out_dtype=dtype
         )
 
     def finish(self) -> tuple[Callable[..., Tensor], list[Any]]:

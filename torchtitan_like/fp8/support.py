@@ -56,7 +56,7 @@ def check_fp8(config: Config, device: torch.device) -> None:
             raise UserError(f'fp8.attention needs Hopper or later, not a {name}. Set it to "off".')
     if block != "native":
         check_te_version(import_te().__version__)
-    elif fp8.enable:
+    elif fp8.enable and not config.lora.rank:
         try:
             importlib.import_module("torchao.float8")
         except Exception as error:

@@ -11,11 +11,12 @@ from itertools import chain
 import torch
 from torch import nn
 
-from torchtitan_like.config.schema import Model
+from torchtitan_like.config.schema import PLAIN, Model, Tuning
 from torchtitan_like.errors import UserError
 from torchtitan_like.model import Llama
 from torchtitan_like.model.context import Mixer
 from torchtitan_like.model.styles import Plan, locate
+from torchtitan_like.model.tuning import apply_tuning, check_patterns
 from torchtitan_like.model.weights import Kind, WeightSpec, kind_and_init
 
 
@@ -96,10 +97,13 @@ class Description:
 
 
 @lru_cache(maxsize=64)
-def describe(shape: Model) -> Description:
+def describe(shape: Model, tuning: Tuning = PLAIN) -> Description:
+    """Describe the plain model, or with `tuning` the one that a run trains."""
     with torch.device("meta"):
         model = Llama(shape)
-    weights = _weight_specs(model)
+    if tuning != PLAIN:
+        check_patterns(model, tuning)
+    weights = _weight_specs(apply_tuning(model, tuning))
     in_layer: dict[str, list[WeightSpec]] = {layer: [] for layer in model.layers}
     for weight in weights.values():
         if weight.name.startswith("layers.") and weight.kind != "state":
@@ -163,6 +167,7 @@ def _weight_specs(model: Llama) -> dict[str, WeightSpec]:
                 trainable=tensor.requires_grad,
                 split_dim=style.split_dim(attribute) if style else None,
                 in_region=style.in_region if style else False,
+                in_fp8=tensor.dtype == torch.float8_e4m3fn,
             )
     return specs
 

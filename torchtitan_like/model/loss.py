@@ -126,7 +126,8 @@ class Matmuls:
     """The output layer's three matmuls, for one microbatch. `fp8.output` has another set."""
 
     def __init__(self, weight: Tensor, compile: Callable[[Callable], Callable]) -> None:
-        self.weight, self.compile = weight, compile
+        self.weight, self.compile = weight.detach(), compile
+        self.trains = weight.requires_grad  # a frozen weight needs only two of them
         self.weight_grad: Tensor | None = None  # fp32, summed over the chunks
 
     def start(self, hidden: Tensor) -> None:
@@ -139,8 +140,7 @@ class Matmuls:
         loss = score(logits.requires_grad_(), labels)
         return loss.detach(), *torch.autograd.grad(loss, logits)
 
-    def backward(self, logits_grad: Tensor, hidden: Tensor) -> Tensor:
-        """Add to the weight's gradient, and return the gradient of `hidden`."""
+    def add_weight_grad(self, logits_grad: Tensor, hidden: Tensor) -> None:
         a, b, wide = logits_grad.T, hidden, {"out_dtype": torch.float32}
         if not a.is_cuda or a.dtype == torch.float32:  # only a GPU's matmul widens as it goes
             a, b, wide = a.float(), b.float(), {}
@@ -148,6 +148,8 @@ class Matmuls:
             self.weight_grad = torch.mm(a, b, **wide)  # type: ignore[call-overload]
         else:
             torch.addmm(self.weight_grad, a, b, out=self.weight_grad, **wide)  # type: ignore[call-overload]
+
+    def hidden_grad(self, logits_grad: Tensor) -> Tensor:
         return logits_grad @ self.weight
 
     def finish(self) -> tuple[Callable[..., Tensor], list[Any]]:
@@ -209,7 +211,7 @@ class ChunkedLoss(Loss):
             hidden = F.pad(hidden, (0, 16), value=1)
             weight = torch.cat([weight, F.pad(bias[:, None], (0, 15))], dim=1)
         if torch.is_grad_enabled():
-            layer = self.matmuls(weight.detach(), self.maybe_compile)
+            layer = self.matmuls(weight, self.maybe_compile)
             return _LossWithGradients.apply(hidden, weight, labels, layer, self.train_score, size)
         chunks = zip(hidden.split(size), labels.split(size), strict=True)
         return torch.stack([self.score(x @ weight.T, y, cross_entropy) for x, y in chunks]).sum()
@@ -254,14 +256,18 @@ class _LossWithGradients(torch.autograd.Function):
             with torch.enable_grad():
                 loss, logits_grad = layer.loss_and_grad(score, layer.logits(x), y)
             losses.append(loss)
-            hidden_grads.append(layer.backward(logits_grad, x))
+            if layer.trains:
+                layer.add_weight_grad(logits_grad, x)
+            hidden_grads.append(layer.hidden_grad(logits_grad))
             del logits_grad  # before the next chunk's logits are made
         ctx.hidden_grad = partial(layer.compile(_scaled), hidden.dtype)
-        ctx.weight_grad, tensors = layer.finish()
+        ctx.weight_grad, tensors = layer.finish() if layer.trains else (None, [])
         ctx.save_for_backward(torch.cat(hidden_grads), *tensors)
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         hidden_grad, *tensors = ctx.saved_tensors
-        return ctx.hidden_grad(scale, hidden_grad), ctx.weight_grad(scale, *tensors), *[None] * 4
+        hidden_grad = ctx.hidden_grad(scale, hidden_grad)
+        weight_grad = ctx.weight_grad(scale, *tensors) if ctx.weight_grad else None
+        return hidden_grad, weight_grad, None, None, None, None

@@ -27,9 +27,10 @@ def _grouped_like(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return a.new_empty((*ends.shape[: 3 - b.dim()], a.shape[0], b.shape[-1]))
 
 
-def _grouped_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+def _grouped_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
     (a, b, ends), grad = ctx.saved_tensors, grad.contiguous()
-    return grouped_mm(grad, b.mT, ends), grouped_mm(grad.T, a, ends).mT, None
+    a_grad = grouped_mm(grad, b.mT, ends)
+    return a_grad, grouped_mm(grad.T, a, ends).mT if ctx.needs_input_grad[1] else None, None
 
 
 @torch.library.custom_op("torchtitan_like::fp32_linear", mutates_args=())
@@ -40,9 +41,9 @@ def fp32_linear(x: Tensor, weight: Tensor) -> Tensor:
     return x.float() @ weight.float().T
 
 
-def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
     x, weight = ctx.saved_tensors
-    return grad.type_as(x) @ weight, grad.type_as(x).T @ x
+    return grad.type_as(x) @ weight, grad.type_as(x).T @ x if ctx.needs_input_grad[1] else None
 
 
 def _save_inputs(ctx: Any, inputs: tuple, output: Tensor) -> None:

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchtitan_like.config.schema import Model
+from torchtitan_like.config.schema import PLAIN, Fp8, Model, Tuning
+from torchtitan_like.config.tuning import is_adapter
 from torchtitan_like.model import Llama
 from torchtitan_like.model.description import describe
+from torchtitan_like.model.tuning import apply_tuning
 
 
 def narrow_shape(shape: Model, tp: int = 1) -> Model:
@@ -27,14 +29,18 @@ def narrow_shape(shape: Model, tp: int = 1) -> Model:
     )
 
 
-def random_model(shape: Model, device: torch.device, each_kind_once: bool = False) -> Llama:
+def random_model(
+    shape: Model, device: torch.device, each_kind_once: bool = False, tuning: Tuning = PLAIN
+) -> Llama:
     """Build an fp32 model from a private seed, with weights large enough for each to matter.
 
     With `each_kind_once`, it has only the first layer of each kind of block.
     """
+    # FP8 matmuls would round their inputs, and hide what the checks look for.
+    tuning = replace(tuning, fp8=Fp8(), fp8_storage=tuning.fp8_storage or tuning.fp8.enable)
     with torch.device("meta"):
-        model = Llama(shape)
-    description = describe(shape)
+        model = apply_tuning(Llama(shape), tuning)
+    description = describe(shape, tuning)
     for layer, block in enumerate(description.blocks):
         if each_kind_once and block.layer != layer:
             del model.layers[str(layer)]
@@ -45,9 +51,13 @@ def random_model(shape: Model, device: torch.device, each_kind_once: bool = Fals
         if weight.kind == "state":
             values.zero_()
         elif weight.kind in ("matrix", "expert", "router", "output"):
-            values.normal_(0, 1.5 * weight.shape[-1] ** -0.5, generator=generator)
+            deviation = 1.5 * weight.shape[-1] ** -0.5
+            if is_adapter(name):
+                deviation /= 2 * tuning.lora.scale**0.5
+            drawn = torch.empty(weight.shape, device=device)
+            values.copy_(drawn.normal_(0, deviation, generator=generator))
         else:
-            values.normal_(1 if weight.kind == "norm" else 0, 0.3, generator=generator)
+            values.normal_(1 if weight.kind in ("norm", "scale") else 0, 0.3, generator=generator)
     return model
 
 

@@ -11,8 +11,9 @@ from torchtitan_like.errors import UserError
 
 # The kind chooses the update rule and the weight decay, and whether the weight counts in the FLOPs.
 # `state` is a buffer: each rank holds it whole in fp32, from zero, and a checkpoint saves it.
+# A `scale` belongs to a frozen matrix that is held in FP8, and is made whenever that is loaded.
 Kind = Literal[
-    "matrix", "expert", "router", "embedding", "output", "norm", "bias", "other", "state"
+    "matrix", "expert", "router", "embedding", "output", "norm", "bias", "other", "state", "scale"
 ]
 MUON_KINDS = ("matrix", "expert")
 
@@ -55,6 +56,7 @@ class WeightSpec:
     trainable: bool
     split_dim: int | None  # the dim that tensor parallelism splits
     in_region: bool  # whether it lies inside a tensor-parallel region
+    in_fp8: bool  # whether it is frozen and held in FP8
 
     def local_shape(self, tp: int) -> tuple[int, ...]:
         """Return the shape of the largest shard on `tp` tensor-parallel ranks."""

@@ -20,11 +20,10 @@ from torchtitan_like.model.weights import initial_distribution
 _BLOCK_VALUES = 2**20
 
 
-def initialize(
-    out: Tensor, name: str, shape: tuple[int, ...], region: tuple[range, ...], config: Config
-) -> None:
-    mean, std = initial_distribution(config.model, describe(config.model).weights[name])
-    fill_normal(out, shape, region, mean=mean, std=std, seed=config.debug.seed, name=name)
+def initialize(config: Config, name: str, region: tuple[range, ...], out: Tensor) -> None:
+    weight = describe(config.model, config.tuning).weights[name]
+    mean, std = initial_distribution(config.model, weight)
+    fill_normal(out, weight.shape, region, mean=mean, std=std, seed=config.debug.seed, name=name)
 
 
 def fill_normal(

@@ -88,6 +88,8 @@ class Optimizer:
         if self._offload:  # the device is still in the backward, so the link to the host is free
             first = (each.flat_moments for each in self._streamed if each.rule.make_momentum)
             self._offload.prefetch(chain(first, (each.flat_state for each in self._streamed)))
+        if not self.weights:  # this rank's pipeline stages are frozen
+            return torch.zeros((), dtype=torch.float64, device=self.world.device)
         # A CPU's long fp32 sums drift, and differently for each way of sharding.
         dtype = torch.float64 if self._device.type == "cpu" else torch.float32
         norms = torch._foreach_norm([weight.grad for weight in self.weights], 2, dtype=dtype)
@@ -153,7 +155,7 @@ class Optimizer:
     ) -> None:
         """Update a module's weights, and then run its FP8 cast."""
         cast, tensors = self._casts.get(path), {}
-        masters = {weight.name: weight.master for weight in self._modules[path]}
+        masters = {weight.name: weight.master for weight in self._modules[path] if cast}
         for weight, grad in grads.items():
             copies = weight.copies
             if cast and weight.offloaded:  # keep the new master, or it would have to come back

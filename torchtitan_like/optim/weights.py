@@ -1,7 +1,8 @@
 """The trainer's own record of each parameter, under Llama's names, whatever the layout."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,10 +21,15 @@ from torchtitan_like.optim.initialize import initialize
 from torchtitan_like.optim.offload import host_zeros
 from torchtitan_like.optim.rule import Rule, rule_for
 
+_ROUNDED_AT_ONCE = 2**24  # values of a frozen FP8 matrix that exist in fp32 while it is filled
+
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """This rank's shard of a parameter: an fp32 master, and the copies that the model uses."""
+    """This rank's shard of a parameter: an fp32 master, and the copies that the model uses.
+
+    A frozen weight is only the parameter. It has no master of its own, no state and no gradient.
+    """
 
     name: str
     kind: Kind
@@ -31,21 +37,40 @@ class Weight:
     region: tuple[range, ...]  # the part of it that this rank holds
     holders: int  # the replica count: how many ranks hold that same part
     parameters: list[nn.Parameter]  # two, for a tied embedding in two of this rank's stages
-    separate_master: Tensor | None  # None where the parameter is fp32, and so its own master
+    separate_master: Tensor | None  # None where the parameter is fp32 or frozen
     state: dict[str, Tensor]  # the optimizer's, shaped like the master
     offloaded: bool  # the master and the state are in host memory
     rule: Rule
+    scale: nn.Parameter | None = None  # of each row, for a frozen matrix in FP8
 
     @property
     def trainable(self) -> bool:
-        """A frozen weight has no gradient and no state. Its master is only saved and loaded."""
         return self.parameters[0].requires_grad
 
     @property
     def master(self) -> Tensor:
+        """The values that a checkpoint saves. For a frozen FP8 matrix, they are a copy."""
         if self.separate_master is not None:
             return self.separate_master
-        return local(self.parameters[0].detach())
+        values = local(self.parameters[0].detach())
+        return values if self.scale is None else values.bfloat16() * local(self.scale).bfloat16()
+
+    def fill(self, read: Callable[[tuple[range, ...], Tensor], None]) -> None:
+        """Set the master by calling `read(region, out)`. A frozen FP8 matrix is rounded here."""
+        if self.scale is None:
+            return read(self.region, self.master)
+        from torchtitan_like.model.frozen_fp8 import round_rows
+
+        values, scales = local(self.parameters[0].detach()), local(self.scale.detach())
+        (rows, columns), width = self.region, self.shape[1]
+        count = max(1, _ROUNDED_AT_ONCE // width)
+        for top in range(0, len(rows), count):
+            block = slice(top, top + count)
+            # A scale needs its whole row, also where this rank holds only some columns.
+            whole = torch.empty(len(rows[block]), width, device=values.device)
+            read((rows[block], range(width)), whole)
+            rounded, scales[block] = round_rows(whole)
+            values[block] = rounded[:, columns.start : columns.stop]
 
     @property
     def flat_state(self) -> list[Tensor]:
@@ -119,17 +144,23 @@ def allocate(model: Llama, device: torch.device, buffer_device: torch.device | N
         model.get_submodule(path).register_buffer(key, zeros)
 
 
+def _ones(_region: tuple[range, ...], out: Tensor) -> None:
+    out.fill_(1)
+
+
 def make_weights(
     parts: list[Llama],
     config: Config,
     world: World,
     offload_share: float,
     state_since: Mapping[str, int],
+    will_load: Collection[str],
 ) -> list[Weight]:
     """Give the meta-device stages their memory, and the masters their initial values.
 
     The weights come in the order that a forward needs them, and the last ones are offloaded.
     `state_since` names those whose optimizer state is younger than the run: see `Rule`.
+    Those in `will_load` start as ones, since drawing random values for them would take long.
     """
     device = torch.device("cpu") if config.training.enable_cpu_offload else world.device
     named: dict[str, list[nn.Parameter]] = {}
@@ -140,21 +171,25 @@ def make_weights(
     named = dict(sorted(named.items(), key=lambda item: first_user(item[0]) != ""))
     has_both_ends = any(part.first for part in parts) and any(part.last for part in parts)
     shards = {name: local(parameters[0].detach()) for name, parameters in named.items()}
-    total = sum(shard.numel() for shard in shards.values())
+    specs = describe(config.model, config.tuning).weights
+    trained = sum(shard.numel() for name, shard in shards.items() if specs[name].trainable)
+    resident = trained * (1 - offload_share)
 
-    weights, done = [], 0
-    progress = SlowWork("initializing weights", total)
+    weights, done, trained_so_far = [], 0, 0
+    progress = SlowWork("initializing weights", sum(shard.numel() for shard in shards.values()))
     for name, parameters in named.items():
-        first, shard = parameters[0], shards[name]
+        first, shard, spec = parameters[0], shards[name], specs[name]
+        if spec.kind == "scale":
+            continue
         done += shard.numel()
-        spec = describe(config.model).weights[name]
-        offloaded = spec.trainable and offload_share > 0 and done >= total * (1 - offload_share)
+        trained_so_far += shard.numel() if spec.trainable else 0
+        offloaded = spec.trainable and offload_share > 0 and trained_so_far >= resident
         rule = replace(rule_for(spec, config.optimizer), state_since=state_since.get(name, 0))
         master: Tensor | None
         if offloaded:
             master, *moments = host_zeros((1 + len(rule.state), *shard.shape), device).unbind()
         else:
-            separate = shard.dtype != torch.float32 or not _is_plain(shard)
+            separate = (spec.trainable and shard.dtype != torch.float32) or not _is_plain(shard)
             master = torch.empty(shard.shape, device=device) if separate else None
             moments = [torch.zeros(shard.shape, device=device) for _ in rule.state]
         tied = name == "tok_embeddings.weight" and config.model.tie_embeddings
@@ -176,8 +211,9 @@ def make_weights(
             state=dict(zip(rule.state, moments, strict=True)),
             offloaded=offloaded,
             rule=rule,
+            scale=named[f"{name}_scale"][0] if spec.in_fp8 else None,
         )
-        initialize(weight.master, name, weight.shape, weight.region, config)
+        weight.fill(_ones if name in will_load else partial(initialize, config, name))
         weights.append(weight)
         progress.show(done)
     return weights

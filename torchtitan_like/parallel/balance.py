@@ -74,11 +74,15 @@ class Balance:
         return report
 
     def update_bias(self, parts: Iterable[Llama]) -> None:
-        """Raise the bias of each expert that had less than an even share, and lower the others'."""
+        """Raise the bias of each expert that had less than an even share, and lower the others'.
+
+        A frozen router keeps its bias.
+        """
         directions = (self.loads.mean(dim=1, keepdim=True) - self.loads).sign()
         for part in parts:
             for name, block in part.layers.items():
-                if (moe := moe_of(block)) and moe.bias is not None:
+                moe = moe_of(block)
+                if moe and moe.bias is not None and moe.router.weight.requires_grad:
                     own = directions[self.layers.index(int(name))]
                     moe.bias.add_(own.float(), alpha=self.config.model.bias_rate)
 

@@ -24,7 +24,8 @@ def apply_expert_parallel(model: Llama, mesh: DeviceMesh | None) -> None:
         if isinstance(module, moe.MoE):
             module.dispatch = AllToAllDispatch(mesh.get_group().group_name, mesh.size())
         elif isinstance(module, moe.Stacked):
-            distribute(module, "weight", mesh, dim=0, view=LocalView())
+            for name, _ in list(module.named_parameters(recurse=False)):
+                distribute(module, name, mesh, dim=0, view=LocalView())
 
 
 class AllToAllDispatch(nn.Module):

@@ -35,9 +35,10 @@ def apply_fsdp(
     ranks = max(mesh.size(), 0 if expert_mesh is None else expert_mesh.size())
     if ranks == 1 and not training.enable_cpu_offload:
         # FSDP would only copy each weight and gradient to itself. The optimizer keeps the masters.
-        model.to(compute)
+        _cast_parameters(model, trained=compute, frozen=compute)
         return
-    model.to(getattr(torch, training.gradient_dtype))  # FSDP gives a gradient its shard's dtype
+    # FSDP gives a gradient its shard's dtype.
+    _cast_parameters(model, trained=getattr(torch, training.gradient_dtype), frozen=compute)
     offload = OffloadPolicy()
     if training.enable_cpu_offload:
         offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda")
@@ -83,6 +84,15 @@ def apply_fsdp(
         # The loss is already divided by the global token count, so gradients are only summed.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
+
+
+def _cast_parameters(model: Llama, trained: torch.dtype, frozen: torch.dtype) -> None:
+    def cast(weight: torch.Tensor) -> torch.Tensor:
+        if weight.dtype == torch.float8_e4m3fn:
+            return weight
+        return weight.to(trained if weight.requires_grad else frozen)
+
+    model._apply(cast)
 
 
 def sync_replicas(model: Llama, now: bool, shards_too: bool = False) -> None:

@@ -78,11 +78,6 @@ def check_stages(shape: Model, plan: list[Stage], fold: bool, device: torch.devi
         expected = whole(x, *rest)
         for stage in plan:
             part = cut_to_stage(deepcopy(whole, dict(shared)), stage)
-            if not any(parameter.requires_grad for parameter in part.parameters()):
-                raise UserError(
-                    f"Pipeline stage {stage.index} would hold only frozen weights. Move its border "
-                    "with parallelism.pipeline_parallel_split_points, or use fewer stages."
-                )
             try:
                 x = part(x, *rest)
             except (AttributeError, NameError) as error:

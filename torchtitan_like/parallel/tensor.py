@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 from torchtitan_like.cluster.collectives import Group, ReduceFromRegion
 from torchtitan_like.cluster.shards import local, region
-from torchtitan_like.config.schema import Model, Parallelism
+from torchtitan_like.config.schema import Model, Parallelism, Tuning
 from torchtitan_like.errors import UserError
 from torchtitan_like.model import Llama
 from torchtitan_like.model.description import describe, whole_plan
@@ -75,13 +75,15 @@ def check_plan(shape: Model, degree: int) -> None:
 
 
 def check_split_model(
-    shape: Model, mesh: DeviceMesh, layout: Parallelism, device: torch.device
+    shape: Model, tuning: Tuning, mesh: DeviceMesh, layout: Parallelism, device: torch.device
 ) -> None:
     """Split a narrow copy over the real ranks, and compare it with the same copy whole.
 
     On local tensors, code that reads across a split dim runs without an error, on a part of it.
     """
-    whole = random_model(narrow_shape(shape, mesh.size()), device, each_kind_once=True)
+    whole = random_model(
+        narrow_shape(shape, mesh.size()), device, each_kind_once=True, tuning=tuning
+    )
     whole.loss = _LinearLoss(whole.shape)
     split = deepcopy(whole)
     apply_tensor_parallel(split, mesh, layout)

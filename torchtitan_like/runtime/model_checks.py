@@ -13,10 +13,19 @@ from torchtitan_like.parallel.tensor import check_plan, check_split_model
 
 def check_model(config: Config, world: World) -> None:
     """Try the model's code on a narrow copy. All ranks call this, and all get any error."""
-    shape, layout = config.model, config.parallelism
+    shape, tuning, layout = config.model, config.tuning, config.parallelism
     fold = layout.fold_batch_sequence
-    if not any(weight.trainable for weight in describe(shape).parameters):
-        raise UserError("Every weight of the model is frozen, so there is nothing to train.")
+    weights = describe(shape, tuning).parameters
+    if not any(weight.trainable for weight in weights):
+        raise UserError(
+            "Every weight of the model is frozen, so there is nothing to train. Name fewer in "
+            "training.freeze."
+        )
+    if tuning.fp8_storage and not any(weight.in_fp8 for weight in weights):
+        raise UserError(
+            "training.frozen_dtype is float8, but no matrix of the blocks is frozen. Set lora.rank "
+            "or training.freeze, or drop it."
+        )
     with world.sync_errors():
         check_mixing(
             shape,
@@ -30,7 +39,11 @@ def check_model(config: Config, world: World) -> None:
             check_stages(shape, plan, fold, world.device)
         if world.tp.size() > 1:
             check_plan(shape, world.tp.size())
+        if tuning.lora.rank or any(weight.in_fp8 for weight in weights):
+            from torchtitan_like.model.tuning_check import check_tuned_model
+
+            check_tuned_model(shape, tuning, world.device)
         fp8.check_blocks(config, world)
     if world.tp.size() > 1 and not world.fake:  # apart, since it needs every rank to take part
         with world.sync_errors():
-            check_split_model(shape, world.tp, layout, world.device)
+            check_split_model(shape, tuning, world.tp, layout, world.device)

@@ -75,8 +75,8 @@ def test_a_run_with_no_good_checkpoint_does_not_start_over(saved):
 
 def test_a_newer_format_is_not_taken_for_damage(saved):
     path = checkpoints(saved) / "step-6/checkpoint.json"
-    path.write_text(path.read_text().replace('"version": 2', '"version": 3'))
-    assert_refused(saved, "format version 3.*Upgrade")
+    path.write_text(path.read_text().replace('"version": 3', '"version": 4'))
+    assert_refused(saved, "format version 4.*Upgrade")
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from torchtitan_like.checkpoint.state import row_blocks
 from torchtitan_like.config.schema import Model
+from torchtitan_like.config.tuning import Lora
 from torchtitan_like.data import Tokenizer
 from torchtitan_like.errors import UserError
 from torchtitan_like.formats.hugging_face.config import read_shape
@@ -74,6 +75,8 @@ def their_parts(model: Model, model_type: str = "") -> dict[str, list[str]]:
 
 class HuggingFaceFolder:
     """To a run that starts from it, this looks like a checkpoint with only weights."""
+
+    lora = Lora()
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.shape = folder, read_shape(folder)
