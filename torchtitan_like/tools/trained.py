@@ -9,6 +9,7 @@ from typing import Any, Literal
 import pydantic
 
 from torchtitan_like.checkpoint.average import averaged, earlier_folders
+from torchtitan_like.checkpoint.base import merged, with_base
 from torchtitan_like.checkpoint.compatible import Source, check_weights
 from torchtitan_like.checkpoint.record import CONFIG, MANIFEST, locate, typed_settings
 from torchtitan_like.checkpoint.state import parameter_shapes
@@ -121,7 +122,7 @@ def _open(given: str | Path) -> Source:
     log.info(f"Checking {folder}.")
     stored = Stored(folder)
     stored.verify(weights_only=True)
-    return stored
+    return merged(with_base(stored, None, verify=True))
 
 
 def _open_mean(path: str | Path, count: int) -> Stored:

@@ -17,6 +17,7 @@ ASYNC = f"{P}enable_async_tensor_parallel --compile.enable"
 BY_OP = "--activation_checkpoint.mode=selective --activation_checkpoint.selective_ac_option=op"
 NATIVE, TE = "--model.block=native", "--model.block=te_modules"
 FP8, FP32 = "--fp8.enable", "--training.mixed_precision_param=float32"
+LORA = "--lora.rank=4"
 YARN = "--model.rope_scaling=yarn"
 SPARSE, EP = "--model.n_experts=4", f"{P}expert_parallel_degree=2"
 UNFOLDED = f"{P}no-fold_batch_sequence"
@@ -26,6 +27,11 @@ ROWS = [
     (f"{TP} {CP}", "multiply to 4: parallelism.context_parallel_degree (2) x", f"{CP[:-1]}1"),
     (f"{P}data_parallel_shard_degree=1", "shard_degree (1)", f"{P}data_parallel_shard_degree=2"),
     (f"{P}data_parallel_shard_degree=0", "shard_degree (0)", f"{P}data_parallel_shard_degree=-1"),
+    ("--lora.targets=wq", "lora.targets is for LoRA, which is off", LORA),
+    (f"{LORA} --training.freeze=wq", "training.freeze has no effect", "--lora.rank=0"),
+    (f"{LORA} {TP} {ASYNC}", "a matmul that has an adapter", "--lora.rank=0"),
+    (f"{LORA} {FP8} --fp8.recipe=current", "a scale for each row", "--fp8.recipe=auto"),
+    (f"{LORA} {TE}", "it trains all of its weights", NATIVE),
     ("--model.n_kv_heads=3", "divide by model.n_kv_heads (3)", "--model.n_kv_heads=4"),
     ("--model.balance=bias", "model.balance is for a model with experts", SPARSE),
     (EP, "expert_parallel_degree is for a model with experts", SPARSE),
