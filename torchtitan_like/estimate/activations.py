@@ -25,7 +25,7 @@ def block_bytes(share: RankPlan, kind: BlockKind) -> float:
         kept += (inputs + block.queries) / size if kind.fp8 else inputs
     elif not share.compiled:
         kept = block.eager
-    elif not kind.fp8:
+    elif not kind.fp8 or config.lora.rank:  # an adapter keeps its input as it is
         kept += block.linear_inputs
     elif layout.token_shards > 1:
         # Inductor casts a matmul's input to FP8 again, unless a collective made it.
@@ -93,13 +93,13 @@ def loss_bytes(share: RankPlan) -> tuple[float, float]:
     logits = chunk * share.vocab * gathered * each
     if config.fp8.enable and config.fp8.output:
         # It keeps the logits' gradient and the hidden states in FP8, and casts the weight twice.
-        kept += share.tokens * (share.vocab + dim)
+        kept += share.tokens * (share.vocab + dim) if share.trains_output else 0
         logits += 2 * share.table - chunk * share.vocab * (size - 1)
-    else:
+    elif share.trains_output:
         kept += 4 * share.table
         if chunk == share.tokens:  # the weight's gradient comes only when the logits have gone
             logits = max(logits - 4 * share.table, chunk * share.vocab * size)
-    return kept, max(logits, size * share.table) + hidden
+    return kept, max(logits, size * share.table if share.trains_output else 0) + hidden
 
 
 def in_flight(share: RankPlan) -> list[float]:

@@ -155,21 +155,22 @@ def peak_memory(config: Config, compute_bytes: int, pipeline_rank: int, offloade
 
 def state_bytes(share: RankPlan) -> float:
     """Count the rank's masters and moments. Muon keeps one moment, and a frozen weight none."""
-    return STATE_BYTES * share.held - 4 * share.muon_parameters - 8 * share.frozen_parameters
+    return STATE_BYTES * (share.held - share.frozen_parameters) - 4 * share.muon_parameters
 
 
 def _state(share: RankPlan, offloaded: float) -> tuple[float, float, float, float]:
     """Count the bytes of weights, optimizer state and gradients on the device, and of the host."""
     config = share.config
-    held, in_fp8 = share.held, share.fp8_parameters / share.shards
+    trained, in_fp8 = share.held - share.frozen_parameters, share.fp8_parameters / share.shards
     weight_bytes = gradient_bytes = 4 if config.training.gradient_dtype == "float32" else 2
     if not share.fsdp:
         weight_bytes = share.itemsize
         gradient_bytes = gradient_bytes if config.accumulates else share.itemsize
-    weights = (held - in_fp8) * weight_bytes + in_fp8
-    own_masters = held - in_fp8 if weight_bytes == 4 else 0
+    weights = (trained - in_fp8) * weight_bytes + in_fp8 + share.frozen_in_fp8
+    weights += (share.frozen_parameters - share.frozen_in_fp8) * share.itemsize
+    own_masters = trained - in_fp8 if weight_bytes == 4 else 0
     optimizer = state_bytes(share) - 4 * own_masters
-    gradients = (held - share.frozen_parameters) * gradient_bytes
+    gradients = trained * gradient_bytes
     if config.training.enable_cpu_offload:
         return 0, 0, 0, weights + optimizer + gradients
     return weights, optimizer * (1 - offloaded), gradients, state_bytes(share) * offloaded
@@ -193,7 +194,7 @@ def _peak_candidates(share: RankPlan, gradients: float) -> list[tuple[float, flo
     # FSDP makes its shards of the gradients on a stream of its own, whose memory the activations
     # cannot use. So the allocator holds both, even when they are not alive together.
     early = gradients if config.accumulates or share.fsdp else 0
-    table = share.table if any(s.first or s.last for s, _ in share.parts) else 0
+    table = share.trained_table
     # A new gradient, before it is added to the sum or reduced; and FSDP's weights of the moment.
     widens = config.model.tie_embeddings or config.parallelism.pipeline_parallel_degree > 1
     wide = 4 if share.fsdp or (widens and config.accumulates and size < 4) else 0
@@ -203,19 +204,23 @@ def _peak_candidates(share: RankPlan, gradients: float) -> list[tuple[float, flo
     tied = size * table * config.model.tie_embeddings  # its gradient waits for the embedding's
     after_loss = max(losses - 1, 0) * loss_kept
     block = _largest_block(share)
-    in_block = (fresh + gathered) * block + tied + gathers * 4 * max(table, block)
+    trained = block * share.trained_share
+    in_block = fresh * trained + gathered * block + tied + gathers * 4 * max(table, trained)
+    if share.frozen_in_fp8:  # one matrix at a time is widened or transposed
+        in_block += size * max(share.ffn * config.model.dim, share.experts / 3)
     candidates: list[tuple[float, float, float]] = [
         (early or size * table, kept + after_loss + rebuilt + working, in_block),
         (early or max(gradients - size * table, 0), first_block + working, in_block),
         (gradients, 0, (fresh + wide) * table + tied),
     ]
     if losses:
-        candidates.append((early, kept + after_loss + loss_kept + loss_work, gathered * table))
+        in_loss = kept + after_loss + loss_kept + loss_work
+        candidates.append((early, in_loss, gathered * share.table))
     if size < 4 and not (share.fsdp or config.accumulates or config.compile.covers("optimizer")):
         candidates.append((gradients, 0, 4 * _largest(share)))  # the update widens each gradient
     if share.muon_parameters:
         largest = max(
-            map(math.prod, muon_matrices(config.model, range(config.model.n_layers))), default=0
+            map(math.prod, muon_matrices(config, range(config.model.n_layers))), default=0
         )
         batch = min(max(MUON_BATCH_VALUES, largest), max(share.muon_parameters, largest))
         # Four in an iteration, and the rounds before and after it, with their packed copies.
@@ -234,9 +239,10 @@ def _standing_buffers(share: RankPlan) -> float:
         unit = max(block, share.table * any(s.first or s.last for s, _ in share.parts))
         if share.reduces_once:  # whole gradients are summed until then
             reduce_bytes = 4 if config.training.mixed_precision_reduce == "float32" else 2
-            total += reduce_bytes * share.gathered
+            total += reduce_bytes * share.trained
         if share.held < share.gathered:  # two all-gathers in flight, and a reduce-scatter's result
-            total += size * (unit + block) + 4 * unit / share.shards * config.accumulates
+            reduced = max(block * share.trained_share, share.trained_table) / share.shards
+            total += size * (unit + block) + 4 * reduced * config.accumulates
     if pipeline:
         # torch gives each microbatch a buffer of its own to receive into, in both directions.
         # All schedules but 1F1B also hold what they have sent, until they end.
@@ -252,10 +258,10 @@ def chunk_bytes(share: RankPlan) -> float:
 
 
 def _largest(share: RankPlan) -> float:
-    """Count the values in the rank's largest shard of a parameter."""
-    ends = any(stage.first or stage.last for stage, _ in share.parts)
-    dense = max(share.table * ends, share.ffn * share.config.model.dim) / share.shards
-    return max(dense, share.experts / 3 / share.config.parallelism.expert_shards)
+    """Count the values in the rank's largest shard of a trained parameter."""
+    dense = share.ffn * share.config.model.dim / share.shards
+    matrix = max(dense, share.experts / 3 / share.config.parallelism.expert_shards)
+    return max(share.trained_table / share.shards, matrix * share.trained_share)
 
 
 def _largest_block(share: RankPlan) -> int:

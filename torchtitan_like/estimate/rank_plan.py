@@ -7,7 +7,14 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from torchtitan_like.config import Config
-from torchtitan_like.config.schema import ActivationCheckpoint, Fp8, Model, Parallelism
+from torchtitan_like.config.schema import (
+    PLAIN,
+    ActivationCheckpoint,
+    Fp8,
+    Model,
+    Parallelism,
+    Tuning,
+)
 from torchtitan_like.model.description import BlockSpec, describe
 from torchtitan_like.model.weights import MUON_KINDS, WeightSpec
 from torchtitan_like.parallel.stages import Stage, plan_stages
@@ -18,26 +25,27 @@ _MATMULS = ("matrix", "router")  # the kinds of weight that multiply every token
 def parameter_count(model: Model, stage: Stage | None = None, tp: int = 1) -> int:
     """Count the model's parameters, or one stage's, on one of `tp` tensor-parallel ranks."""
     stage = stage or Stage(0, 0, range(model.n_layers), first=True, last=True)
-    return sum(count * weight.size(tp) for weight, count in _weights_of(model, stage))
+    return sum(count * weight.size(tp) for weight, count in _weights_of(model, PLAIN, stage))
 
 
-def _weights_of(model: Model, stage: Stage) -> list[tuple[WeightSpec, int]]:
+def _weights_of(model: Model, tuning: Tuning, stage: Stage) -> list[tuple[WeightSpec, int]]:
     """List a stage's parameters, each with the number of layers that have one like it."""
-    description = describe(model)
+    description = describe(model, tuning)
     blocks = Counter(description.blocks[layer] for layer in stage.layers)
     in_blocks = [(weight, count) for block, count in blocks.items() for weight in block.weights]
     return in_blocks + [(weight, 1) for weight in description.ends(stage.first, stage.last)]
 
 
-def expert_parameters(model: Model) -> int:
+def expert_parameters(model: Model, tuning: Tuning = PLAIN) -> int:
     """Count the parameters of one routed expert."""
-    sizes = (block.size(("expert",)) for block in describe(model).block_counts)
+    sizes = (block.size(("expert",)) for block in describe(model, tuning).block_counts)
     return max(sizes) // (model.n_experts or 1)
 
 
-def muon_matrices(model: Model, layers: Iterable[int]) -> Counter[tuple[int, ...]]:
+def muon_matrices(config: Config, layers: Iterable[int]) -> Counter[tuple[int, ...]]:
     """Count the whole matrices that Muon orthogonalises in these layers, by shape."""
-    blocks, shapes = describe(model).blocks, Counter[tuple[int, ...]]()
+    model = config.model
+    blocks, shapes = describe(model, config.tuning).blocks, Counter[tuple[int, ...]]()
     for block, count in Counter(blocks[layer] for layer in layers).items():
         for weight in block.weights:
             if weight.trainable and weight.kind in MUON_KINDS:
@@ -46,20 +54,19 @@ def muon_matrices(model: Model, layers: Iterable[int]) -> Counter[tuple[int, ...
     return shapes
 
 
-def flops_per_token(model: Model, seq_len: int) -> int:
+def flops_per_token(model: Model, seq_len: int, tuning: Tuning = PLAIN) -> int:
     """Count a token's FLOPs in a sample that is one document."""
-    return document_flops(model, [seq_len]) // seq_len
+    return document_flops(model, [seq_len], tuning) // seq_len
 
 
-def document_flops(model: Model, lengths: Iterable[int]) -> int:
+def document_flops(model: Model, lengths: Iterable[int], tuning: Tuning = PLAIN) -> int:
     """Count the FLOPs of a forward and backward over these documents, without recomputation.
 
     Each matrix counts once for each token: the output layer too, tied or not, but not the
     embedding's lookup. Of the experts, only a token's own count. Each mixer states its own FLOPs.
     """
-    description = describe(model)
-    matmuls = description.active_in_blocks + description.active_after_blocks
-    return sum(6 * matmuls * length + description.mixing_flops(length) for length in lengths)
+    description = describe(model, tuning)
+    return sum(description.matmul_flops * n + description.mixing_flops(n) for n in lengths)
 
 
 class BlockKind(NamedTuple):
@@ -110,6 +117,10 @@ class RankPlan:
     sparse_layers: int
     muon_parameters: float  # those of the `held` ones that Muon updates
     frozen_parameters: float  # and those that nothing updates
+    frozen_in_fp8: float  # those of the frozen ones that are held in FP8
+    trained_share: float  # of the blocks' parameters
+    trains_output: bool
+    trained_table: int  # `table` if the rank trains an embedding or output layer, and otherwise 0
 
     def of(self, kind: BlockKind) -> "RankPlan":
         """Return the plan as it is for one kind of block, in which `ffn` and `block` differ."""
@@ -139,6 +150,11 @@ class RankPlan:
         return self.parameters / self.shards + experts
 
     @property
+    def trained(self) -> float:
+        """The `gathered` parameters that get a gradient."""
+        return self.gathered * max(1 - self.frozen_parameters / self.held, 0)
+
+    @property
     def reduces_once(self) -> bool:
         """Whether FSDP sums whole gradients over several microbatches before it reduces them."""
         layout = self.config.parallelism
@@ -154,13 +170,16 @@ class RankPlan:
 def plan_rank(config: Config, itemsize: int, rank: int) -> RankPlan:
     model, layout, training = config.model, config.parallelism, config.training
     tp, cp = layout.tensor_parallel_degree, layout.context_parallel_degree
-    parts, description = _parts(config)[rank], describe(model)
+    tuning = config.tuning
+    parts, description = _parts(config)[rank], describe(model, tuning)
     dense = next((each for each in description.block_counts if not each.sparse), None)
     kinds = [(kind, count) for part in parts for kind, count in part.blocks]
     in_fp8 = sum(count * kind.block.size(_MATMULS, tp) for kind, count in kinds if kind.fp8)
-    replicas, experts = config.data_parallel_degree, model.n_experts * expert_parameters(model)
+    replicas = config.data_parallel_degree
+    experts = model.n_experts * expert_parameters(model, tuning)
     shards_experts = experts > 0 and layout.expert_shards > 1
-    counts = [_count_stage(model, part.stage, tp) for part in parts]
+    counts = [_count_stage(model, tuning, part.stage, tp) for part in parts]
+    trains_table = any(each["tables", False] for each in counts)
 
     def held(group: str) -> float:
         expert_ranks = layout.expert_parallel_degree * layout.expert_shards
@@ -193,20 +212,28 @@ def plan_rank(config: Config, itemsize: int, rank: int) -> RankPlan:
         sparse_layers=sum(count for kind, count in kinds if kind.sparse),
         muon_parameters=held("matrices") if config.optimizer.name == "Muon" else 0,
         frozen_parameters=held("frozen"),
+        frozen_in_fp8=held("in FP8"),
+        trained_share=description.trained_share,
+        trains_output=description.output.trainable,
+        trained_table=description.output.size(tp) if trains_table else 0,
     )
 
 
 @lru_cache(maxsize=4096)
-def _count_stage(model: Model, stage: Stage, tp: int) -> Counter[tuple[str, bool]]:
+def _count_stage(model: Model, tuning: Tuning, stage: Stage, tp: int) -> Counter[tuple[str, bool]]:
     """Count a stage's parameters by group, and by whether they are routed experts."""
     counts = Counter[tuple[str, bool]]()
-    for weight, count in _weights_of(model, stage):
+    for weight, count in _weights_of(model, tuning, stage):
         size, is_expert = count * weight.size(tp), weight.kind == "expert"
         counts["all", is_expert] += size
+        if weight.in_fp8:
+            counts["in FP8", is_expert] += size
         if not weight.trainable:
             counts["frozen", is_expert] += size
         elif weight.kind in MUON_KINDS:
             counts["matrices", is_expert] += size
+        elif weight.kind in ("embedding", "output"):
+            counts["tables", is_expert] += size
     return counts
 
 
@@ -229,16 +256,23 @@ def _parts(config: Config) -> tuple[tuple[StagePlan, ...], ...]:
     """Give each pipeline rank's stages, cached: a search meets them in thousands of layouts."""
     layout = tuple([getattr(config.parallelism, name) for name in _STAGE_KEYS])
     recompute = config.activation_checkpoint
-    return _cached_parts(config.model, layout, config.training.seq_len, recompute, config.fp8)
+    return _cached_parts(
+        config.model, config.tuning, layout, config.training.seq_len, recompute, config.fp8
+    )
 
 
 @lru_cache(maxsize=1024)
 def _cached_parts(
-    model: Model, values: tuple, seq_len: int, recompute: ActivationCheckpoint, fp8: Fp8
+    model: Model,
+    tuning: Tuning,
+    values: tuple,
+    seq_len: int,
+    recompute: ActivationCheckpoint,
+    fp8: Fp8,
 ) -> tuple[tuple[StagePlan, ...], ...]:
     layout = Parallelism(**dict(zip(_STAGE_KEYS, values, strict=True)))
     ranks: list[list[StagePlan]] = [[] for _ in range(layout.pipeline_parallel_degree)]
-    blocks = describe(model).blocks
+    blocks = describe(model, tuning).blocks
     for stage in plan_stages(model, layout, seq_len):
         kinds = Counter(
             BlockKind(blocks[layer], recompute.covers(layer), fp8.covers(layer, model.n_layers))

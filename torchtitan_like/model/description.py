@@ -90,10 +90,42 @@ class Description:
         """Count the other parameters that multiply one token. A lookup is no multiplication."""
         return self.output.size() + sum(x.size() for x in self.ends() if x.kind == "matrix")
 
+    @cached_property
+    def trained_share(self) -> float:
+        """The share of the blocks' parameters that get a gradient."""
+        weights = [weight for block in self.blocks for weight in block.weights]
+        return sum(x.size() for x in weights if x.trainable) / sum(x.size() for x in weights)
+
+    @cached_property
+    def _passes(self) -> Counter[tuple[BlockSpec, bool]]:
+        """Count the layers by their block, and by whether the backward goes down that far."""
+        trains = any(weight.trainable for weight in self.ends(last=False))
+        counts = Counter[tuple[BlockSpec, bool]]()
+        for block in self.blocks:
+            trains = trains or any(weight.trainable for weight in block.weights)
+            counts[block, trains] += 1
+        return counts
+
+    @cached_property
+    def matmul_flops(self) -> int:
+        """Count a token's FLOPs in all weights' matmuls. A frozen weight gets no gradient."""
+        shape, after = self.model.shape, [x for x in self.ends() if x.kind == "matrix"]
+        matmuls = sum((2 + x.trainable) * x.size() for x in [*after, self.output])
+        for (block, has_backward), count in self._passes.items():
+            for weight in (x for x in block.weights if x.kind in ("matrix", "router", "expert")):
+                active = weight.size()
+                if weight.kind == "expert":
+                    active = active // shape.n_experts * shape.experts_per_token
+                matmuls += count * active * (1 + has_backward + weight.trainable)
+        return 2 * matmuls
+
     def mixing_flops(self, length: int) -> int:
         """Count the FLOPs of all blocks' mixers, in a forward and backward over one document."""
-        counts = self.block_counts.items()
-        return sum(count * mixer.flops(length) for block, count in counts for mixer in block.mixers)
+        return sum(
+            count * mixer.flops(length) // (1 if has_backward else 3)
+            for (block, has_backward), count in self._passes.items()
+            for mixer in block.mixers
+        )
 
 
 @lru_cache(maxsize=64)

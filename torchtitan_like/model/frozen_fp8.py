@@ -42,7 +42,7 @@ def hold_in_fp8(module: nn.Linear | Stacked, multiply_in_fp8: bool) -> None:
 def _linear(module: Any, _forward: Callable, x: Tensor) -> Tensor:
     tokens, bias = x.flatten(0, -2), module.bias
     if module.multiplies_in_fp8 and torch.is_grad_enabled():  # validation stays in BF16
-        out = _Fp8Linear.apply(tokens, module.weight.to(FP8), module.weight_scale)
+        out = _Fp8Linear.apply(tokens, module.weight, module.weight_scale)
     else:
         out = widened_mm(tokens, module.weight, module.weight_scale, None, True)
     out = out.unflatten(0, x.shape[:-1])
@@ -94,13 +94,14 @@ class _Fp8Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
         ctx.save_for_backward(weight, scale)
-        return _fp8_mm(x, weight, fast_sum=True) * scale.T
+        return _fp8_mm(x, weight.to(FP8), fast_sum=True) * scale.T
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         weight, scale = ctx.saved_tensors
         # An FP8 matmul sums along contiguous memory. A lasting transpose would double the weights.
-        return _fp8_mm(grad * scale.T, weight.T.contiguous(), fast_sum=False), None, None
+        transpose = weight.T.contiguous().to(FP8)
+        return _fp8_mm(grad * scale.T, transpose, fast_sum=False), None, None
 
 
 def _fp8_mm(x: Tensor, matrix: Tensor, fast_sum: bool) -> Tensor:

@@ -90,7 +90,8 @@ class Metrics:
         return self._memories | {
             f"memory/{world.rank}": peak_memory(world.device) / estimate.GIB,
             "padding": share * (batch.tokens.numel() - sum(lengths)),
-            "flops": share * estimate.document_flops(self.config.model, lengths),
+            "flops": share
+            * estimate.document_flops(self.config.model, lengths, self.config.tuning),
         }
 
     def count(self, sums: Mapping[str, float]) -> None:

@@ -46,6 +46,7 @@ ERRORS = {
 
 # All assumed.
 CONTEXT_PASSES = 16.0  # over queries and gathered keys: ordering pieces, and joining two parts
+ADAPTER_PASSES = 3.5  # over a block's activations: three over each matrix's input and result
 FP32_MATMUL = 0.05  # of the BF16 rate: fp32 does not use the tensor cores
 MEMORY_EFFICIENCY = 0.9  # of the datasheet's bandwidth
 ASYNC_TP_HIDES = 0.5  # of tensor parallelism's time on the wire

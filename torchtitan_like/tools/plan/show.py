@@ -137,7 +137,8 @@ def _speed(layout: Layout, search: Search) -> float:
 
 
 def _mfu(layout: Layout, search: Search) -> float:
-    flops = flops_per_token(layout.config.model, layout.config.training.seq_len)
+    config = layout.config
+    flops = flops_per_token(config.model, config.training.seq_len, config.tuning)
     return _speed(layout, search) * flops / search.cluster.gpu.flops
 
 

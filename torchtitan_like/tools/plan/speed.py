@@ -151,10 +151,12 @@ def _microbatch_seconds(share: RankPlan, gpu: Gpu) -> float:
         seconds += sum(count * _block_seconds(share, kind, gpu) for kind, count in blocks)
         if stage.last:
             fp8 = config.fp8.enable and config.fp8.output
-            seconds += 6 * share.tokens * share.table / _matmul_rate(share, fp8, gpu)
+            flops = 6 if share.trains_output else 4  # for each token and weight
+            seconds += flops * share.tokens * share.table / _matmul_rate(share, fp8, gpu)
             each = (3 * size if config.compile.covers("loss") else 90) + fp8
             chunks = -(-share.tokens // config.training.loss_chunk_tokens)
-            sums = (7 if fp8 else 4 * chunks) * share.table  # the weight's casts, or its gradient
+            summed = 4 * chunks if share.trains_output else 0
+            sums = (7 if fp8 else summed) * share.table  # the weight's casts, or its gradient
             seconds += (each * share.tokens * share.vocab + sums) / bandwidth
     return seconds
 
@@ -162,13 +164,14 @@ def _microbatch_seconds(share: RankPlan, gpu: Gpu) -> float:
 def _copying_seconds(share: RankPlan, gpu: Gpu) -> float:
     """Time a microbatch's passes over the parameters: FSDP's copies, or a sum of gradients."""
     config, size = share.config, share.itemsize
-    each = 0  # bytes moved for each parameter
+    weights = gradients = 0  # bytes moved for each of them
     if share.fsdp and config.parallelism.pipeline_parallel_degree == 1:
-        each = 2 * size * (1 + config.parallelism.reshards) + size + 4
-        each += 4 * share.reduces_once
+        weights = 2 * size * (1 + config.parallelism.reshards)
+        gradients = size + 4 + 4 * share.reduces_once
     elif config.accumulates:
-        each = 3 * size if config.training.gradient_dtype == "bfloat16" else size + 8
-    return each * share.gathered / (gpu.bandwidth * constants.MEMORY_EFFICIENCY)
+        gradients = 3 * size if config.training.gradient_dtype == "bfloat16" else size + 8
+    moved = weights * share.gathered + gradients * share.trained
+    return moved / (gpu.bandwidth * constants.MEMORY_EFFICIENCY)
 
 
 def _block_seconds(share: RankPlan, kind: BlockKind, gpu: Gpu) -> float:
@@ -189,13 +192,18 @@ def _block_seconds(share: RankPlan, kind: BlockKind, gpu: Gpu) -> float:
     moved += passes * rows * config.model.dim * share.itemsize
     if share.stacks and not (kind.fp8 and config.fp8.params):
         moved += 1.5 * share.itemsize * share.block  # stacking three quarters of the weights
+    if config.lora.rank:
+        moved += constants.ADAPTER_PASSES * values * share.itemsize
+    if share.frozen_in_fp8:  # a transpose for the backward, or a widened copy for each pass
+        moved += (2 if kind.fp8 else 2 * (1 + 3 * share.itemsize)) * (share.block + share.experts)
     rest = moved / (gpu.bandwidth * constants.MEMORY_EFFICIENCY)
     matmuls = 6 * share.tokens * share.block / _matmul_rate(share, kind.fp8, gpu)
     attention = _attention(share, gpu)
     grouped = constants.GROUPED_MATMUL * _matmul_rate(share, False, gpu)
     routed = 6 * rows * expert_parameters(config.model) / grouped
 
-    seconds = matmuls + routed + attention + rest
+    # A frozen weight has two matmuls of the three.
+    seconds = (matmuls + routed) * (2 + share.trained_share) / 3 + attention + rest
     if kind.recomputed:
         by_op = config.activation_checkpoint.by_op
         again = 1.0
@@ -234,9 +242,13 @@ def _bubble(share: RankPlan) -> float:
 
 def _update(share: RankPlan, cluster: Cluster, microbatch_seconds: float) -> float:
     config, gpu = share.config, cluster.gpu
-    held = share.held
+    held = share.held - share.frozen_parameters
     if config.training.enable_cpu_offload:  # fp32 weights go up twice, and gradients down
-        moving = 12 * held * share.runs / cluster.host_link
+        moving = (
+            (12 * held + 2 * share.itemsize * share.frozen_parameters)
+            * share.runs
+            / cluster.host_link
+        )
         return moving + held * cluster.node_size / constants.HOST_ADAM
     # The norm reads the gradients. The update reads them again, and rewrites the state.
     each = 2 * STATE_BYTES + (8 if config.compile.covers("optimizer") else 24)
@@ -255,7 +267,7 @@ def _orthogonalising(share: RankPlan, gpu: Gpu) -> float:
     if not share.muon_parameters:
         return 0
     config, layers = share.config, (layer for part in share.parts for layer in part.stage.layers)
-    shapes, layout = muon_matrices(config.model, layers), config.parallelism
+    shapes, layout = muon_matrices(config, layers), config.parallelism
     flops = {x: 5 * 2 * newton_schulz_cost(x) for x in shapes}
     ranks = share.shards * layout.data_parallel_replicate_degree * layout.tensor_parallel_degree
     even = sum(flops[shape] * count for shape, count in shapes.items()) / ranks

@@ -52,38 +52,43 @@ def _data(share: RankPlan) -> Iterator[Transfer]:
         rows //= ep if spec.kind == "expert" else 1
         return -(-rows // count) * count * math.prod(columns)
 
-    description = describe(config.model)
-    table = padded(description.output)
+    def trained(*specs: WeightSpec) -> int:
+        return sum(padded(spec) for spec in specs if spec.trainable)
+
+    description = describe(config.model, config.tuning)
+    table, embedding = padded(description.output), description.weights["tok_embeddings.weight"]
     pipeline = layout.pipeline_parallel_degree > 1
     # A pipeline gathers once for each run of its schedule, unless it is told to reshard.
     again = share.microbatches if layout.reshards else 0
-    units = []  # (axis, how many, values, bytes when gathered, gathers in a local batch)
+    units = []  # (axis, how many, trained values, bytes when gathered, gathers in a local batch)
     for stage, blocks in share.parts:
         for kind, count in blocks:
             saved = size - 1 if kind.fp8 and config.fp8.params else 0
             for axis in ranks:
                 own = [x for x in kind.block.weights if axis_of(x) == axis]
-                values = sum(map(padded, own))
-                gathered = size * values - saved * sum(padded(x) for x in own if x.kind == "matrix")
-                units.append((axis, count * bool(own), values, gathered, 1 + again))
+                gathered = size * sum(map(padded, own))
+                gathered -= saved * sum(padded(x) for x in own if x.kind == "matrix")
+                units.append((axis, count * bool(own), trained(*own), gathered, 1 + again))
         ends = description.ends(stage.first, stage.last)
-        rest = sum(padded(x) for x in ends if x.kind not in ("embedding", "output"))
+        rest = [x for x in ends if x.kind not in ("embedding", "output")]
         if config.model.tie_embeddings:
-            rest += table * (stage.first or stage.last)
+            rest += [embedding] if stage.first or stage.last else []
         else:
             always = layout.fsdp_reshard_after_forward == "always"
             gathers = 1 + again if tp > 1 else max(again, 1)  # a plain lookup's backward needs none
-            units.append(("fsdp", int(stage.first), table, size * table, gathers))
-            units.append(("fsdp", int(stage.last), table, size * table, 1 + again * always))
-        units.append(("fsdp", int(rest > 0), rest, size * rest, 1))
+            units.append(("fsdp", int(stage.first), trained(embedding), size * table, gathers))
+            output = trained(description.output)
+            units.append(("fsdp", int(stage.last), output, size * table, 1 + again * always))
+        units.append(("fsdp", int(bool(rest)), trained(*rest), size * sum(map(padded, rest)), 1))
 
     reduce_bytes = 4 if config.training.mixed_precision_reduce == "float32" else 2
     for axis, count, values, gathered, gathers in units:
         if ranks[axis] > 1:
             yield Transfer(axis, "all_gather", count * gathers * share.runs, gathered)
+        if ranks[axis] > 1 and values:
             calls = count * (1 if share.reduces_once and not pipeline else share.runs)
             yield Transfer(axis, "reduce_scatter", calls, reduce_bytes * values)
-        if layout.data_parallel_replicate_degree > 1:
+        if layout.data_parallel_replicate_degree > 1 and values:
             calls = count * (share.runs if pipeline else 1)
             yield Transfer("replicate", "all_reduce", calls, reduce_bytes * values / ranks[axis])
 
