@@ -26,12 +26,15 @@ HOST_LINK = 38e9  # bytes/s each way at once. Measured, on machines that gave fr
 HOST_ADAM = 4.6e9  # parameters/s of a node's CPUs. Measured on 16 cores.
 BLOCK_LAUNCH_SECONDS = 4e-3  # the host's, for a compiled block both ways. Measured under TP.
 # The same under expert parallelism, where the host waits for the counts and so cannot run ahead.
-# Fitted to one rank of Qwen3-30B-A3B with free links.
-EXPERT_LAUNCH_SECONDS = 14e-3
+# Fitted to Qwen3-30B-A3B on 8 GPUs, emulated.
+EXPERT_LAUNCH_SECONDS = 13e-3
 
 # The share of a hidden collective's time that compute loses, mostly with the SMs. Fitted to three
 # emulated layouts of Llama 70B on an H200.
 OVERLAP_COST = 0.2
+# The share of tensor parallelism's time on the wire that async-TP saves, after what its smaller
+# matmuls cost. Fitted to Llama 70B at TP 8, emulated.
+ASYNC_TP_HIDES = 0.25
 NETWORK_EFFICIENCY = 46 / 50  # of a card's nominal speed, as in emulation/presets/h100.toml
 
 # How much shorter and how much longer than its estimate a step may be, by what its layout uses.
@@ -49,4 +52,3 @@ CONTEXT_PASSES = 16.0  # over queries and gathered keys: ordering pieces, and jo
 ADAPTER_PASSES = 3.5  # over a block's activations: three over each matrix's input and result
 FP32_MATMUL = 0.05  # of the BF16 rate: fp32 does not use the tensor cores
 MEMORY_EFFICIENCY = 0.9  # of the datasheet's bandwidth
-ASYNC_TP_HIDES = 0.5  # of tensor parallelism's time on the wire
