@@ -22,7 +22,6 @@ from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.config.tuning import Lora, is_adapter
 from torchtitan_like.errors import UserError
 from torchtitan_like.formats.hugging_face.hub import is_hub_name, local_path
-from torchtitan_like.formats.hugging_face.weights import HuggingFaceFolder
 from torchtitan_like.log import log
 
 _Source = TypeVar("_Source", bound=Source)
@@ -44,6 +43,8 @@ def open_base(name: str, needed_by: os.PathLike) -> Source:
     try:
         path = local_path(name, weights=True)
         if (path / "config.json").is_file():
+            from torchtitan_like.formats.hugging_face.weights import HuggingFaceFolder
+
             return HuggingFaceFolder(path)
         if (path / MANIFEST).is_file():
             return Stored(path)

@@ -11,8 +11,6 @@ from torch import Tensor
 
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
-from torchtitan_like.fp8.fused import check_te_weights, store_stacked
-from torchtitan_like.fp8.output import Fp8Matmuls
 from torchtitan_like.fp8.support import choose_varlen_kernel
 from torchtitan_like.log import log
 from torchtitan_like.model import Llama
@@ -41,6 +39,7 @@ def apply_blocks(model: Llama, config: Config, world: World) -> None:
 def check_blocks(config: Config, world: World) -> None:
     """Refuse a TE block for a model whose own block computes something else."""
     if config.model.block != "native":
+        from torchtitan_like.fp8.fused import check_te_weights
         from torchtitan_like.fp8.te_check import check_te_blocks
 
         check_te_weights(config)
@@ -55,13 +54,19 @@ def varlen_kernel(config: Config, world: World) -> str:
 def arrange_weights(parts: list[Llama], config: Config) -> None:
     """Lay the parameters' memory out as the blocks read it. Call it once they are allocated."""
     if config.model.block != "native":
+        from torchtitan_like.fp8.fused import store_stacked
+
         for part in parts:
             for block in part.layers.values():
                 store_stacked(block)
 
 
 def output_matmuls(config: Config) -> type[Matmuls]:
-    return Fp8Matmuls if config.fp8.enable and config.fp8.output else Matmuls
+    if not (config.fp8.enable and config.fp8.output):
+        return Matmuls
+    from torchtitan_like.fp8.output import Fp8Matmuls
+
+    return Fp8Matmuls
 
 
 def parameter_casts(parts: list[Llama], config: Config, world: World) -> dict[str, Cast]:

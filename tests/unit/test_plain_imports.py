@@ -1,0 +1,28 @@
+"""A run imports only the features that it uses."""
+
+import re
+
+import pytest
+
+from tests.support import flags, run_python, small_job
+
+UNUSED = (
+    "emulation",
+    "families.",
+    "formats.chat",
+    "formats.hugging_face.weights",
+    "formats.prepare",
+    "fp8.fused",
+    "fp8.output",
+    "fp8.te_",
+    "tools",
+)
+
+
+@pytest.mark.slow
+def test_a_plain_run_imports_no_feature_that_it_does_not_use(tmp_path):
+    done = run_python("-X", "importtime", "train.py", *flags(small_job(tmp_path, {})))
+    assert done.returncode == 0, done.stderr[-2000:]
+    imported = set(re.findall(r"\| +torchtitan_like\.([\w.]+)", done.stderr))
+    assert "runtime.step" in imported
+    assert [name for name in imported if name.startswith(UNUSED)] == []
