@@ -3,16 +3,15 @@
 from contextlib import closing
 from copy import deepcopy
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import torch.nn.functional as F
 
 from tests.support import flags, keys
 from torchtitan_like.config import load_config
-from torchtitan_like.config.schema import Model
 from torchtitan_like.data import open_corpus
-from torchtitan_like.formats.hugging_face.config import shape_of
-from torchtitan_like.formats.hugging_face.weights import their_parts
+from torchtitan_like.formats.hugging_face.weights import HuggingFaceFolder
 
 SHAPE = dict(hidden_size=48, num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2)
 SHAPE |= dict(head_dim=16, intermediate_size=80, vocab_size=257, initializer_range=0.3)
@@ -24,14 +23,22 @@ def their_model(folder, family="Llama", **changes):
     """GQA, with weights so large that a wrong RoPE or a swapped pair changes the loss."""
     import transformers
 
-    config = getattr(transformers, f"{family}Config")(**SHAPE | deepcopy(changes))
+    model_class = getattr(transformers, f"{family}ForCausalLM")
+    config = model_class.config_class(**SHAPE | deepcopy(changes))
     torch.manual_seed(0)
-    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    model = model_class(config).eval()
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.data.uniform_(0.5, 1.5)
         elif name.endswith("bias"):
             parameter.data.normal_(0, 10 * config.initializer_range**2 + 0.1)
+        elif name.endswith("sinks"):
+            parameter.data.normal_(1, 1)
+        elif name.endswith("A_log"):  # slow decays, so that distant tokens matter
+            parameter.data.normal_(-2, 1)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.normal_(0, 0.1)
     model.save_pretrained(folder, max_shard_size="1GB" if config.hidden_size > 64 else "60KB")
     return model
 
@@ -67,17 +74,22 @@ def their_loss(model, batch):
 
 
 def their_loss_and_gradients(model, batch):
+    """The gradients get our names as weights do, by being saved as a model and read back."""
     model.zero_grad()
     (loss := their_loss(model, batch)).backward()
-    theirs = dict(model.named_parameters())
-    shape = Model(**shape_of(model.config.to_dict(), Path("config.json")))
-    names = their_parts(shape).items()
-    gradients = {ours: theirs[name].grad for ours, (name, *_) in names if name in theirs}
-    for number, layer in enumerate(model.model.layers):
-        if hasattr(layer.mlp, "experts"):
-            experts, ours = layer.mlp.experts, f"layers.{number}.moe"
-            w1, w3 = experts.gate_up_proj.grad.chunk(2, dim=1)
-            for name, grad in {"w1": w1, "w3": w3, "w2": experts.down_proj.grad}.items():
-                gradients[f"{ours}.experts.{name}.weight"] = grad.flatten(0, 1)
-            gradients[f"{ours}.router.weight"] = layer.mlp.gate.weight.grad
-    return loss.item(), gradients
+    of_gradients = deepcopy(model)
+    for copy, parameter in zip(of_gradients.parameters(), model.parameters(), strict=True):
+        copy.data = torch.zeros_like(copy) if parameter.grad is None else parameter.grad.clone()
+    with TemporaryDirectory() as folder:
+        of_gradients.save_pretrained(folder)
+        gradients = weights_in(Path(folder))
+    return loss.item(), {name: x for name, x in gradients.items() if not name.endswith("moe.bias")}
+
+
+def weights_in(folder):
+    """Read a Hugging Face folder's weights, under our names."""
+    source, weights = HuggingFaceFolder(folder), {}
+    for name, shape in source.weight_shapes.items():
+        weights[name] = torch.empty(shape)
+        source.tensors.read(name, tuple(map(range, shape)), weights[name])
+    return weights

@@ -80,7 +80,7 @@ def test_flops_count_a_tokens_own_experts():
 def test_the_laptop_model_is_a_qwen3_moe_unless_it_has_a_bias():
     job = ["--job.config_file=debug_moe.toml"]
     assert describe_model(load_config(job).model)["model_type"] == "qwen3_moe"
-    with pytest.raises(UserError, match=r"nor Mixtral has model\.balance = bias"):
+    with pytest.raises(UserError, match=r"model\.balance = bias and nothing more"):
         describe_model(load_config([*job, "--model.balance=bias"]).model)
 
 

@@ -20,7 +20,7 @@ ORDER = [
         "parallel",
         "optim",
     ),
-    *("estimate", "fp8", "checkpoint", "formats", "runtime", "train", "tools"),
+    *("estimate", "fp8", "checkpoint", "formats", "families", "runtime", "train", "tools"),
 ]
 WITHOUT_TORCH = ORDER[: ORDER.index("data")]
 # Edges that the order alone would allow.

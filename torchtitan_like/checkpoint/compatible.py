@@ -9,6 +9,7 @@ from torchtitan_like.checkpoint.state import buffer_names, parameter_shapes, rul
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.config import Config
 from torchtitan_like.config.inherit import changed_settings, decides_training
+from torchtitan_like.config.keys import values_of
 from torchtitan_like.config.schema import PLAIN, SIZE_KEYS, Model, Tuning
 from torchtitan_like.config.tuning import is_adapter
 from torchtitan_like.config.values import as_toml
@@ -38,10 +39,11 @@ def check_weights(
             "as the mean of the old ones."
         )
         model = replace(model, vocab_size=rows)
+    keys = values_of(model)
     differences = {
-        name: f"model.{name} is {getattr(model, name, 'not a key')} here and {value} there"
+        name: f"model.{name} is {keys.get(name, 'not a key')} here and {value} there"
         for name, value in source.shape.items()
-        if getattr(model, name, None) != value and name not in _BALANCING_KEYS
+        if keys.get(name) != value and name not in _BALANCING_KEYS
     }
     if model.rope_scaling_factor == source.shape["rope_scaling_factor"] == 1:
         differences.pop("rope_original_seq_len", None)  # it means nothing without scaling
@@ -92,7 +94,7 @@ def check_same_model(stored: Stored, config: Config) -> None:
 def check_initial_model(source: Source, config: Config) -> None:
     """Check the weights to tune. A key differs from theirs only where the user has set it."""
     differences = check_weights(source, config.model, config.tuning, may_grow=True)
-    unknown = [text for name, text in differences.items() if not hasattr(config.model, name)]
+    unknown = [text for name, text in differences.items() if name not in values_of(config.model)]
     _check_allowed(source, unknown, config)
     for text in differences.values():
         log.warning(f"The model differs from that of {source.folder}: {text}.")

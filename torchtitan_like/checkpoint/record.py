@@ -18,7 +18,7 @@ from torchtitan_like.checkpoint.files import Damaged, Sums, reading
 from torchtitan_like.checkpoint.history import History
 from torchtitan_like.checkpoint.upgrade import upgrade
 from torchtitan_like.config.keys import fill
-from torchtitan_like.config.schema import DEFAULTS, KEYS
+from torchtitan_like.config.schema import DEFAULTS, key_named
 from torchtitan_like.config.sources import Setting, dotted
 from torchtitan_like.config.tuning import Lora
 from torchtitan_like.config.values import typed_value
@@ -120,7 +120,7 @@ class Record:
 def typed_settings(saved: dict[str, Any], origin: str) -> dict[str, Any]:
     """Give saved settings their types. A key of another fork's stays as it is written."""
     typed = {
-        name: typed_value(KEYS[name], Setting(value, origin)) if name in KEYS else value
+        name: typed_value(key, Setting(value, origin)) if (key := key_named(name)) else value
         for name, value in saved.items()
     }
     return DEFAULTS | typed  # for a key that this fork has added since

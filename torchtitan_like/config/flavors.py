@@ -1,8 +1,9 @@
-"""The named model shapes."""
+"""The named shapes of Llama and Qwen3. The other families have theirs in their own files."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from torchtitan_like.config.families import family_named
 from torchtitan_like.config.schema import SHAPE_KEYS
 from torchtitan_like.errors import UserError
 
@@ -67,6 +68,11 @@ def with_masked_flavor(given: dict[str, Any]) -> dict[str, Any]:
     return {"training.document_mask": True} | given | {"model.flavor": plain}
 
 
+def flavors_of(name: str) -> Mapping[str, Mapping[str, Any]]:
+    family = family_named(name)
+    return family.flavors if family else FLAVORS[name]
+
+
 def with_shape(values: dict[str, Any], given: Collection[str] | None = None) -> dict[str, Any]:
     """Complete `values`, which are under dotted names, with the shape of their flavor.
 
@@ -76,14 +82,21 @@ def with_shape(values: dict[str, Any], given: Collection[str] | None = None) -> 
     family, asked = values["model.name"], values["model.flavor"]
     if asked.lower() == "hf":
         return _with_hugging_face_shape(values | {"model.flavor": "hf"}, own)
-    flavor = next((name for name in FLAVORS[family] if name.lower() == asked.lower()), None)
+    flavors = flavors_of(family)
+    flavor = next((name for name in flavors if name.lower() == asked.lower()), None)
     if flavor is None:
         raise UserError(
             f"model.flavor is {asked!r}, which model.name = {family!r} does not have. "
-            f"Choose from {', '.join(FLAVORS[family])}, hf."
+            f"Choose from {', '.join(flavors)}, hf."
         )
-    shape = {f"model.{name}": value for name, value in FLAVORS[family][flavor].items()}
+    architecture = own.get("model.architecture", "llama" if family in FLAVORS else family)
+    fixed = chosen.fixed if (chosen := family_named(architecture)) else {}
+    keys = {**flavors[flavor], **fixed, "architecture": architecture}
+    shape = {f"model.{name}": value for name, value in keys.items()}
     values = values | shape | own | {"model.flavor": flavor}
+    for name in shape:
+        if callable(is_listed := values[name]):  # a list of layers, which follows model.n_layers
+            values[name] = tuple(filter(is_listed, range(values["model.n_layers"])))
     dim, n_heads = values["model.dim"], values["model.n_heads"]
     if "model.head_dim" not in values and dim % n_heads:
         raise UserError(

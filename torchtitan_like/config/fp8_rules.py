@@ -16,7 +16,8 @@ def resolve(config: Config) -> Config:
     """Resolve each `auto`. The result never depends on what is installed."""
     fp8, block = config.fp8, config.model.block
     if block == "auto":
-        suits_te = not (config.model.n_experts or config.freezes)
+        is_dense_llama = config.model.architecture == "llama" and not config.model.n_experts
+        suits_te = is_dense_llama and not config.freezes
         block = "te_modules" if fp8.enable and suits_te else "native"
     if fp8.enable and fp8.recipe == "auto" and config.lora.rank:
         fp8 = replace(fp8, recipe="rowwise")
@@ -81,6 +82,9 @@ def _te_block(config: Config) -> Iterator[str]:
         "backward runs only once": layout.zero_bubble,
         'activation_checkpoint.selective_ac_option = "op": TE recomputes whole blocks': (
             config.activation_checkpoint.by_op
+        ),
+        f"model.architecture = {config.model.architecture}: it computes Llama's block": (
+            config.model.architecture != "llama"
         ),
         "model.n_experts: its feed-forward layer is dense": config.model.n_experts > 0,
         "lora.rank, training.freeze or training.frozen_dtype: it trains all of its weights": (

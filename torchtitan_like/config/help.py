@@ -4,6 +4,7 @@ import textwrap
 import typing
 from collections.abc import Iterator
 
+from torchtitan_like.config.families import FAMILIES, own_keys
 from torchtitan_like.config.keys import FROM_FLAVOR, Key, keys_of
 from torchtitan_like.config.schema import Config
 from torchtitan_like.config.values import as_toml, describe
@@ -33,7 +34,7 @@ def markdown() -> str:
         "# Config keys\n",
         "Written from the schema by `python -m torchtitan_like.config.help > docs/keys.md`.",
     ]
-    for name, summary, keys in _sections():
+    for name, summary, keys in (*_sections(), *_sections_of_families()):
         lines += [f"\n## [{name}]\n\n{summary}\n", "| Key | Takes | Default | Meaning |"]
         lines.append("|---|---|---|---|")
         for key in keys:
@@ -69,6 +70,12 @@ def key_tables() -> Iterator[str]:
 def _sections() -> Iterator[tuple[str, str, list[Key]]]:
     for name, section in typing.get_type_hints(Config).items():
         yield name, section.__doc__, list(keys_of(section, f"{name}."))
+
+
+def _sections_of_families() -> Iterator[tuple[str, str, list[Key]]]:
+    for name in FAMILIES:
+        if keys := own_keys(name):
+            yield f"model.{name}", f"For `model.architecture = {name}`.", list(keys.values())
 
 
 def _takes(key: Key) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torchtitan_like.config.keys import values_of
-from torchtitan_like.config.schema import DEFAULTS, KEYS, SIZE_KEYS, Config
+from torchtitan_like.config.schema import DEFAULTS, KEYS, SIZE_KEYS, Config, key_named
 from torchtitan_like.config.values import as_toml
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
@@ -122,7 +122,7 @@ def _resumed(record: "Record", preset: Values, own: Values) -> Values:
     if saved["data.added_tokens"] and own.get("model.vocab_size", 0) < saved["model.vocab_size"]:
         own = _without(own, "model.vocab_size")  # it grew when the run began
 
-    kept = {name: saved[name] for name in KEYS.keys() & saved.keys()}
+    kept = {name: saved[name] for name in saved if key_named(name)}
     kept = {name: value for name, value in kept.items() if not name.startswith(_OF_ONE_START)}
     for leaders, dependents in _DEPENDENTS.items():
         if any(name in own and not _is_same(own[name], saved[name]) for name in leaders):
@@ -200,7 +200,7 @@ def _tuned(model: Values, preset: Values, own: Values) -> Values:
 
 def _model_of_record(record: "Record") -> Values:
     names = (f"model.{name}" for name in ("name", "flavor", *record.shape))
-    model = {name: record.settings[name] for name in names if name in KEYS}
+    model = {name: record.settings[name] for name in names if key_named(name)}
     if record.lora.rank:  # its adapters are trained on
         model |= values_of(record.lora, "lora.")
     # The weights expect what they have seen before a text.

@@ -8,13 +8,21 @@ from typing import Any
 import tomli_w
 
 from torchtitan_like.config import fp8_rules, rules
+from torchtitan_like.config.families import family_in, own_keys
 from torchtitan_like.config.flavors import with_masked_flavor, with_shape
 from torchtitan_like.config.inherit import Values, with_inherited
 from torchtitan_like.config.keys import fill, values_of
-from torchtitan_like.config.schema import KEYS, PATH_KEYS, Config, with_defaults
-from torchtitan_like.config.sources import Setting, find_config, read_file, read_flags
+from torchtitan_like.config.schema import (
+    KEYS,
+    PATH_KEYS,
+    Config,
+    key_named,
+    make_shape,
+    with_defaults,
+)
+from torchtitan_like.config.sources import Setting, find_config, read_file, read_flags, shorten
 from torchtitan_like.config.values import as_toml, typed_value
-from torchtitan_like.errors import UserError, refuse_url
+from torchtitan_like.errors import UserError, did_you_mean, refuse_url
 from torchtitan_like.launcher import launched_world_size
 from torchtitan_like.log import log
 
@@ -48,7 +56,14 @@ def read_config(argv: Sequence[str]) -> Config:
 
 
 def _as_config(values: Values) -> Config:
-    return fill(Config, with_shape(with_defaults(values), values))
+    complete = with_shape(with_defaults(values), values)
+    architecture = complete["model.architecture"]
+    for name in values:
+        if family_in(name) not in (None, architecture):
+            raise UserError(
+                f"{name} is for another family than this model's, {architecture}. Drop it."
+            )
+    return dataclasses.replace(fill(Config, complete), model=make_shape(complete, "model."))
 
 
 def _read_sources(argv: Sequence[str]) -> tuple[Values, Values]:
@@ -64,10 +79,12 @@ def _read_sources(argv: Sequence[str]) -> tuple[Values, Values]:
     _let_steps_or_epochs_win([*files, flags])
     given = {name: each for source in (*files, flags) for name, each in source.items()}
     dataset = given["training.dataset"].value if "training.dataset" in given else None
+    of_families = {name: given.pop(name) for name in list(given) if family_in(name)}
     if not given.keys() <= KEYS.keys() or "c4" in (dataset or "").lower():
         from torchtitan_like.formats.torchtitan import translate
 
         given = translate(files, flags)
+    given |= of_families
     for name in PATH_KEYS & given.keys():
         value = given[name].value or ()
         for path in [value] if isinstance(value, str) else value:
@@ -90,11 +107,14 @@ def _let_steps_or_epochs_win(sources: list[dict[str, Setting]]) -> None:
 
 def to_toml(config: Config) -> str:
     """Write the config as one file that, loaded, gives the same run. It has every key."""
-    table: dict[str, Values] = {}
+    table: Values = {}
     for name, value in values_of(config).items():
         if name not in _DIRECTIVES:
-            section, _, key = name.partition(".")
-            table.setdefault(section, {})[key] = "" if value is None else value
+            *sections, key = name.split(".")
+            inner = table
+            for section in sections:
+                inner = inner.setdefault(section, {})
+            inner[key] = "" if value is None else value
     if config.training.epochs:
         del table["training"]["steps"]
     return tomli_w.dumps(table)
@@ -129,7 +149,13 @@ def _read_chain(path: Path, children: tuple[Path, ...] = ()) -> list[dict[str, S
 def _typed(settings: dict[str, Setting]) -> dict[str, Setting]:
     typed = {}
     for name, setting in settings.items():
-        if not (key := KEYS.get(name)):
+        key = key_named(name)
+        if not key and (family := family_in(name)):
+            raise UserError(
+                f"{shorten(ascii(name))} in {setting.origin} is not a key of {family}."
+                f"{did_you_mean(name, own_keys(family))} docs/keys.md lists them."
+            )
+        if not key:
             from torchtitan_like.formats.torchtitan.keys import as_they_read_it, other_key
 
             if key := other_key(name, setting):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from torchtitan_like.config.families import FAMILIES
 from torchtitan_like.config.keys import FROM_FLAVOR, key
 
 
@@ -10,15 +11,20 @@ from torchtitan_like.config.keys import FROM_FLAVOR, key
 class Model:
     """The model and its tokenizer. The flavor gives a shape, and each shape key overrides it."""
 
-    name: Literal["llama2", "llama3", "qwen3"] = key(
+    name: Literal["llama2", "llama3", "qwen3", *FAMILIES] = key(  # type: ignore[valid-type]
         "llama3", "The family that the flavor belongs to."
     )
     flavor: str = key(
         "debugmodel",
         "llama3: debugmodel, 1B, 3B, 8B, 70B, 405B. llama2: 7B, 13B, 70B. qwen3: debugmodel, 0.6B, "
-        "1.7B, 4B, 8B, 14B, 32B, and with experts debugmodel_moe, 30B-A3B, 235B-A22B. hf takes the "
-        "shape from model.hf_assets_path. A run that starts from trained weights takes their "
-        "shape.",
+        "1.7B, 4B, 8B, 14B, 32B, and with experts debugmodel_moe, 30B-A3B, 235B-A22B. "
+        "docs/families.md has the other families'. hf takes the shape from model.hf_assets_path. "
+        "A run that starts from trained weights takes their shape.",
+    )
+    architecture: Literal["llama", *FAMILIES] = key(  # type: ignore[valid-type]
+        "llama",
+        "The family whose block the model has. The flavor or the trained weights set it. "
+        "docs/keys.md lists a family's own keys, which are in [model.FAMILY].",
     )
     hf_assets_path: str | None = key(
         None, "Folder or Hub name with the tokenizer, and for hf the config.json."

@@ -13,9 +13,11 @@ from typing import Any
 
 from torchtitan_like.config import fp8_rules
 from torchtitan_like.config.data import is_same_path
+from torchtitan_like.config.families import family_named
 from torchtitan_like.config.pipeline_rules import count_stages
 from torchtitan_like.config.schema import Config, Model, Optimizer
 from torchtitan_like.config.tuning import Lora
+from torchtitan_like.config.values import as_toml
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
@@ -77,10 +79,29 @@ def _with_holdout(config: Config) -> Config:
 
 
 def check(config: Config) -> None:
-    layout_rules = (_shape, _experts, _batch, _tokens, _tensor, _async_tensor, _pipeline)
+    layout_rules = (_family, _shape, _experts, _batch, _tokens, _tensor, _async_tensor, _pipeline)
     for rule in (*layout_rules, _lora, fp8_rules.problems, _cuda_graphs, _checkpoint, _options):
         for problem in rule(config):
             raise UserError(problem)
+
+
+def _family(config: Config) -> Iterator[str]:
+    model = config.model
+    if not (family := family_named(model.architecture)):
+        return
+    for name, value in family.fixed.items():
+        if getattr(model, name) != value:
+            yield (
+                f"model.{name} is {as_toml(getattr(model, name))}, but model.architecture = "
+                f"{model.architecture} always has {as_toml(value)}. Drop it."
+            )
+    if model.qkv_bias != model.wo_bias:
+        yield (
+            f"model.architecture = {model.architecture} has model.qkv_bias and model.wo_bias "
+            "together or not at all. Set both alike."
+        )
+    if family.problems:
+        yield from family.problems(config)
 
 
 def _shape(config: Config) -> Iterator[str]:

@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 from torchtitan_like.config.comm import Comm
 from torchtitan_like.config.data import Data, by_name
-from torchtitan_like.config.keys import FROM_FLAVOR, key, keys_of
+from torchtitan_like.config.families import family_in, family_named, own_keys
+from torchtitan_like.config.keys import FROM_FLAVOR, Key, fill, key, keys_of
 from torchtitan_like.config.model import Model
 from torchtitan_like.config.tuning import Lora
 
@@ -661,11 +662,23 @@ class Config:
 KEYS = {key.name: key for key in keys_of(Config)}
 DEFAULTS = {name: key.default for name, key in KEYS.items() if key.default is not FROM_FLAVOR}
 SHAPE_KEYS = tuple(key.name for key in keys_of(Model) if key.default is FROM_FLAVOR)
-SIZE_KEYS = tuple(name for name in SHAPE_KEYS if not name.startswith(("rope_", "norm_")))
+SIZE_KEYS = ("architecture", *(x for x in SHAPE_KEYS if not x.startswith(("rope_", "norm_"))))
 PATH_KEYS = {
     *(name for name in KEYS if name.endswith(("_path", "folder"))),
     *("training.dataset", "data.mixture", "data.chat_template", "validation.datasets"),
 }
+
+
+def key_named(name: str) -> Key | None:
+    """Find a key of the schema, or one of a family's own, for which it imports that family."""
+    family = family_in(name)
+    return own_keys(family).get(name) if family else KEYS.get(name)
+
+
+def make_shape(values: dict[str, Any], prefix: str = "") -> Model:
+    """Make a `Model`, or its family's subclass of that, from values under dotted names."""
+    family = family_named(values.get(f"{prefix}architecture", Model.architecture))
+    return fill(family.shape if family and family.shape else Model, values, prefix)
 
 
 def with_defaults(given: dict[str, Any]) -> dict[str, Any]:

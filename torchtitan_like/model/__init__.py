@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchtitan_like.config.families import family_named
 from torchtitan_like.config.schema import Model
 from torchtitan_like.model.attention import Attend
 from torchtitan_like.model.context import Cache, Context, ContextBuilder
@@ -137,6 +138,7 @@ class Llama(nn.Module):
     """The whole model or, once some modules are dropped, a pipeline stage with the same names.
 
     The first stage keeps the weights that are made before `layers`, and the last those after it.
+    A model of one of the `families/` has that family's blocks.
     """
 
     PLAN: ClassVar[Plan] = {
@@ -151,15 +153,19 @@ class Llama(nn.Module):
     ) -> None:
         super().__init__()
         self.shape, self.balance = shape, balance
+        family = family_named(shape.architecture)
+        block = family.block if family else Block
         self.first = self.last = True
         self.lookahead = 0  # the number of `later_labels` that `forward` gets for each token
         self.make_context: nn.Module = ContextBuilder(shape)
         self.tok_embeddings = nn.Embedding(shape.vocab_size, shape.dim)
-        self.layers = nn.ModuleDict({str(n): Block(shape, n) for n in range(shape.n_layers)})
+        self.layers = nn.ModuleDict({str(n): block(shape, n) for n in range(shape.n_layers)})
         self.norm = nn.RMSNorm(shape.dim, eps=shape.norm_eps)
         if not shape.tie_embeddings:
             self.output = declare(Output(shape.dim, shape.vocab_size, bias=False), kind="output")
         self.loss = loss or Loss(shape)
+        if family and family.adapt:
+            family.adapt(self)
 
     def forward(
         self,

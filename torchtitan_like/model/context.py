@@ -90,6 +90,9 @@ class Mixer(nn.Module):
         """Count a forward and backward over one document, apart from the matmuls with weights."""
         return 0
 
+    def check_kernels(self, ranks: int, device: torch.device) -> None:
+        """Refuse a GPU on which its own BF16 kernels are missing or wrong. `ranks` is TP x CP."""
+
 
 class ContextBuilder(nn.Module):
     def __init__(self, shape: Model, sliding: Model | None = None) -> None:

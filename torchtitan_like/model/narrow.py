@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchtitan_like.config.families import family_named
 from torchtitan_like.config.schema import PLAIN, Fp8, Model, Tuning
 from torchtitan_like.config.tuning import is_adapter
 from torchtitan_like.model import Llama
@@ -18,7 +19,7 @@ def narrow_shape(shape: Model, tp: int = 1) -> Model:
     """Shrink the widths, so that they still divide by `tp`. All other keys stay as they are."""
     n_kv_heads = min(shape.n_kv_heads, max(2, tp))
     n_heads = n_kv_heads if shape.n_heads == shape.n_kv_heads else 2 * n_kv_heads
-    return replace(
+    narrow = replace(
         shape,
         dim=n_heads * shape.head_dim if shape.dim == shape.q_dim else 64,
         n_heads=n_heads,
@@ -27,6 +28,8 @@ def narrow_shape(shape: Model, tp: int = 1) -> Model:
         expert_ffn_dim=8 * tp if shape.n_experts else None,
         vocab_size=32 * tp,
     )
+    family = family_named(shape.architecture)
+    return family.narrow(narrow, tp) if family and family.narrow else narrow
 
 
 def random_model(

@@ -78,6 +78,8 @@ class Balance:
 
         A frozen router keeps its bias.
         """
+        if self.config.model.balance != "bias":
+            return  # a trained model's bias stays as it is
         directions = (self.loads.mean(dim=1, keepdim=True) - self.loads).sign()
         for part in parts:
             for name, block in part.layers.items():

@@ -1,6 +1,7 @@
 """Refuses, before training, a model that this run's layout or settings would train wrongly."""
 
 from torchtitan_like import fp8
+from torchtitan_like.cluster.machine import compute_dtype
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.errors import UserError
@@ -44,6 +45,13 @@ def check_model(config: Config, world: World) -> None:
 
             check_tuned_model(shape, tuning, world.device)
         fp8.check_blocks(config, world)
+        if (
+            world.device.type == "cuda"
+            and compute_dtype(config.training, world.device).itemsize == 2
+        ):
+            for block in describe(shape).block_counts:
+                for mixer in block.mixers:
+                    mixer.check_kernels(world.tp.size() * world.cp.size(), world.device)
     if world.tp.size() > 1 and not world.fake:  # apart, since it needs every rank to take part
         with world.sync_errors():
             check_split_model(shape, tuning, world.tp, layout, world.device)

@@ -11,19 +11,16 @@ import torch
 from tqdm import tqdm
 
 from torchtitan_like.checkpoint.folder import clear_scratch, scratch_path
-from torchtitan_like.checkpoint.state import row_blocks
-from torchtitan_like.cluster.shards import piece
 from torchtitan_like.errors import UserError, refuse_url, writing
 from torchtitan_like.formats.hugging_face.config import describe_model
-from torchtitan_like.formats.hugging_face.weights import INDEX, WEIGHTS, their_parts
+from torchtitan_like.formats.hugging_face.files import INDEX, WEIGHTS
+from torchtitan_like.formats.hugging_face.weights import TheirTensor, their_tensors
 from torchtitan_like.tools.export_hf.check import check_export
 from torchtitan_like.tools.export_hf.settings import write_json, write_settings
 from torchtitan_like.tools.trained import Trained, open_trained, parser_for_checkpoint
 
 FILE_BYTES = 5 * 10**9
 _DTYPES = {"float32": "F32", "bfloat16": "BF16", "float16": "F16"}  # with safetensors' names
-# Their name of each tensor -> our name of the weight that it is in, and its region there
-Regions = dict[str, tuple[str, tuple[range, ...]]]
 
 
 def main(argv: list[str]) -> None:
@@ -46,7 +43,7 @@ def main(argv: list[str]) -> None:
 
 def export(trained: Trained, output: Path, dtype: str, file_bytes: int = FILE_BYTES) -> None:
     model_type = describe_model(trained.model)["model_type"]
-    tensors = _their_tensors(trained, model_type)
+    tensors = their_tensors(trained.model, model_type)
     check_export(trained.model, trained.seq_len)
     scratch = scratch_path(output)
     try:
@@ -61,25 +58,11 @@ def export(trained: Trained, output: Path, dtype: str, file_bytes: int = FILE_BY
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _their_tensors(trained: Trained, model_type: str) -> Regions:
-    parts, tensors = their_parts(trained.model, model_type), {}
-    for name, (rows, *columns) in trained.shapes.items():
-        if name not in parts:
-            raise UserError(
-                f"{name} has no name in Hugging Face's model. If transformers has such a weight, "
-                "add it to IN_BLOCK in formats/hugging_face/weights.py."
-            )
-        for number, theirs in enumerate(parts[name]):
-            own = piece(range(rows), len(parts[name]), number)
-            tensors[theirs] = name, (own, *map(range, columns))
-    return tensors
-
-
 def _write_weights(
-    trained: Trained, tensors: Regions, folder: Path, dtype: str, file_bytes: int
+    trained: Trained, tensors: dict[str, TheirTensor], folder: Path, dtype: str, file_bytes: int
 ) -> None:
     itemsize = getattr(torch, dtype).itemsize
-    sizes = {name: math.prod(map(len, region)) * itemsize for name, (_, region) in tensors.items()}
+    sizes = {name: math.prod(shape) * itemsize for name, (shape, _) in tensors.items()}
     groups: list[dict[str, int]] = []
     for name, size in sizes.items():
         if not groups or sum(groups[-1].values()) + size > file_bytes:
@@ -97,22 +80,25 @@ def _write_weights(
 
 
 def _write_safetensors(
-    trained: Trained, tensors: Regions, path: Path, sizes: dict[str, int], dtype: str, bar: tqdm
+    trained: Trained,
+    tensors: dict[str, TheirTensor],
+    path: Path,
+    sizes: dict[str, int],
+    dtype: str,
+    bar: tqdm,
 ) -> None:
     """Write a block of rows at a time. The library's writer needs the whole file in memory."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, size in sizes.items():
-        offsets, shape = [end, end := end + size], [*map(len, tensors[name][1])]
+        offsets, shape = [end, end := end + size], tensors[name].shape
         entries[name] = dict(dtype=_DTYPES[dtype], shape=shape, data_offsets=offsets)
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
-        for name, region in map(tensors.__getitem__, sizes):
-            for block in row_blocks(region):
-                values = torch.empty([len(each) for each in block], dtype=getattr(torch, dtype))
-                trained.stored.tensors.read(name, block, values)
+        for name in filter(sizes.get, sizes):  # an empty tensor has no bytes
+            for values in tensors[name].blocks(trained.stored.tensors.read, getattr(torch, dtype)):
                 if dtype == "float16" and values.isinf().any():
                     raise UserError(f"{name} is too large for --dtype float16. Use bfloat16.")
                 file.write(values.view(torch.uint8).numpy().data)

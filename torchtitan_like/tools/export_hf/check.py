@@ -16,7 +16,8 @@ from torch import Tensor
 from torchtitan_like.config.schema import Model
 from torchtitan_like.errors import UserError
 from torchtitan_like.formats.hugging_face.config import describe_model
-from torchtitan_like.formats.hugging_face.weights import WEIGHTS, their_parts
+from torchtitan_like.formats.hugging_face.files import WEIGHTS
+from torchtitan_like.formats.hugging_face.weights import Region, their_tensors
 from torchtitan_like.model import Llama
 from torchtitan_like.model.narrow import Sample, narrow_shape, random_model
 
@@ -85,11 +86,15 @@ def _in_transformers(model: Llama, tokens: int) -> Any:
         ) from None
     transformers.logging.disable_progress_bar()
     config = describe_model(model.shape) | {"max_position_embeddings": tokens}
-    parts = their_parts(model.shape, str(config["model_type"]))
-    tensors: dict[str, Tensor] = {}
-    for name, weight in model.state_dict().items():
-        pieces = weight.chunk(len(parts[name]))
-        tensors |= {theirs: x.clone() for theirs, x in zip(parts[name], pieces, strict=True)}
+    weights = model.state_dict()
+
+    def read(name: str, region: Region, out: Tensor) -> None:
+        out.copy_(weights[name][tuple(slice(each.start, each.stop) for each in region)])
+
+    tensors = {
+        name: torch.cat([x.flatten() for x in each.blocks(read, torch.float32)]).view(each.shape)
+        for name, each in their_tensors(model.shape, str(config["model_type"])).items()
+    }
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         save_file(tensors, Path(folder, WEIGHTS), metadata={"format": "pt"})

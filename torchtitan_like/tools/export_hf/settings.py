@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from torchtitan_like.checkpoint.stored import Stored
-from torchtitan_like.config.schema import Model
+from torchtitan_like.config.schema import make_shape
 from torchtitan_like.data.tokenizer import TEMPLATE_FILE, TEMPLATE_FOLDER
 from torchtitan_like.formats.chat.template import ChatTemplate
-from torchtitan_like.formats.hugging_face.config import describe_model, shape_of
+from torchtitan_like.formats.hugging_face.config import describe_model, shape_of, text_config
 from torchtitan_like.formats.tokenizers import extends
 from torchtitan_like.log import log
 from torchtitan_like.tools.export_hf.tokenizer import add_start_token, write_tokenizer
@@ -19,12 +19,15 @@ from torchtitan_like.tools.trained import TRAINED_WITH_FILE, Trained, TrainedWit
 CONFIG, GENERATION = "config.json", "generation_config.json"
 _CONTEXT = "max_position_embeddings"
 # Keys that describe the maths, and may contradict a new description if they are left behind.
-_MATHS = ("rope_parameters", "layer_types", "sliding_window", "use_sliding_window", "auto_map")
+_MATHS = ("rope_parameters", "layer_types", "sliding_window", "use_sliding_window")
+# Keys about the source's files. An export has neither their code nor their quantization.
+_OF_THE_FILES = ("auto_map", "quantization_config")
+_EXTRA_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
 def write_settings(trained: Trained, folder: Path, dtype: str) -> None:
     source, tokenizer = trained.stored.source_files(), trained.tokenizer
-    config = _config(trained, json.loads(source.pop(CONFIG, b"{}")))
+    config = _config(trained, _trained_part(json.loads(source.pop(CONFIG, b"{}"))))
     config |= dict.fromkeys({"torch_dtype"} | config.keys() & {"dtype"}, dtype)
     ids = {name: value for name, value in config.items() if name.endswith("_token_id")}
     generation = read_generation(source.pop(GENERATION, None))
@@ -69,6 +72,16 @@ def read_generation(content: bytes | None) -> dict[str, Any] | None:
         return None
 
 
+def _trained_part(source: dict[str, Any]) -> dict[str, Any]:
+    """Keep what the source's config says of its text model, and log what the export lacks."""
+    text = {name: x for name, x in text_config(source).items() if name not in _OF_THE_FILES}
+    extra_layers = {name: 0 for name in _EXTRA_LAYERS if text.get(name)}
+    has = {"vision tower": "vision_config" in source, "multi-token prediction layers": extra_layers}
+    if lacking := [part for part in has if has[part]]:
+        log.warning(f"The export is the text model alone, without its {' and '.join(lacking)}.")
+    return text | extra_layers
+
+
 def _config(trained: Trained, source: dict[str, Any]) -> dict[str, Any]:
     """Describe the model, with the longest context that it or its source was trained on."""
     context = trained.stored.history.context if isinstance(trained.stored, Stored) else 0
@@ -80,7 +93,10 @@ def _config(trained: Trained, source: dict[str, Any]) -> dict[str, Any]:
     new[_CONTEXT] = context
     if not source:
         return new
-    old = describe_model(Model(**shape_of(source, Path(CONFIG)))) | {_CONTEXT: source.get(_CONTEXT)}
+    new = {name: x for name, x in new.items() if not name.endswith("_token_id")}
+    old = describe_model(make_shape(shape_of(source, Path(CONFIG)))) | {
+        _CONTEXT: source.get(_CONTEXT)
+    }
     changed = {name: value for name, value in new.items() if old.get(name) != value}
     if changed.keys() <= {"vocab_size", _CONTEXT}:
         changed["tie_word_embeddings"] = new["tie_word_embeddings"]
@@ -91,7 +107,7 @@ def _config(trained: Trained, source: dict[str, Any]) -> dict[str, Any]:
 
 
 def _has_rope_of(source: dict[str, Any], new: dict[str, Any]) -> bool:
-    old = describe_model(Model(**shape_of(source, Path(CONFIG)))) if source else {}
+    old = describe_model(make_shape(shape_of(source, Path(CONFIG)))) if source else {}
     return old.get("rope_scaling") == new["rope_scaling"]
 
 

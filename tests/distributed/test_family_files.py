@@ -1,0 +1,111 @@
+"""Each file in families/ has `transformers`' loss, gradients, logits and greedy tokens.
+
+With FAMILY_LAYOUTS=all, each model also runs under every technique, which takes several minutes.
+"""
+
+import os
+
+import pytest
+import torch
+
+from tests.families import MODELS, SPARSE, their_family
+from tests.support import Case, assert_ran, keys, launch, relative_error, small_job, write_documents
+from tests.theirs import GRADIENT_ONLY, batch_of, importing, their_loss_and_gradients
+from torchtitan_like.tools import export_hf, generate
+from torchtitan_like.tools.trained import open_trained
+
+pytestmark = pytest.mark.slow
+transformers = pytest.importorskip("transformers")
+
+MASKED = keys(training__document_mask=True, data__eos_id=0)
+COMPILED = keys(compile__enable=True, compile__backend="aot_eager", compile__components="model")
+BY_OP = keys(recompute="selective", activation_checkpoint__selective_ac_option="op")
+# name -> (ranks, settings). A sparse model's experts are also split wherever `ep` is in the name.
+LAYOUTS = {
+    "one": (1, keys(checkpoint__enable=True)),
+    "masked": (1, MASKED | keys(recompute="full")),
+    "tp-cp-masked": (4, MASKED | keys(tp=2, cp=2)),
+    "pp-fsdp-ep": (4, keys(pp=2, microbatch=2, batch=4)),
+    "compiled-masked": (1, MASKED | COMPILED),
+    "tp-cp-ep-unfolded": (4, keys(tp=2, cp=2, fold=False) | BY_OP),
+    "cp-compiled": (2, keys(cp=2) | COMPILED),
+    "tp-ep-compiled-masked": (2, MASKED | COMPILED | keys(tp=2, recompute="full")),
+    "fsdp-offload": (2, keys(batch=2, optimizer__offload="cpu")),
+}
+CASES = [(name, layout) for name in MODELS for layout in LAYOUTS]
+if os.environ.get("FAMILY_LAYOUTS") != "all":
+    CASES = [(name, layout) for name, layout in CASES if layout in list(LAYOUTS)[:4]]
+    CASES += [("gpt-oss", "compiled-masked"), ("qwen3.5", "compiled-masked")]
+
+
+def settings_of(name, layout):
+    splits_experts = name in SPARSE and "-ep" in layout
+    return LAYOUTS[layout][1] | (keys(ep=2) if splits_experts else {})
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root, jobs, outcomes = tmp_path_factory.mktemp("families"), {}, {}
+    models = {name: their_family(root / name, name) for name in MODELS}
+    for name, layout in CASES:
+        job = small_job(root / f"{name} {layout}")
+        write_documents(job["training.dataset_path"])
+        jobs[name, layout] = importing(job, root / name) | GRADIENT_ONLY | keys(training__steps=1)
+    for ranks in {LAYOUTS[layout][0] for _, layout in CASES}:
+        cases = {
+            case: Case(job | settings_of(*case))
+            for case, job in jobs.items()
+            if LAYOUTS[case[1]][0] == ranks
+        }
+        outcomes |= launch(ranks, cases, root / f"on {ranks}", timeout=1500)
+    return models, jobs, outcomes, {}
+
+
+@pytest.mark.parametrize(("name", "layout"), CASES)
+def test_the_loss_and_gradients_are_those_of_transformers(runs, name, layout):
+    models, jobs, outcomes, references = runs
+    assert_ran(outcome := outcomes[name, layout])
+    is_masked = "masked" in layout
+    if (name, is_masked) not in references:
+        batch = batch_of(jobs[name, layout] | (MASKED if is_masked else {}))
+        references[name, is_masked] = their_loss_and_gradients(models[name], batch)
+    loss, gradients = references[name, is_masked]
+    assert outcome.metrics[0]["loss"] == pytest.approx(loss, abs=1e-5)
+    assert outcome.tensors["exp_avg"].keys() == gradients.keys()
+    errors = {
+        key: relative_error(outcome.tensors["exp_avg"][key], x) for key, x in gradients.items()
+    }
+    assert not {key: error for key, error in errors.items() if not error < 1e-5}
+
+
+@pytest.mark.parametrize("name", MODELS)
+@torch.no_grad()
+def test_an_export_has_the_same_logits_with_the_sources_config_and_without(runs, name, tmp_path):
+    models, jobs, *_ = runs
+    # GLM's run has moved its routers' bias. DeepSeek's must have left it as it was.
+    source = jobs[name, "one"][
+        "job.dump_folder" if name != "glm" else "checkpoint.initial_load_path"
+    ]
+    trained, ids = open_trained(source), torch.randint(257, (2, 32))
+    export_hf.export(trained, tmp_path / "carried", "float32")
+    trained.stored.source_files = dict  # as for a model that was trained from scratch
+    export_hf.export(trained, tmp_path / "described", "float32")
+    for folder in (tmp_path / "carried", tmp_path / "described"):
+        theirs, info = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, output_loading_info=True
+        )
+        assert not any(info.values()), info
+        assert type(theirs) is type(models[name])
+        torch.testing.assert_close(theirs(ids).logits, models[name](ids).logits, atol=1e-5, rtol=0)
+        assert open_trained(folder).shapes == trained.shapes
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_greedy_sampling_gives_their_tokens(runs, name):
+    models, jobs, *_ = runs
+    trained = open_trained(jobs[name, "one"]["checkpoint.initial_load_path"])
+    ours, prompt = generate.load_model(trained, torch.device("cpu")), list(range(3, 18))
+    theirs = models[name].generate(torch.tensor([prompt]), max_new_tokens=15, do_sample=False)
+    everything = type("Tokenizer", (), {"vocab_size": 257, "eos_id": None})
+    samples = generate.sample(ours, prompt, everything, 0, 0, 0)
+    assert [next(samples) for _ in range(15)] == theirs[0, 15:].tolist()
