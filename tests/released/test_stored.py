@@ -217,6 +217,11 @@ NEW_AND_HARMLESS = {
     *("checkpoint.allow_model_change", "checkpoint.initial_load_required", "data.chat_date"),
     *("data.chat_columns", "data.chat_template_kwargs", "data.chat_accept_loss"),
     "data.added_tokens",
+    *("optimizer.output_lr_scale", "optimizer.norm_lr_scale", "optimizer.base_dim"),
+    *("validation.tasks", "validation.task_path", "validation.task_limit"),
+    *("validation.task_shots", "validation.task_chat"),
+    *("lora.rank", "lora.alpha", "lora.targets", "lora.train_in_full", "checkpoint.base_path"),
+    *("training.freeze", "training.frozen_dtype", "model.architecture"),
 }
 
 

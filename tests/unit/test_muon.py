@@ -10,13 +10,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.optim import _muon
+from torch.utils.flop_counter import FlopCounterMode
 
+from tests.newton_schulz import SPECTRA, exactly, with_spectrum
 from tests.support import BASE_JOB, flags, keys, relative_error
 from torchtitan_like.cluster.shards import piece
 from torchtitan_like.config import load_config
 from torchtitan_like.data import Batch
 from torchtitan_like.estimate import peak_memory
-from torchtitan_like.optim import matrices
+from torchtitan_like.optim import matrices, muon
 from train import build
 
 JOB = BASE_JOB | keys(model__n_layers=2, optimizer__name="Muon")
@@ -56,8 +58,8 @@ def steps_beside_torch(changes):
     return [(w.master - x, torch.cat(theirs[w]).detach() - x) for w, x in first.items()]
 
 
-@pytest.mark.parametrize("offload", ["none", "cpu"])
-def test_in_fp32_it_is_torchs_with_an_fp32_iteration(offload):
+@pytest.mark.parametrize(("offload", "method"), [("none", "standard"), ("cpu", "gram")])
+def test_in_fp32_it_is_torchs_with_an_fp32_iteration(offload, method):
     iterate = _muon._zeropower_via_newtonschulz
 
     # Some releases of torch cast with the method, and some with the dtype.
@@ -67,13 +69,88 @@ def test_in_fp32_it_is_torchs_with_an_fp32_iteration(offload):
         return iterate(*arguments)
 
     with patch.object(_muon, "_zeropower_via_newtonschulz", in_fp32):
-        moves = steps_beside_torch(keys(optimizer__offload=offload))
+        moves = steps_beside_torch(
+            keys(optimizer__offload=offload, optimizer__newton_schulz=method)
+        )
     # The iteration multiplies a small singular value, and its rounding, by up to 3.4445**5 = 485.
     assert max(relative_error(*pair) for pair in moves) < 485 * 2**-23
 
 
 def test_in_bf16_it_is_torchs_to_that_precision():
     assert max(relative_error(*x) for x in steps_beside_torch(keys(precision="bfloat16"))) < 0.1
+
+
+@pytest.mark.parametrize("shape", [(24, 96), (96, 24), (32, 24)])
+def test_the_gram_method_is_nearer_to_an_fp64_iteration(shape):
+    given = torch.stack([with_spectrum(shape, name) for name in SPECTRA]).bfloat16()
+    exact = exactly(given)
+    in_fp32 = muon.orthogonalise_by_gram(given.float())
+    standard, by_gram = muon.orthogonalise(given), muon.orthogonalise_by_gram(given.clone())
+    for index, name in enumerate(SPECTRA):
+        errors = [relative_error(x[index], exact[index]) for x in (in_fp32, by_gram, standard)]
+        assert errors[0] < 1e-4 and errors[1] < min(errors[2] / 2, 0.1), name
+
+
+def test_the_gram_method_takes_any_size_of_gradient():
+    given = with_spectrum((24, 96), "power law").bfloat16()
+    scales = torch.tensor([1, 2.0**60, 2.0**-10, 0]).bfloat16()[:, None, None]
+    plain, large, small, zero = muon.orthogonalise_by_gram(given * scales)
+    assert plain.equal(large) and plain.equal(small) and not zero.any()
+
+
+@pytest.mark.parametrize("shape", [(8, 32), (32, 8), (8, 12), (8, 13)])
+def test_the_costs_are_the_matmuls_that_run(shape):
+    for by_gram, method in enumerate((muon.orthogonalise, muon.orthogonalise_by_gram)):
+        with FlopCounterMode(display=False) as counter:
+            method(torch.randn(1, *shape))
+        assert counter.get_total_flops() == 2 * muon.newton_schulz_cost(shape, by_gram)
+
+
+def first_moves(changes):
+    """Return each weight's first step from a fixed gradient, and the share of it that decays."""
+    job = JOB | keys(model__n_layers=1, model__n_experts=0, model__dense_layers="")
+    job = {name: value for name, value in job.items() if "expert" not in name} | changes
+    trainer, moves = build(load_config(flags(job))), []
+    for start, size in ((0.0, 1.0), (1.0, 0.0)):
+        torch.manual_seed(0)
+        for weight in trainer.weights:
+            weight.master.fill_(start)
+            weight.parameters[0].grad = size * torch.randn(weight.shape).sign()
+            for moment in weight.state.values():
+                moment.zero_()
+        trainer.optimizer.step(1e-2, 0.0, 1.0)
+        moves.append({weight.name: start - weight.master for weight in trainer.weights})
+    return moves
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["AdamW", "Muon"])
+def test_base_dim_keeps_what_a_step_can_do_to_a_layer_and_lowers_the_decay(name):
+    tuned = keys(optimizer__name=name, optimizer__embedding_lr_scale=1, optimizer__base_dim=64)
+    wider = keys(model__dim=256, model__n_heads=16, model__n_kv_heads=8, model__ffn_dim=384)
+    (steps, decays), (wide_steps, wide_decays) = first_moves(tuned), first_moves(tuned | wider)
+    unscaled = first_moves(tuned | keys(optimizer__base_dim=""))
+    for weight, step in steps.items():
+        assert step.equal(unscaled[0][weight]) and decays[weight].equal(unscaled[1][weight])
+        both = step, wide_steps[weight]
+        if name == "Muon" and ".w" in weight[:-7]:
+            sizes = [torch.linalg.matrix_norm(each, 2) for each in both]
+        elif step.dim() == 2 and "embeddings" not in weight:  # an output's largest change
+            sizes = [each.abs().sum(dim=1).mean() for each in both]
+        else:
+            sizes = [each.abs().mean() for each in both]
+        assert abs(sizes[1] / sizes[0] - 1) < 0.07, weight
+        assert wide_decays[weight].mean().item() == pytest.approx(1e-2 * 0.1 / 4, rel=1e-3), weight
+
+
+@pytest.mark.slow
+def test_a_kinds_own_rate_changes_neither_its_decay_nor_any_other_weight():
+    scales = keys(optimizer__output_lr_scale=0.25, optimizer__norm_lr_scale=4)
+    (steps, decays), (scaled_steps, scaled_decays) = first_moves({}), first_moves(scales)
+    for name, step in steps.items():
+        factor = 4 if "norm" in name else 0.25 if name == "output.weight" else 1
+        torch.testing.assert_close(scaled_steps[name], step * factor)
+        torch.testing.assert_close(scaled_decays[name], decays[name], atol=2e-7, rtol=0)
 
 
 def test_the_estimate_counts_one_moment():

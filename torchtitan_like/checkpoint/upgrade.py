@@ -43,13 +43,15 @@ _ABSENT_IN_VERSION_1: dict[str, Any] = {
     "data.holdout": "tail",
     "data.packing_version": 1,
 }
+# Checkpoints of version 2 may lack these too.
+_NEWER_THAN_VERSION_2: dict[str, Any] = {"optimizer.newton_schulz": "standard"}
 _MOST_DATASETS_IN_ORDER_1 = 16  # 0804229 took order 2 for a larger mixture
 
 
 def upgrade(record: dict[str, Any]) -> dict[str, Any]:
     """Upgrade a checkpoint's small files, which are given as parsed, and None where absent."""
     if record["manifest"]["version"] > 1:
-        return record
+        return record | {"settings": upgrade_settings(record["settings"])}
     settings = upgrade_settings(record["settings"])
     manifest = record["manifest"] | {"labels": None}
     manifest["is_final"] = manifest["step"] == settings["training.steps"]
@@ -74,6 +76,7 @@ def upgrade(record: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_settings(saved: dict[str, Any]) -> dict[str, Any]:
     """Upgrade the config that a release wrote into a checkpoint or a run's folder."""
+    saved = _NEWER_THAN_VERSION_2 | saved
     if "data.holdout" in saved:
         return saved
     is_first_release = "model.init" not in saved

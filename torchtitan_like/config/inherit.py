@@ -43,9 +43,9 @@ _DEPENDENTS = {
     _VALIDATION_DATA: _VALIDATION_DATA,
     _TOKENIZER: _TOKENIZER,
     ("model.balance",): ("model.aux_loss_weight", "model.bias_rate"),
-    ("optimizer.name",): ("optimizer.momentum",),
+    ("optimizer.name",): ("optimizer.momentum", "optimizer.newton_schulz"),
     ("fp8.enable", "model.block", "fp8.recipe"): ("model.block", *_FP8_DETAILS),
-    ("validation.enable",): ("validation.at_start",),
+    ("validation.enable", "validation.tasks"): ("validation.at_start",),
     ("checkpoint.last_save_model_only",): ("checkpoint.export_dtype",),
 }
 _OF_CONSEQUENCE = (

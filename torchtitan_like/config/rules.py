@@ -80,7 +80,15 @@ def _with_holdout(config: Config) -> Config:
 
 def check(config: Config) -> None:
     layout_rules = (_family, _shape, _experts, _batch, _tokens, _tensor, _async_tensor, _pipeline)
-    for rule in (*layout_rules, _lora, fp8_rules.problems, _cuda_graphs, _checkpoint, _options):
+    for rule in (
+        *layout_rules,
+        _lora,
+        fp8_rules.problems,
+        _cuda_graphs,
+        _checkpoint,
+        _tasks,
+        _options,
+    ):
         for problem in rule(config):
             raise UserError(problem)
 
@@ -209,12 +217,21 @@ def _batch(config: Config) -> Iterator[str]:
         yield f"training.skip_steps has {min(training.skip_steps)}, but steps count from 1."
     if config.validation.datasets and config.validation.dataset_path:
         yield "validation.datasets and validation.dataset_path both name the data. Keep one."
-    if config.validation.at_start and not config.validation.enable:
+    if config.validation.at_start and not config.validation.is_on:
         yield "validation.at_start needs validation.enable. Set that, or drop it."
     if config.validation.datasets and not config.validation.enable:
         log.warning("validation.enable is off, so validation.datasets is not validated on.")
     if config.validation.steps == 0:
         yield "validation.steps is 0. Give a number of batches, or -1 for all of the data."
+
+
+def _tasks(config: Config) -> Iterator[str]:
+    settings = config.validation
+    if settings.tasks and config.comm.mode != "default":
+        yield (
+            f"comm.mode is {config.comm.mode}, so the scores of validation.tasks would not be "
+            'real. Set validation.tasks = "".'
+        )
 
 
 def _tokens(config: Config) -> Iterator[str]:
@@ -402,6 +419,13 @@ def _options(config: Config) -> Iterator[str]:
         )
     if config.optimizer.name != "Muon" and config.optimizer.momentum != Optimizer.momentum:
         yield 'optimizer.momentum is for optimizer.name = "Muon". Set that, or use optimizer.beta1.'
+    if config.optimizer.base_dim and config.lora.rank:
+        yield "optimizer.base_dim has no rule for LoRA's adapters. Drop it, and set their rate."
+    if config.optimizer.output_lr_scale != 1 and config.model.tie_embeddings:
+        yield (
+            "optimizer.output_lr_scale is for an output layer of its own, but this one is tied to "
+            "the embedding. Set it to 1."
+        )
     if config.compile.enable and not config.compile.components:
         yield "compile.components is empty, so compile.enable does nothing. List some, or drop it."
     if config.training.enable_cpu_offload and config.optimizer.offload != "none":

@@ -134,6 +134,11 @@ class Optimizer:
     beta1: float = key(0.9, "Decay of the first moment.", at_least=0, below=1)
     beta2: float = key(0.95, "Decay of the second moment.", at_least=0, below=1)
     momentum: float = key(0.95, "Decay of Muon's one moment.", at_least=0, below=1)
+    newton_schulz: Literal["gram", "standard"] = key(
+        "gram",
+        "How Muon computes its iterations. Both give the same result but for rounding. gram takes "
+        "fewer FLOPs, and fp16 where standard takes BF16.",
+    )
     eps: float = key(1e-8, "Added to the update's denominator.", above=0)
     weight_decay: float = key(
         0.1,
@@ -147,7 +152,15 @@ class Optimizer:
         "small, and needs no factor.",
         above=0,
     )
-    weight_decay_exempt: tuple[Literal["norm", "bias", "embedding"], ...] = key(
+    output_lr_scale: float = key(1.0, "The same for an output layer that is not tied.", above=0)
+    norm_lr_scale: float = key(1.0, "The same for the norms' weights.", above=0)
+    base_dim: int | None = key(
+        None,
+        "The model.dim at which the rates and the weight decay were tuned. They are then scaled "
+        "to this model's width. Default: they apply as they are.",
+        at_least=1,
+    )
+    weight_decay_exempt: tuple[Literal["norm", "bias", "embedding", "output"], ...] = key(
         ("norm", "bias"),
         "Kinds of parameter that get no weight decay. A tied output layer is an embedding.",
     )
@@ -472,7 +485,7 @@ class Checkpoint:
 
 @dataclass(frozen=True, kw_only=True)
 class Validation:
-    """The loss on data that is not trained on."""
+    """The loss on data that is not trained on, and scores on lm-eval's tasks."""
 
     enable: bool = key(False, "Validate every validation.freq steps, and after the last.")
     dataset_path: str | None = key(
@@ -495,6 +508,19 @@ class Validation:
         "training step's, so validation.steps covers the same samples on any layout.",
         at_least=1,
     )
+    tasks: tuple[str, ...] = key(
+        (),
+        "lm-eval's tasks to score every validation.freq steps and after the last, with or without "
+        "validation.enable. Each metric is logged as task/TASK/METRIC. Needs the lm-eval package.",
+    )
+    task_path: str | None = key(None, "A folder with the YAML files of your own tasks.")
+    task_limit: int | None = key(None, "Score only each task's first items.", at_least=1)
+    task_shots: int | None = key(None, "Examples in a prompt. Default: the task's.", at_least=0)
+    task_chat: bool = key(False, "Put the tasks' prompts in the chat template.")
+
+    @property
+    def is_on(self) -> bool:
+        return self.enable or bool(self.tasks)
 
     @property
     def paths(self) -> dict[str, str]:
@@ -632,7 +658,7 @@ class Config:
         return Path(self.job.dump_folder, self.checkpoint.folder)
 
     def validates(self, step: int) -> bool:
-        return self.validation.enable and (
+        return self.validation.is_on and (
             step % self.validation.freq == 0 or step == self.training.steps
         )
 

@@ -1,9 +1,9 @@
 """Which update rule each weight gets. Weights with equal rules form a parameter group."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from torchtitan_like.config.schema import Optimizer
+from torchtitan_like.config.schema import Config, Optimizer
 from torchtitan_like.model.weights import MUON_KINDS, WeightSpec
 from torchtitan_like.optim import adamw, muon
 
@@ -46,10 +46,34 @@ def rule_for(weight: WeightSpec, settings: Optimizer) -> Rule:
         return FROZEN
     kind = weight.kind
     if settings.name == "Muon" and kind in MUON_KINDS:
-        return MUON
+        by_gram = settings.newton_schulz == "gram"
+        return replace(MUON, precondition=muon.orthogonalise_by_gram) if by_gram else MUON
     adam = "Adam" if settings.name == "Adam" else "AdamW"
-    scale = settings.embedding_lr_scale if kind == "embedding" else 1.0
+    scale = {
+        "embedding": settings.embedding_lr_scale,
+        "output": settings.output_lr_scale,
+        "norm": settings.norm_lr_scale,
+    }.get(kind, 1.0)
     # AdamW multiplies its decay by the rate, so a scaled rate would scale the decay too.
     decay = 1 / scale if adam == "AdamW" else 1.0
     is_exempt = kind in settings.weight_decay_exempt
     return Rule(adam, lr_scale=scale, decay_scale=0.0 if is_exempt else decay)
+
+
+def at_width(rule: Rule, weight: WeightSpec, config: Config) -> Rule:
+    """Carry the rate and the decay from optimizer.base_dim to the model's width.
+
+    A step should change a layer's outputs by as much at any width (muP, arXiv:2203.03466). For a
+    weight that sums over the width, the spectral norm of a step must then stay the same. AdamW's
+    grows with the width, and that of Muon's, as it is scaled here, with the width's root. The share
+    of a weight that decays in a step falls as 1 / width (arXiv:2512.05620).
+    """
+    if config.optimizer.base_dim is None or rule == FROZEN:
+        return rule
+    growth, rate = config.model.dim / config.optimizer.base_dim, 1.0
+    is_tied = weight.kind == "embedding" and config.model.tie_embeddings
+    if weight.kind in (*MUON_KINDS, "router", "output") or is_tied:
+        rate = growth**-0.5 if rule.name == MUON.name else 1 / growth
+    # Adam adds its decay to the gradient, so that is no share of the weight, and stays as it is.
+    decay = 1.0 if rule.name == "Adam" else 1 / (growth * rate)
+    return replace(rule, lr_scale=rule.lr_scale * rate, decay_scale=rule.decay_scale * decay)

@@ -19,7 +19,7 @@ from torchtitan_like.model.description import describe
 from torchtitan_like.model.weights import Kind
 from torchtitan_like.optim.initialize import initialize
 from torchtitan_like.optim.offload import host_zeros
-from torchtitan_like.optim.rule import Rule, rule_for
+from torchtitan_like.optim.rule import Rule, at_width, rule_for
 
 _ROUNDED_AT_ONCE = 2**24  # values of a frozen FP8 matrix that exist in fp32 while it is filled
 
@@ -184,7 +184,8 @@ def make_weights(
         done += shard.numel()
         trained_so_far += shard.numel() if spec.trainable else 0
         offloaded = spec.trainable and offload_share > 0 and trained_so_far >= resident
-        rule = replace(rule_for(spec, config.optimizer), state_since=state_since.get(name, 0))
+        rule = at_width(rule_for(spec, config.optimizer), spec, config)
+        rule = replace(rule, state_since=state_since.get(name, 0))
         master: Tensor | None
         if offloaded:
             master, *moments = host_zeros((1 + len(rule.state), *shard.shape), device).unbind()

@@ -53,6 +53,13 @@ ROWS = [
     (f"{SPARSE} {EP} {PP}", "does not divide the 1 rank(s)", f"{PP[:-1]}1"),
     (f"{SPARSE} {TP} {P}no-sequence_parallel", "routes its own tokens", f"{P}sequence_parallel"),
     (f"{SPARSE} {TE}", "its feed-forward layer is dense", NATIVE),
+    (f"{LORA} --optimizer.base_dim=8", "no rule for LoRA's adapters", "--optimizer.base_dim="),
+    (
+        "--model.tie_embeddings --optimizer.output_lr_scale=2",
+        "is for an output layer of its own",
+        "--optimizer.output_lr_scale=1",
+    ),
+    ("--validation.tasks=a --comm.mode=fake_backend", "would not be real", "--validation.tasks="),
     ("--optimizer.momentum=0.5", 'is for optimizer.name = "Muon"', "--optimizer.name=Muon"),
     ("--model.head_dim=7", "model.head_dim is 7", "--model.head_dim=6"),
     ("--model.rope_low_freq_factor=4", "rope_low_freq_factor", "--model.rope_high_freq_factor=5"),

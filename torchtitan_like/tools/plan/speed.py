@@ -268,7 +268,7 @@ def _orthogonalising(share: RankPlan, gpu: Gpu) -> float:
         return 0
     config, layers = share.config, (layer for part in share.parts for layer in part.stage.layers)
     shapes, layout = muon_matrices(config, layers), config.parallelism
-    flops = {x: 5 * 2 * newton_schulz_cost(x) for x in shapes}
+    flops = {x: 2 * newton_schulz_cost(x, config.optimizer.newton_schulz == "gram") for x in shapes}
     ranks = share.shards * layout.data_parallel_replicate_degree * layout.tensor_parallel_degree
     even = sum(flops[shape] * count for shape, count in shapes.items()) / ranks
     return max([even, *flops.values()]) / _matmul_rate(share, False, gpu)
