@@ -45,19 +45,27 @@ def scoring_at_the_end():
         yield notes
 
 
-@torch.no_grad()
-def scores_one_by_one(settings, weights, rows):
-    """Run the plain model in fp32 on each document alone, and read its whole logits."""
+def plain_model(settings, weights):
     own = {name: value for name, value in settings.items() if name.startswith("model.")}
     own.pop("model.block", None)
     model = Llama(load_config(flags(own), world_size=1, resume=False).model).eval()
     model.load_state_dict(weights)
+    return model.requires_grad_(False)
+
+
+def log_table(model, tokens):
+    """Return the log-probability of every id after each of one document's tokens."""
+    return model(tokens[None], torch.arange(len(tokens))[None])[0].log_softmax(dim=1)
+
+
+def scores_one_by_one(model, rows):
+    """Run the plain model in fp32 on each document alone, and read its whole logits."""
     batch, logprobs, are_likeliest = packed_documents(model.shape.vocab_size), [], []
     for row in rows:
         lengths = LENGTHS[row]
         documents = (x[row, : sum(lengths)].split(lengths) for x in (batch.tokens, batch.labels))
         for tokens, labels in zip(*documents, strict=True):
-            table = model(tokens[None], torch.arange(len(tokens))[None])[0].log_softmax(dim=1)
+            table = log_table(model, tokens)
             logprobs.append(table.gather(1, labels.clamp(min=0))[labels != IGNORE])
             are_likeliest.append((table.argmax(dim=1, keepdim=True) == labels)[labels != IGNORE])
     return torch.cat(logprobs), torch.cat(are_likeliest)

@@ -4,9 +4,11 @@ import csv
 import html
 import importlib.util
 import json
+import sys
 
 import pytest
 
+from tests.tasks import write_tasks
 from torchtitan_like.checkpoint.folder import lock_folder
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
@@ -259,7 +261,7 @@ def test_recipes_are_ranked_with_their_noise_and_a_description_stays_text(tmp_pa
         (folder := folder_of(variant, study.options, tmp_path / "out")).mkdir(parents=True)
         lines = [
             {"step": n, "loss": 5, "tokens": 10 * n, "step_seconds": 60 if n == 1 else 2}
-            | {"grad_norm": 1, "peak_memory_gib": 1, "tokens_per_second": 5}
+            | {"grad_norm": 1, "peak_memory_gib": 1, "tokens_per_second": 5, "step_flops": 100}
             for n in range(1, 5)
         ]
         lines[-1]["val_loss"] = ends[variant.recipe][variant.config.debug.seed]
@@ -285,3 +287,55 @@ def test_runs_get_gpus_of_their_own_while_there_are_any():
     assert not devices.release("a")
     assert [devices.take(name, 1) for name in "cde"] == [["4"], ["5"], ["4"]]
     assert [devices.release(name) for name in "bcde"] == [False, True, False, True]
+
+
+def ranked_by(tmp_path, rank_by):
+    text = f"""rank_by = {json.dumps(rank_by)}
+    settings.training.steps = 4
+    settings.validation.tasks = ["choice", "letter", "ending"]
+    settings.validation.task_path = "{write_tasks(tmp_path / "tasks")}"
+    variant = [{{name = "a"}}, {{name = "b"}}, {{name = "c", model.n_layers = 1}}]"""
+    return study_of(tmp_path, RECIPES + text)
+
+
+@pytest.mark.slow
+def test_recipes_are_ranked_by_tasks_with_the_errors_of_items_and_seeds(tmp_path, monkeypatch):
+    pytest.importorskip("lm_eval")
+    monkeypatch.setitem(sys.modules, "matplotlib", None)  # the plots take long
+    accuracies = {"a": 0.3, "b": 0.5, "c": 0.45}
+
+    def ranking(*rank_by):
+        study = ranked_by(tmp_path, rank_by)
+        for variant in study.variants:
+            line = {"loss": 5, "tokens": 10, "step_seconds": 2, "step_flops": 100, "val_loss": 2}
+            line |= {"grad_norm": 1, "peak_memory_gib": 1, "tokens_per_second": 5}
+            accuracy = accuracies[variant.recipe] + 0.01 * (variant.config.debug.seed - 1)
+            for task, error in {"choice": 0.03, "letter": 0.04}.items():
+                line |= {f"task/{task}/acc": accuracy, f"task/{task}/acc_stderr": error}
+            line["task/ending/perplexity"] = 10 * accuracy
+            folder = folder_of(variant, study.options, tmp_path / "out")
+            folder.mkdir(parents=True, exist_ok=True)
+            lines = (json.dumps(line | {"step": step}) for step in range(1, 5))
+            (folder / "metrics.jsonl").write_text("\n".join(lines))
+            facts = {"device": "CPU", "torch": "2", "ranks": [{}]}
+            (folder / "collectives.json").write_text(json.dumps(facts))
+        ablate.run_study(study, tmp_path / "out", again=False)
+        return list(csv.DictReader((tmp_path / "out/ranking.csv").read_text().splitlines()))
+
+    rows = ranking("choice/acc", "letter/acc")
+    verdicts = [("b", "best"), ("c", "within the noise"), ("a", "worse")]
+    assert [(row["name"], row["verdict"]) for row in rows] == verdicts
+    # The seeds alone, at a deviation of 0.01, would call c worse.
+    of_seeds, of_items = 0.02776 * (2 / 3) ** 0.5, 1.96 * 0.025 * 2**0.5
+    wanted = {"score": 0.45, "score_deviation": 0.01, "score_stderr": 0.025, "behind": 0.05}
+    wanted |= {"noise": (of_seeds**2 + of_items**2) ** 0.5, "flops": 400}
+    wanted |= {"ending/perplexity": 4.5, "letter/acc_stderr": 0.04}
+    assert {name: float(rows[1][name]) for name in wanted} == pytest.approx(wanted, rel=1e-3)
+    assert int(rows[1]["parameters"]) < int(rows[0]["parameters"]) == int(rows[2]["parameters"])
+    assert "0.4500 ± 0.0400" in (tmp_path / "out/report.md").read_text()
+    assert [row["name"] for row in ranking("ending/perplexity")] == ["a", "c", "b"]
+
+    with pytest.raises(UserError, match="Did you mean choice/acc_norm"):
+        ranked_by(tmp_path, ["choice/accnorm"])
+    with pytest.raises(UserError, match="Keep one kind"):
+        ranked_by(tmp_path, ["choice/acc", "ending/perplexity"])

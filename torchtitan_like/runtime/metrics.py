@@ -18,6 +18,7 @@ from torchtitan_like.config import Config
 from torchtitan_like.data import Batch
 from torchtitan_like.log import log
 from torchtitan_like.optim import Optimizer
+from torchtitan_like.runtime import task_metrics
 from torchtitan_like.runtime.memory import peak_memory
 from torchtitan_like.runtime.sinks import Line, MetricsFile, open_tensorboard, open_wandb
 
@@ -129,6 +130,7 @@ class Metrics:
         memory = max(self._peak_memory_gib, peak_memory(self.world.device) / estimate.GIB)
         line = {"step": step, **values, "tokens_per_second": speed, "step_seconds": seconds}
         line |= {"peak_memory_gib": memory, "tokens": history.tokens, "time": time.time()}
+        line["step_flops"] = self._flops / steps
         if self.peak_flops is not None:
             line["mfu"] = speed * self._flops / max(tokens, 1) / self.peak_flops
         if self.links:
@@ -137,10 +139,13 @@ class Metrics:
         self._step, self._time, self._tokens, self._flops = step, now, history.tokens, 0.0
         self._write(line, self._step_fields(line))
 
-    def log_validation(self, step: int, losses: Line) -> None:
+    def log_validation(self, step: int, values: Line) -> None:
+        """Write a validation's losses and its tasks' scores. The console leaves subtasks out."""
+        losses = {name: value for name, value in values.items() if name.startswith("val_loss")}
         names = {name: name.removeprefix("val_loss").lstrip("/") for name in sorted(losses)}
-        text = ", ".join(f"{names[x] or 'validation loss'} {losses[x]:.4f}" for x in names)
-        line = {"step": step, **losses}
+        names |= task_metrics.headlines(values, self.config.validation.tasks)
+        text = ", ".join(f"{names[x] or 'validation loss'} {values[x]:.4f}" for x in names)
+        line = {"step": step, **values}
         if step == 0:  # no step has made this line
             line |= {"tokens": 0, "time": time.time()}
         when = self._counter(step) if step else "before the first step:"
@@ -193,7 +198,9 @@ def open_metrics(config: Config, world: World, step: int, history: History) -> I
         with world.sync_errors():
             if world.is_first:
                 file = MetricsFile(folder / "metrics.jsonl", step)
-                has_validated = file.last.get("step") == step and "val_loss" in file.last
+                has_validated = file.last.get("step") == step and any(
+                    name.startswith(("val_loss", task_metrics.PREFIX)) for name in file.last
+                )
                 sinks.append(file.write)
             if settings.enable_tensorboard and (world.is_first or settings.save_for_all_ranks):
                 events = folder / settings.save_tb_folder

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -39,6 +40,9 @@ from torchtitan_like.runtime.datasets import (
 from torchtitan_like.runtime.profiling import check_profiling
 from torchtitan_like.runtime.starts import note_start
 
+if TYPE_CHECKING:
+    from torchtitan_like.runtime.tasks import Tasks
+
 
 @dataclass(frozen=True)
 class Run:
@@ -49,6 +53,7 @@ class Run:
     start: Start
     saver: Saver
     config: Config  # with what only the data could decide
+    tasks: "Tasks | None" = None
 
 
 @contextmanager
@@ -71,15 +76,15 @@ def open_run(config: Config) -> Iterator[Run]:
         start = find_start(config, world)
         _check_ranks_agree(config, world)
         config, start, corpus, validations = _with_data(config, start)
+        tasks = _open_tasks(config, start, corpus) if config.validation.tasks else None
         _describe_length(config)
         run_id = _lock(config, world, stack) if is_new else run_id
         saver = stack.enter_context(open_saver(config, start, corpus, run_id))
         if start.progress.step < config.training.steps:  # a finished run's folder stays as it is
             _note_start(config, start, corpus)
         try:
-            yield Run(
-                world, folder, corpus, validations, start, saver, with_chat_masked(config, corpus)
-            )
+            masked = with_chat_masked(config, corpus)
+            yield Run(world, folder, corpus, validations, start, saver, masked, tasks)
         except torch.OutOfMemoryError as error:
             facts = ". ".join(str(error).split(". ")[:3])
             advice = memory.after_out_of_memory(config, world)
@@ -102,6 +107,15 @@ def _with_data(config: Config, start: Start) -> tuple[Config, Start, Corpus, dic
         if start.resumed:
             check_steps(start.resumed, config, start.has_new_data)
     return config, start, corpus, validations
+
+
+def _open_tasks(config: Config, start: Start, corpus: Corpus) -> "Tasks":
+    from torchtitan_like.runtime.tasks import open_for_training
+
+    starts_texts = start.history.starts_texts()
+    if of_datasets := corpus.texts_have_start_tokens():
+        starts_texts = starts_texts or any(of_datasets)
+    return open_for_training(config, start.world, corpus.tokenizer, starts_texts)
 
 
 def join_to_build(config: Config) -> World:

@@ -3,14 +3,26 @@
 import math
 from contextlib import closing
 
+import torch
 from torch import Tensor
 
+from torchtitan_like.runtime import task_metrics
 from torchtitan_like.runtime.metrics import Metrics
 from torchtitan_like.runtime.run import Run
 from torchtitan_like.runtime.step import Step
 
 
 def validate(step: Step, run: Run) -> dict[str, float]:
+    values = _losses(step, run) if run.validations else {}
+    if run.tasks:
+        # The tasks' samples have shapes of their own, whose graphs would count against torch's
+        # limit on recompiling a block.
+        with torch.compiler.set_stance("force_eager"):
+            values |= task_metrics.as_line(run.tasks.score(step))
+    return values
+
+
+def _losses(step: Step, run: Run) -> dict[str, float]:
     """Measure the loss over the labels of all validation sets, and that of each named one."""
     world, size = run.world, run.config.validation_local_batch_size
     sums = {

@@ -9,7 +9,7 @@ from torchtitan_like.log import start_logging
 
 COMMANDS = {
     "ablate": "run the variants of a study, and compare them",
-    "evaluate": "measure a model's loss on datasets",
+    "evaluate": "measure a model's loss on datasets, or score it on lm-eval's tasks",
     "export_hf": "write a checkpoint as a Hugging Face folder",
     "generate": "sample text from a model, or chat with it",
     "measure_links": "measure a cluster's links under torchrun, for emulation and plans",

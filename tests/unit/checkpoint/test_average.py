@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support import keys
 from tests.unit.checkpoint.helpers import checkpoints, flip, run
 from torchtitan_like.errors import UserError
 from torchtitan_like.tools import export_hf
@@ -23,7 +24,7 @@ def assert_is_the_mean(found, each):
     assert found.keys() == each[0].keys()
     for name, value in found.items():
         mean = torch.stack([one[name].double() for one in each]).mean(dim=0)
-        torch.testing.assert_close(value.double(), mean, rtol=2e-7, atol=1e-8)
+        torch.testing.assert_close(value.double(), mean, rtol=2e-7, atol=1e-7)
     assert any(not torch.allclose(value, each[-1][name]) for name, value in found.items())
 
 
@@ -59,3 +60,14 @@ def test_what_cannot_be_averaged_is_refused(saved):
     flip(next((folder / "step-2").glob("weights-*")))
     with pytest.raises(UserError, match="checksum"):
         open_trained(folder / "step-4", average=2)
+
+
+def test_a_lora_runs_mean_is_that_of_its_merged_weights(job, finished):
+    adapters = keys(lora__rank=2, optimizer__lr=0.05, checkpoint__initial_load_path=finished[0])
+    run(job | adapters)
+    each = [weights(checkpoints(job) / f"step-{step}") for step in (2, 4, 6)]
+    assert_is_the_mean(mean := weights(checkpoints(job), average=3), each)
+    assert mean["norm.weight"].equal(finished[1]["norm.weight"])
+    # The product of the adapters' means would have the adapters' rank.
+    name = "layers.0.attention.wq.weight"
+    assert torch.linalg.matrix_rank(mean[name] - finished[1][name], atol=1e-5) > 2

@@ -63,13 +63,21 @@ class ChatTemplate:
 
         The special tokens in the assistant's earlier turns stay tokens, since the model wrote them.
         """
+        text, escape = self._escaped_prompt(messages, tools)
+        return SampleEncoder(self.tokenizer, escape).encode(text)[0].tolist()
+
+    def prompt_text(self, messages: list[Message]) -> str:
+        """Return the same prompt as text, in which a message's special tokens are not escaped."""
+        text, escape = self._escaped_prompt(messages, None)
+        return text.replace(escape, "")
+
+    def _escaped_prompt(self, messages: list[Message], tools: list[Any] | None) -> tuple[str, str]:
         conversation = Conversation(messages, tools)
         renderer, escaped, escaper = self._prepare(conversation)
         pairs = zip(messages, escaped, strict=True)
         messages = [own if own["role"] == "assistant" else other for own, other in pairs]
         text = renderer.prompt(renderer.style.adapt(messages))
-        text += renderer.style.opening.missing_header
-        return SampleEncoder(self.tokenizer, escaper.escape).encode(text)[0].tolist()
+        return text + renderer.style.opening.missing_header, escaper.escape
 
     def check_is_shown(self, first_messages: list[Message], tools: list[Any] | None) -> None:
         """Refuse a system prompt or tools that the template would leave out of a prompt."""

@@ -41,7 +41,7 @@ def write_plots(study: Study, finished: list[Result], folder: Path) -> dict[str,
     labels = [_label(study, result) for result in finished]
     if study.ranks_recipes:
         plots = {"loss.png": ("Loss against tokens and against time", _recipes)}
-        labels = [recipe.name for recipe in rank(finished)]
+        labels = [recipe.name for recipe in rank(study, finished)]
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for file, (_, draw) in plots.items():
@@ -148,7 +148,7 @@ def _step_times(figure: Figure, study: Study, results: list[Result]) -> None:
 
 def _recipes(figure: Figure, study: Study, results: list[Result]) -> None:
     """Draw each recipe's mean over its seeds, in a band from the lowest to the highest."""
-    panels, recipes = figure.subplots(2, 2, sharex="col", sharey="row"), rank(results)
+    panels, recipes = figure.subplots(2, 2, sharex="col", sharey="row"), rank(study, results)
     for index, recipe in enumerate(recipes):
         runs, look = recipe.runs, _look(index) | {"linewidth": 1, "markersize": 4}
         tokens = np.mean([[line["tokens"] for line in run.outcome.steps] for run in runs], axis=0)

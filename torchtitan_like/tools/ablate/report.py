@@ -9,6 +9,7 @@ from typing import Any
 
 from torchtitan_like.config.load import as_flags
 from torchtitan_like.estimate import parameter_count
+from torchtitan_like.runtime import task_metrics
 from torchtitan_like.tools.ablate import ranking
 from torchtitan_like.tools.ablate.emulated import BUBBLE, COMPUTE, HOST
 from torchtitan_like.tools.ablate.results import Result
@@ -40,6 +41,13 @@ _ABOUT_RANKING = (
     "further behind the best than the noise: the 95% limit of a t-test between the two. Seconds "
     "leave out starting, compiling and validating."
 )
+_ABOUT_SCORE = (
+    "Recipes are ranked by the score: the mean of {}. Its standard error comes from the tasks' "
+    "items, and the noise includes it."
+)
+_ABOUT_TASKS = (
+    "Each score is the mean over the seeds, with lm-eval's standard error over the items."
+)
 # ranking.csv's columns, each with its heading and its format in a table
 _RANKED = {
     "name": ("recipe", ""),
@@ -53,6 +61,14 @@ _RANKED = {
     "noise": ("noise", ".4f"),
     "tokens": ("tokens", ",.0f"),
     "seconds": ("seconds", ",.1f"),
+    "parameters": ("parameters", ","),
+    "flops": ("FLOPs", ".2e"),
+}
+# The further columns of a study that has `rank_by`
+_SCORE = {
+    "score": ("score", ".4f"),
+    "score_deviation": ("over seeds", ".4f"),
+    "score_stderr": ("standard error", ".4f"),
 }
 
 
@@ -61,6 +77,8 @@ def as_table(study: Study, results: list[Result]) -> str:
     rows = _ranking(study, results) if study.ranks_recipes else _summary(study, results)
     if times := _step_times(results):
         notes = [as_columns(times, left=1), *_emulation(results), *notes]
+    if scores := _task_scores(study, results):
+        notes = [as_columns(scores, left=1), *notes]
     return "\n\n".join([as_columns(rows, left=2), *notes, *_sharing(results)])
 
 
@@ -70,7 +88,8 @@ def as_csv(study: Study, results: list[Result]) -> str:
 
 
 def ranking_as_csv(study: Study, results: list[Result]) -> str:
-    return _csv([list(_RANKED), *(row.values() for row in _ranked(study, results))])
+    rows = list(_ranked(study, results))
+    return _csv([list(rows[0]), *(row.values() for row in rows)])
 
 
 def _csv(rows: list[Iterable]) -> str:
@@ -92,7 +111,12 @@ def as_markdown(study: Study, results: list[Result], plots: dict[str, str]) -> s
         )
     parts += _emulation(results)
     if study.ranks_recipes:
-        parts += [_markdown_table(_ranking(study, results), left=2), _ABOUT_RANKING, "## Runs"]
+        parts += [_markdown_table(_ranking(study, results), left=2), _ABOUT_RANKING]
+        if options.rank_by:
+            parts.append(_ABOUT_SCORE.format(_plain(", ".join(options.rank_by))))
+        if scores := _task_scores(study, results):
+            parts += ["## Tasks", _markdown_table(scores, left=1), _ABOUT_TASKS]
+        parts.append("## Runs")
     parts.append(_markdown_table(_summary(study, results), left=2))
     parts.append(
         f"Tokens/s are for each rank: the median and the range of the steps after the first "
@@ -167,29 +191,70 @@ def _step_times(results: list[Result]) -> list[list[str]]:
 
 
 def _ranked(study: Study, results: list[Result]) -> Iterator[dict[str, Any]]:
-    recipes = ranking.rank(results)
+    """Yield the rows of ranking.csv, which end with a column for each task's score and error."""
+    recipes, rank_by = ranking.rank(study, results), study.options.rank_by
+    metrics = _task_metrics(study, results)
     for recipe in recipes:
         best, runs, losses = recipes[0], recipe.finished, recipe.losses
-        row = dict.fromkeys(_RANKED) | {"name": recipe.name, "seeds": len(losses)}
+        row = dict.fromkeys(_ranked_columns(study)) | {"name": recipe.name, "seeds": len(losses)}
         row["verdict"] = ranking.verdict(recipe, best)
+        if job := recipe.runs[0].variant.config:
+            row["parameters"] = parameter_count(job.model)
         if losses:
-            row |= {"val_loss": recipe.mean, "deviation": recipe.deviation}
+            row |= {"val_loss": fmean(losses), "deviation": ranking.deviation(losses)}
             row |= {"val_loss_min": min(losses), "val_loss_max": max(losses)}
             row["tokens"] = fmean(run.outcome.steps[-1]["tokens"] for run in runs)
+            row["flops"] = fmean(sum(x["step_flops"] for x in run.outcome.steps) for run in runs)
             row["seconds"] = fmean(
                 ranking.elapsed(x, study.options.untimed_steps)[-1] for x in runs
             )
-        if losses and recipe is not best:
-            row |= {"behind": recipe.mean - best.mean, "noise": ranking.noise(recipe, best)}
+        if rank_by and (scores := recipe.scores(rank_by)):
+            row |= {"score": fmean(scores), "score_deviation": ranking.deviation(scores)}
+            row["score_stderr"] = recipe.standard_error(rank_by)
+        if recipe.costs and recipe is not best:
+            row["behind"] = recipe.mean_cost - best.mean_cost
+            row["noise"] = ranking.noise(recipe, best)
+        for name in metrics:
+            row[name] = fmean(scores) if (scores := recipe.scores([name])) else None
+            row[task_metrics.standard_error_of(name)] = recipe.standard_error([name])
         yield row
 
 
+def _ranked_columns(study: Study) -> dict[str, tuple[str, str]]:
+    return _RANKED | _SCORE if study.options.rank_by else _RANKED
+
+
 def _ranking(study: Study, results: list[Result]) -> list[list[str]]:
+    columns = _ranked_columns(study)
     rows = [
-        ["" if value is None else format(value, _RANKED[name][1]) for name, value in row.items()]
+        [
+            "" if row[name] is None else format(row[name], spec)
+            for name, (_, spec) in columns.items()
+        ]
         for row in _ranked(study, results)
     ]
-    return [[heading for heading, _ in _RANKED.values()], *rows]
+    return [[heading for heading, _ in columns.values()], *rows]
+
+
+def _task_metrics(study: Study, results: list[Result]) -> list[str]:
+    """List the TASK/METRIC that a study of recipes ranks by, and those that its runs showed."""
+    names = dict.fromkeys(study.options.rank_by)
+    for result in results:
+        if result.finished and (job := result.variant.config):
+            shown = task_metrics.headlines(result.outcome.steps[-1], job.validation.tasks)
+            names |= dict.fromkeys(shown.values())
+    return list(names)
+
+
+def _task_scores(study: Study, results: list[Result]) -> list[list[str]]:
+    def cell(row: dict[str, Any], name: str) -> str:
+        figures = row[name], row[task_metrics.standard_error_of(name)]
+        return " ± ".join(f"{figure:.4f}" for figure in figures if figure is not None)
+
+    if not study.ranks_recipes or not (metrics := _task_metrics(study, results)):
+        return []
+    rows = [[row["name"], *(cell(row, x) for x in metrics)] for row in _ranked(study, results)]
+    return [["recipe", *metrics], *rows]
 
 
 def _summary(study: Study, results: list[Result]) -> list[list[str]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torchtitan_like.runtime import task_metrics
 from torchtitan_like.tools.ablate.launch import Outcome
 from torchtitan_like.tools.ablate.study import Study, Variant
 
@@ -57,6 +58,10 @@ class Result:
     def val_loss(self) -> float | None:
         """After the last step. None without validation."""
         return self.val_losses.get(len(self.outcome.steps))
+
+    def task_score(self, name: str) -> float | None:
+        """After the last step. `name` is TASK/METRIC."""
+        return self.outcome.steps[-1].get(task_metrics.PREFIX + name)
 
     @property
     def collectives(self) -> dict[tuple[str, str], list[int]]:

@@ -32,7 +32,7 @@ from torchtitan_like.log import log
 
 MAX_VARIANTS = 1000
 SHIPPED_STUDIES = SHIPPED_CONFIGS / "ablations"
-EMULATED_FLAGS = ("--comm.mode=emulated", "--validation.enable=false")
+EMULATED_FLAGS = ("--comm.mode=emulated", "--validation.enable=false", "--validation.tasks=")
 
 # Variants that differed in these would not see the same samples.
 _SHARED = (
@@ -44,8 +44,9 @@ _READING = (
     *("text_field", "eos_id", "start_token", "special_tokens"),
     *("prefer_chat", "chat_template", "train_on", "overlong"),
 )
+_TASKS = ("tasks", "task_path", "task_limit", "task_shots")
 _ONLY_FOR = dict.fromkeys(("baseline", "loss_tolerance", "grad_norm_tolerance"), "layouts")
-_ONLY_FOR["seeds"] = "recipes"
+_ONLY_FOR |= dict.fromkeys(("seeds", "rank_by"), "recipes")
 _NOT_FOR_A_STUDY = {
     "job.dump_folder": "each variant gets a folder under --output",
     "job.dry_run": "a study trains",
@@ -62,6 +63,9 @@ class Options:
         "layouts", "Layouts must agree with the baseline. Recipes are ranked by validation loss."
     )
     seeds: int = key(3, "Runs of each recipe, from debug.seed up.", at_least=1, at_most=100)
+    rank_by: tuple[str, ...] = key(
+        (), "Rank by the mean of these TASK/METRIC of validation.tasks, and not by the loss."
+    )
     at_once: int = key(1, "Runs at the same time, dealt over the GPUs.", at_least=1, at_most=256)
     config_file: str | None = key(None, "The job: relative to the study, or a shipped config.")
     ranks: int = key(1, "Ranks of a variant that names none.", at_least=1, at_most=2**20)
@@ -97,6 +101,7 @@ class Study:
     options: Options
     variants: list[Variant]
     baseline: str
+    higher_is_better: bool = False  # of the metrics in `rank_by`
 
     @property
     def ranks_recipes(self) -> bool:
@@ -158,7 +163,39 @@ def read_study(name: str, words: list[str], emulated_ranks: int | None = None) -
     if options.kind == "recipes":
         _check_comparable(variants)
         variants = [_seeded(each, n) for each in variants for n in range(options.seeds)]
-    return Study(path, options, variants, baseline)
+    return Study(path, options, variants, baseline, _is_higher_better(options, variants, path))
+
+
+def _is_higher_better(options: Options, variants: list[Variant], path: Path) -> bool:
+    """Check `rank_by` against the tasks' own metrics, before anything is trained."""
+    job = next((variant.config for variant in variants if variant.config), None)
+    if not options.rank_by or job is None:
+        return False
+    if not job.validation.tasks:
+        raise UserError(f"rank_by in {path} needs tasks. Set validation.tasks in [settings].")
+    from torchtitan_like.runtime.tasks import open_harness
+
+    directions = {
+        f"{task}/{metric}": is_higher_better
+        for task, metrics in open_harness(job.validation).check_metrics().items()
+        for metric, is_higher_better in metrics.items()
+        if is_higher_better is not None
+    }
+    for name in options.rank_by:
+        if name not in directions:
+            raise UserError(
+                f"rank_by in {path} has {name!r}, which is no TASK/METRIC of validation.tasks."
+                + (
+                    did_you_mean(name, directions)
+                    or f" Those are {shorten(', '.join(directions))}."
+                )
+            )
+    if len({directions[name] for name in options.rank_by}) > 1:
+        raise UserError(
+            f"rank_by in {path} has metrics of which higher is better, and others of which lower "
+            "is, so their mean says nothing. Keep one kind."
+        )
+    return directions[options.rank_by[0]]
 
 
 def _find(name: str) -> Path:
@@ -350,6 +387,7 @@ def _check_comparable(variants: list[Variant]) -> None:
         ),
         "data. Give all of them one validation.dataset_path, in [settings]": held_out,
         **{f"data.{x}. Move it to [settings]": attrgetter(f"data.{x}") for x in _READING},
+        **{f"validation.{x}. Move it to [settings]": attrgetter(f"validation.{x}") for x in _TASKS},
         "length of sample. Set validation.seq_len in [settings]": attrgetter("validation_seq_len"),
         "number of samples. Set validation.steps = -1 in [settings]": attrgetter(
             "validation_samples"
