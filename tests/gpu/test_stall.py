@@ -4,15 +4,18 @@ import os
 import pickle
 import re
 
+import pytest
+
 from tests.distributed.test_faults import HOST, SCRIPT, SHORT
 from tests.support import ROOT, flags, keys, small_job, torchrun
 
 SHARING = {"SHARE_GPU": "1", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
-def test_a_stall_names_the_rank_and_leaves_a_flight_record(tmp_path):
+@pytest.mark.parametrize("layout", [{}, keys(pp=2, microbatch=4)], ids=["fsdp", "pipeline"])
+def test_a_stall_names_the_rank_and_leaves_a_flight_record(tmp_path, layout):
     (tmp_path / "faulty.py").write_text(SCRIPT)
-    job = small_job(tmp_path, SHORT | keys(comm__train_timeout_seconds=10))
+    job = small_job(tmp_path, SHORT | layout | keys(comm__train_timeout_seconds=10))
     fault = "1 optim.optimizer:Optimizer.step 3 time.sleep(200)"
     search_path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     env = SHARING | {"CUDA_VISIBLE_DEVICES": "0", "PYTHONPATH": search_path}

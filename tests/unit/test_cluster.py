@@ -18,7 +18,8 @@ from torchtitan_like.checkpoint import tensors
 from torchtitan_like.checkpoint.state import Shard
 from torchtitan_like.cluster import machine, start
 from torchtitan_like.cluster.exchange import Exchange
-from torchtitan_like.cluster.stall import Report, explain
+from torchtitan_like.cluster.stall import Report, explain, oldest_unfinished
+from torchtitan_like.config.schema import Training
 from torchtitan_like.errors import UserError
 from torchtitan_like.estimate.constants import find_gpu
 from torchtitan_like.fp8 import support
@@ -55,6 +56,43 @@ def test_the_verdict_prefers_a_failure_then_silence_then_a_rank_that_is_not_wait
     assert explain(hosts, {0: waits, 1: stuck}).startswith("Rank 2 on b, in step 4, did not")
     assert explain(hosts, {0: waits, 1: stuck, 2: stuck}).endswith("1 more: 2. It is at:\n  s")
     assert "suspect the network" in explain(hosts, {0: waits, 1: waits, 2: waits})
+
+
+@pytest.mark.parametrize(
+    ("record", "oldest"),
+    [
+        ("pp send 0->1, pp recv 0<-1, pp coalesced done, tp all_reduce done", None),
+        ("pp send 0->1, tp all_reduce done, pp coalesced done, tp all_gather", "all_gather"),
+        ("pp send 0->1, pp coalesced done, pp recv 0<-1, pp coalesced", "coalesced"),
+        ("pp send 0->1, pp coalesced done, pp recv 0<-1, tp coalesced done", "recv"),
+    ],
+)
+def test_a_finished_batch_of_sends_is_not_taken_for_a_wait(record, oldest):
+    entries = [
+        {
+            "process_group": [group, "undefined"],
+            "profiling_name": f"nccl:{name}",
+            "retired": "done" in rest,
+            "state": "completed" if "done" in rest else "scheduled",
+        }
+        for group, name, *rest in map(str.split, record.split(", "))
+    ]
+    assert oldest_unfinished(entries) == (oldest and f"nccl:{oldest}")
+
+
+@pytest.mark.parametrize(
+    ("hip", "capability", "precision", "message"),
+    [("6.4", (9, 4), "float32", "AMD"), (None, (7, 5), "bfloat16", "T4 cannot compute")],
+)
+def test_a_gpu_without_our_kernels_is_refused(hip, capability, precision, message):
+    training, gpu = Training(mixed_precision_param=precision), torch.device("cuda", 0)
+    with (
+        patch.object(torch.version, "hip", hip),
+        patch.object(torch.cuda, "get_device_capability", lambda device: capability),
+        patch.object(torch.cuda, "get_device_name", lambda device: "T4"),
+        pytest.raises(UserError, match=message),
+    ):
+        machine.check_gpu(training, gpu)
 
 
 def test_a_second_save_plans_nothing_and_both_read_back(tmp_path):

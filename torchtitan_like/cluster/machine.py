@@ -37,6 +37,23 @@ def check_driver() -> None:
     )
 
 
+def check_gpu(training: Training, device: torch.device) -> None:
+    """Refuse a GPU that the attention kernels do not run on, before one of them fails."""
+    if device.type != "cuda":
+        return
+    if torch.version.hip:
+        raise UserError(
+            "This torch is built for AMD GPUs, and the trainer calls kernels that only NVIDIA's "
+            'have. To use the CPU, set CUDA_VISIBLE_DEVICES="".'
+        )
+    is_old = torch.cuda.get_device_capability(device) < (8, 0)
+    if is_old and compute_dtype(training, device) == torch.bfloat16:
+        raise UserError(
+            f"The {device_name(device)} cannot compute in bfloat16, which needs an A100 or later. "
+            "Set training.mixed_precision_param and training.gradient_dtype to float32."
+        )
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 

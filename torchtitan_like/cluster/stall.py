@@ -7,6 +7,7 @@ import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -50,11 +51,25 @@ def _unfinished_collective() -> str | None:
     """Ask torch's flight recorder for the oldest collective that this rank has not finished."""
     c10d = torch._C._distributed_c10d
     dump = "_dump_nccl_trace_json" if dist.get_backend() == "nccl" else "_dump_fr_trace_json"
-    entries = json.loads(getattr(c10d, dump)(True, False)).get("entries", [])
-    for entry in entries:
+    return oldest_unfinished(json.loads(getattr(c10d, dump)(True, False)).get("entries", []))
+
+
+def oldest_unfinished(entries: list[dict[str, Any]]) -> str | None:
+    """Name the first entry of a flight record that has not ended.
+
+    A pipeline's batch of sends and receives has an entry for each, and then a "coalesced" one.
+    Only that last entry is ever marked as ended (pytorch#137969), so it stands for the others.
+    """
+    oldest, is_batch = None, {}
+    for entry in reversed(entries):
+        name, group = entry["profiling_name"], str(entry["process_group"])
+        if not name.partition(":")[2].startswith(("send", "recv")):
+            is_batch[group] = name.endswith(":coalesced")
+        elif is_batch.get(group):
+            continue
         if not entry["retired"] and entry["state"] != "completed":
-            return entry["profiling_name"]
-    return None
+            oldest = name
+    return oldest
 
 
 def save_flight_record(folder: Path, rank: int) -> None:

@@ -26,7 +26,11 @@ def check_compile(world: World, settings: Compile, layout: Parallelism) -> None:
 
 def has_peer_memory(world: World) -> bool:
     ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
-    return world.device.type == "cuda" and ranks_on_node % world.tp.size() == 0
+    if world.device.type != "cuda" or ranks_on_node % world.tp.size():
+        return False
+    own, degree = world.device.index, world.tp.size()
+    group = (gpu for gpu in range(torch.cuda.device_count()) if gpu // degree == own // degree)
+    return world.fake or all(torch.cuda.can_device_access_peer(own, x) for x in group if x != own)
 
 
 def check_cuda_graphs(config: Config, world: World) -> None:
