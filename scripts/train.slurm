@@ -18,7 +18,8 @@ ROOT="$SLURM_SUBMIT_DIR" # Slurm runs a copy of this file, so its own path says 
 source "$ROOT/scripts/environment.sh"
 use_environment
 
-nodes=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))
+# A node's name in Slurm need not be one that the network knows.
+first_address=$(scontrol show node "$SLURMD_NODENAME" | grep -oP 'NodeAddr=\K\S+')
 export PYTORCH_ALLOC_CONF="${PYTORCH_ALLOC_CONF:-expandable_segments:True}"
 # After scancel or a preemption, torchrun gives the ranks this long to save, if Slurm does. Before
 # torch 2.13 it is always 30 s.
@@ -27,7 +28,9 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-280}"
 # The warning of the time limit goes past torchrun, which would not wait for a long save, straight
 # to the ranks on this node. They tell the others. It would kill a rank that does not catch it, as
 # with checkpoints off, and torchrun would start the run over.
-pid_file="${TMPDIR:-/tmp}/torchrun-$SLURM_JOB_ID.pid"
+export BATCH_NODE="$SLURMD_NODENAME"
+pid_file="${TMPDIR:-/tmp}/torchrun-$SLURM_JOB_ID.pid" # only this node writes it: TMPDIR may be shared
+note_pid='[ "$SLURMD_NODENAME" != "$BATCH_NODE" ] || echo $$ > "$0"; exec "$@"'
 warn_ranks() {
     for pid in $(pgrep -P "$(cat "$pid_file")"); do
         caught=$(awk '/^SigCgt/ { print $2 }' "/proc/$pid/status")
@@ -37,12 +40,14 @@ warn_ranks() {
 trap 'warn_ranks || true' USR1
 trap 'rm -f "$pid_file"' EXIT
 
-# A restart after a failed rank resumes from the last checkpoint.
-srun --kill-on-bad-exit=1 bash -c 'echo $$ > "$0"; exec "$@"' "$pid_file" \
+# A node's one task starts all of its ranks, so it must not be bound to one core, as some sites do.
+# Nodes wait for the first one's store as long as cold imports can take. A restart after a failed
+# rank resumes from the last checkpoint.
+srun --kill-on-bad-exit=1 --cpu-bind=none bash -c "$note_pid" "$pid_file" \
     "$PYTHON" -m torch.distributed.run \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc_per_node "${NGPU:-gpu}" \
-    --rdzv_backend c10d --rdzv_id "$SLURM_JOB_ID" \
-    --rdzv_endpoint "${nodes[0]}:${MASTER_PORT:-29500}" --max_restarts "${MAX_RESTARTS:-3}" \
+    --rdzv_backend c10d --rdzv_id "$SLURM_JOB_ID" --rdzv_conf read_timeout=600 \
+    --rdzv_endpoint "$first_address:${MASTER_PORT:-29500}" --max_restarts "${MAX_RESTARTS:-3}" \
     --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
     "$ROOT/train.py" --job.config_file "${CONFIG_FILE:?name a config in CONFIG_FILE}" "$@" &
 step=$!

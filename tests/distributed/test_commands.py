@@ -73,11 +73,11 @@ def test_two_nodes_match_one_process(tmp_path, one_process):
 @pytest.mark.parametrize("saves", [True, False])
 def test_the_slurm_script_saves_and_stops_on_the_warning_of_the_time_limit(tmp_path, saves):
     """Slurm's two commands are stand-ins here; everything from torchrun down is real."""
-    for name, body in {"srun": 'shift; exec "$@"', "scontrol": "echo 127.0.0.1"}.items():
+    for name, body in {"srun": 'shift 2; exec "$@"', "scontrol": "echo NodeAddr=127.0.0.1"}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     env = os.environ | OFF_GPU | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
-    env |= {"SLURM_SUBMIT_DIR": str(ROOT), "SLURM_JOB_NODELIST": "here", "SLURM_JOB_ID": "7"}
+    env |= {"SLURM_SUBMIT_DIR": str(ROOT), "SLURMD_NODENAME": "here", "SLURM_JOB_ID": "7"}
     env |= {"SLURM_JOB_NUM_NODES": "1", "MASTER_PORT": str(free_port()), "NGPU": "1"}
     env |= {"CONFIG_FILE": os.devnull, "TMPDIR": str(tmp_path)}
     job = small_job(tmp_path, keys(checkpoint__enable=saves, training__steps=9999))
