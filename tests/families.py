@@ -1,5 +1,8 @@
-"""A small model of `transformers` for each file in families/, with sizes that no real one has."""
+"""References for families/: small models of `transformers` with odd sizes, and maths by hand."""
 
+import torch
+
+from tests.support import relative_error
 from tests.theirs import their_model
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
@@ -80,3 +83,46 @@ def their_family(folder, name, **changes):
     architecture, own = MODELS[name]
     common = dict(initializer_range=0.15, pad_token_id=None, bos_token_id=None, eos_token_id=None)
     return their_model(folder, architecture, **common | own | changes)
+
+
+def attention_by_hand(q, k, v, positions, window=0, sinks=None):
+    """In fp64. The queries are the last of the keys' tokens, and `positions` are theirs."""
+    q, k, v = (
+        q.double(),
+        *(x.double().repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v)),
+    )
+    places = torch.arange(k.shape[1], device=q.device)
+    distance = places[-q.shape[1] :, None] - places
+    reach = positions.clamp(max=window - 1) if window else positions
+    hidden = (distance < 0) | (distance > reach[:, None, :, None])
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5
+    weights = scores.masked_fill(hidden, -torch.inf).exp()
+    total = weights.sum(-1, keepdim=True)
+    if sinks is not None:
+        total = total + sinks.double().exp()[:, None, None]
+    return torch.einsum("bhqk,bkhd->bqhd", weights / total, v)
+
+
+def delta_rule_by_token(q, k, v, log_decay, write):
+    """In fp64, as the paper's recurrence."""
+    q, k = (x.double().repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
+    state, results = q.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3]), []
+    for t in range(v.shape[1]):
+        state = state * log_decay[:, t, :, None, None].double().exp()
+        change = write[:, t, :, None] * (v[:, t] - torch.einsum("bhk,bhkv->bhv", k[:, t], state))
+        state = state + k[:, t, :, :, None] * change[:, :, None]
+        results.append(torch.einsum("bhk,bhkv->bhv", q[:, t], state) * k.shape[3] ** -0.5)
+    return torch.stack(results, dim=1)
+
+
+def worst_error(ours, by_hand, inputs):
+    """Compare the results of two functions of `inputs`, and their gradients."""
+    given, exact = (
+        [x.detach().to(dtype or x.dtype).requires_grad_() for x in inputs]
+        for dtype in (None, float)
+    )
+    found, wanted = ours(*given), by_hand(*exact)
+    grad = torch.randn_like(found)
+    found = (found, *torch.autograd.grad(found, given, grad))
+    wanted = (wanted, *torch.autograd.grad(wanted, exact, grad.double()))
+    return torch.tensor([*map(relative_error, found, wanted)]).max().item()  # which keeps a NaN

@@ -49,6 +49,10 @@ class Shape(Model):
     def rope_dim(self) -> int:
         return int(self.head_dim * self.qwen3_5.rope_share)
 
+    @property
+    def shared_dim(self) -> int:
+        return self.qwen3_5.shared_ffn_dim if self.n_experts else 0
+
 
 class GatedAttention(Attention):
     def __init__(self, shape: Shape) -> None:
@@ -89,6 +93,7 @@ class Recurrence(Mixer):
         super().__init__()
         self.own = own
         keys, values = own.key_heads * own.key_dim, own.value_heads * own.value_dim
+        self.traded_features = (keys, keys, values, values)
         start = Normal(0.0, own.conv_taps**-0.5)
         self.q_taps, self.k_taps, self.v_taps = (
             declare(nn.Parameter(torch.empty(channels, 1, own.conv_taps)), init=start)
@@ -194,7 +199,7 @@ class QwenBlock(nn.Module):
         if self.moe is None:
             self.feed_forward = FeedForward(shape)
         else:
-            self.shared_experts = FeedForward(shape, shape.qwen3_5.shared_ffn_dim)
+            self.shared_experts = FeedForward(shape, shape.shared_dim)
             self.shared_gate = Gate(shape.dim, 1)
 
     def forward(self, x: Tensor, context: Context) -> BlockOutput:
@@ -247,7 +252,7 @@ def _problems(config: Config) -> Iterator[str]:
             f"parallelism.tensor_parallel_degree ({tp}) x parallelism.context_parallel_degree "
             f"({cp}), which both split Gated DeltaNet's heads. Lower one of the degrees."
         )
-    if shape.n_experts and own.shared_ffn_dim % tp:
+    if shape.shared_dim % tp:
         yield (
             f"{prefix}.shared_ffn_dim ({own.shared_ffn_dim}) does not divide by "
             f"parallelism.tensor_parallel_degree ({tp}). Choose a degree that divides it."

@@ -18,7 +18,9 @@ from torchao.float8.float8_utils import amax_to_scale
 from torchtitan_like.cluster.collectives import Group, all_gather, all_reduce, reduce_scatter
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
+from torchtitan_like.errors import UserError
 from torchtitan_like.model import Llama
+from torchtitan_like.model.description import describe
 from torchtitan_like.model.styles import Edges
 from torchtitan_like.parallel.tensor import edges_of
 
@@ -38,6 +40,7 @@ class _Linear(Float8Linear):
 
 def use_float8_linears(model: Llama, config: Config, world: World) -> None:
     fp8 = config.fp8
+    _check_sizes(config)
     if fp8.recipe == "rowwise":
         settings = Float8LinearConfig.from_recipe_name("rowwise")
     else:
@@ -59,6 +62,20 @@ def use_float8_linears(model: Llama, config: Config, world: World) -> None:
             if gathers and fp8.recipe == "current" and chosen and _takes_fp8_input(layer):
                 edges = edges_of(world.tp, config.parallelism)
                 layer.enter = partial(_enter_in_fp8, getattr(layer, chosen[0]), edges)  # type: ignore[assignment]
+
+
+def _check_sizes(config: Config) -> None:
+    """Refuse a matrix that FP8 matmuls cannot take. config/fp8_rules.py knows only Llama's."""
+    fp8, tp = config.fp8, config.parallelism.tensor_parallel_degree
+    for layer, block in enumerate(describe(config.model).blocks):
+        for weight in block.weights if fp8.covers(layer, config.model.n_layers) else ():
+            path, shape = weight.name.removesuffix(".weight"), weight.local_shape(tp)
+            is_skipped = any(part in f"layers.{layer}.{path}" for part in fp8.skip_modules)
+            if weight.kind == "matrix" and not is_skipped and any(size % 16 for size in shape):
+                raise UserError(
+                    f"layers.{layer}.{weight.name} is {shape} on a rank, but FP8 matmuls need "
+                    f"multiples of 16. Change its size, or add {path} to fp8.skip_modules."
+                )
 
 
 def _takes_fp8_input(layer: nn.Module) -> bool:

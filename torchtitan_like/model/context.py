@@ -80,6 +80,8 @@ class Mixer(nn.Module):
     # `Attend`'s, and with "split_heads" each rank gets the whole sample, but only a part of dim 2.
     context_parallel: Literal["gather_inputs", "gather_keys", "split_heads"] | None = None
     head_share = (0, 1)  # under "split_heads": which part this rank has, and of how many
+    # Under "split_heads", for the planner: a token's features in each wide input, and in the result
+    traded_features: tuple[int, ...] = ()
 
     def own_heads(self, weight: Tensor) -> Tensor:
         """Keep the rows of a weight that belong to the heads which this call has."""

@@ -11,12 +11,13 @@ def differences(layers: Layers, version: int) -> list[str]:
     saves, validates = layers["checkpoint.enable"], layers["validation.enable"]
     pipeline = layers["parallelism.pipeline_parallel_degree"] > 1
     flavor = layers["model.flavor"].lower()
+    is_sparse = any(word in flavor for word in ("moe", "b-a")) or layers["model.name"] == "gpt_oss"
     no_data = not (layers["training.dataset_path"] or layers["data.mixture"])
     rows = [  # our key, torchtitan's default, and whether it applies
         ("job.dump_folder", '"./torchtitan/outputs"', not latest),
         ("model.tokenizer_path", "a tokenizer in its tree", "model.hf_assets_path" not in layers),
         ("training.dataset", '"c4_mini"' if july else '"c4_test"', no_data),
-        ("model.balance", '"bias"', any(word in flavor for word in ("moe", "b-a"))),
+        ("model.balance", '"bias"', is_sparse),
         ("training.mixed_precision_param", '"bfloat16"', True),
         ("optimizer.implementation", '"foreach"', july),
         ("parallelism.pipeline_parallel_microbatch_size", "a microbatch a rank", pipeline and july),

@@ -238,7 +238,7 @@ FOREIGN = TRANSLATED | {
         "A resume loads everything; checkpoint.initial_load_path takes only the weights",
         _SAVING,
     ),
-    "checkpoint.initial_load_in_hf_quantized": _switch("Quantized weights cannot be loaded"),
+    "checkpoint.initial_load_in_hf_quantized": Foreign(bool),
     "checkpoint.last_save_in_hf": _switch(
         "A run saves in its own format, which export_hf converts", _SAVING
     ),

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from torchtitan_like.config import Config, load_config
 from torchtitan_like.config.keys import Key, key, keys_of
 from torchtitan_like.config.load import as_flags
-from torchtitan_like.config.schema import KEYS
+from torchtitan_like.config.schema import KEYS, key_named
 from torchtitan_like.config.sources import (
     SHIPPED_CONFIGS,
     Setting,
@@ -231,7 +231,7 @@ def _flat(table: Any, where: str) -> dict[str, Any]:
 
 
 def _key(name: str, where: str, varies: bool = False) -> Key:
-    if name not in ACCEPTED:
+    if not (key := ACCEPTED.get(name) or key_named(name)):
         whole = [known for known in KEYS if known.endswith(f".{name}")]
         hint = f" Did you mean {whole[0]}?" if whole else did_you_mean(name, KEYS)
         if name in _OPTIONS:
@@ -245,7 +245,7 @@ def _key(name: str, where: str, varies: bool = False) -> Key:
         raise UserError(f"{name} is set in {where}, but {_NOT_FOR_A_STUDY[ours]}. Remove it.")
     if varies and ours in ("job.config_file", "job.extends"):
         raise UserError(f"{name} is set in {where}, but all variants have the same job. Remove it.")
-    return ACCEPTED[name]
+    return key
 
 
 def _refuse_other_samples(variant: Variant, path: Path) -> None:

@@ -155,6 +155,13 @@ def _context(share: RankPlan) -> Iterator[Transfer]:
     half, calls = share.kv * share.tokens * cp * share.itemsize, 2 * share.runs * share.microbatches
     for part in share.parts:
         for kind, count in part.blocks:
+            traded = [size for mixer in kind.block.mixers for size in mixer.traded_features]
+            for size in traded:  # in the forward, the backward and a recomputation
+                each = size / share.config.parallelism.tensor_parallel_degree * share.tokens
+                passes = (2 + kind.recomputed) * share.runs * share.microbatches
+                yield Transfer("cp", "all_to_all", passes * count, each * share.itemsize)
+            if traded:
+                continue
             # TE's ring passes keys and values round again in its backward.
             gathers = 1 + (share.te and not share.config.needs_varlen)
             gathers += kind.recomputed or share.config.regathers
