@@ -111,7 +111,8 @@ def build(
 
     The model has its initial weights, but for those that `train` says that it `will_load`.
     """
-    world = world or join_to_build(config)
+    if world is None:
+        config, world = join_to_build(config)
     make_reproducible(config, world)
     config = fit_memory(config, world)
     step = compose(config, world)

@@ -1,6 +1,7 @@
 """Time the real trainer on a named workload, beside each peer that is installed.
 
-The peers are torchtitan and Megatron-Core, or DeepSpeed where all optimizer state is offloaded.
+The peers are torchtitan and Megatron-Core, or DeepSpeed where all optimizer state is offloaded,
+or PEFT with Liger's kernels for LoRA.
 """
 
 import argparse
@@ -55,6 +56,8 @@ WORKLOADS = {
     "8b": f"{_8B} --training.local_batch_size 1 --training.global_batch_size 16 "
     "--optimizer.offload auto --activation_checkpoint.mode auto "
     "--training.steps 4 --metrics.log_freq 1",
+    "8b-lora": "--model.flavor 8B --lora.rank 16 --training.seq_len 4096 "
+    "--training.local_batch_size 2 --training.loss_chunk_tokens 1024",
     "8b-shipped": f"--job.config_file llama_8b.toml {_SHIPPED}",
     "8b-node": f"--job.config_file llama_8b.toml {_CLUSTER}",
     "70b-64": f"--job.config_file llama_70b.toml {_CLUSTER}",
@@ -70,6 +73,7 @@ VARIANTS = {
     "fp8": _SHIPPED_FP8,
     "graphs": "--compile.cuda_graphs",
     "fp8-graphs": f"{_SHIPPED_FP8} --compile.cuda_graphs",
+    "fp8-storage": "--training.frozen_dtype float8",
     "muon": "--optimizer.name Muon",
     "offload": "--optimizer.offload cpu",
     "offload-prefetch": "--optimizer.offload cpu --optimizer.offload_prefetch 22",
@@ -82,7 +86,7 @@ VARIANTS = {
     "fp8-params": "--fp8.enable --fp8.output --fp8.params",
     "fp8-all": "--fp8.enable --fp8.output --fp8.params --fp8.attention dpa",
 }
-PEERS = ("torchtitan", "torchtitan-varlen", "torchtitan-flex", "megatron", "deepspeed")
+PEERS = ("torchtitan", "torchtitan-varlen", "torchtitan-flex", "megatron", "deepspeed", "peft")
 _EVERY_RUN = "--compile.enable --optimizer.lr 3e-4 --metrics.log_freq 5 --training.steps 20 "
 _EVERY_RUN += "--checkpoint.no-enable --model.init torchtitan"
 
@@ -228,6 +232,9 @@ def _peers(config: Config) -> list[str]:
     )
     if config.optimizer.name == "Muon" or max(not_passed_on) > 1:
         return []
+    if config.freezes:
+        is_plain = max(layout.mesh_shape) == 1 and not config.training.document_mask
+        return ["peft"] if config.lora.rank and is_plain and not config.model.n_experts else []
     if config.optimizer.offload != "none":
         is_plain = max(layout.mesh_shape) == 1 and not config.fp8.enable
         return ["deepspeed"] if config.optimizer.offload == "cpu" and is_plain else []
@@ -241,7 +248,8 @@ def _peers(config: Config) -> list[str]:
 def _label_and_flags(peer: str, config: Config, flags: list[str]) -> tuple[str, list[str]]:
     """Name a peer's run of our job, and give its flags. Variants with one name share the run."""
     package, *kernel = peer.split("-")
-    label = "-".join([package, "fp8" if config.fp8.enable else "bf16", *kernel])
+    in_fp8 = config.fp8.enable and package != "peft"  # which has no FP8 training
+    label = "-".join([package, "fp8" if in_fp8 else "bf16", *kernel])
     # Only Megatron-Core has CUDA graphs, and its dispatch to the experts waits for the GPU.
     if package == "megatron" and config.compile.cuda_graphs and not config.model.n_experts:
         return f"{label}-graphs", [*kernel, *flags]

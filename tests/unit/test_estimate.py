@@ -130,6 +130,7 @@ def test_the_trainer_warns_between_the_floor_and_the_estimate(monkeypatch):
         monkeypatch.setattr(machine, "host_memory", lambda: room)
         monkeypatch.setattr(log, "warning", said.append)
         memory.check_memory(config, world)
+        memory.report_memory(config, world)
         return said
 
     assert warnings_with(peak.total + 1) == []

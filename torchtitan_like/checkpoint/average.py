@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.checkpoint.record import saved_steps, step_folder
+from torchtitan_like.checkpoint.state import Tensors
 from torchtitan_like.checkpoint.stored import Stored
-from torchtitan_like.checkpoint.tensors import Reader
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
 
@@ -37,14 +37,14 @@ def averaged(last: Stored, earlier: list[Stored]) -> Stored:
     every = [*reversed(earlier), last]
     log.info(f"Averaging the weights of steps {', '.join(str(x.manifest.step) for x in every)}.")
     mean = copy.copy(last)
-    mean.tensors = _MeanReader([each.tensors for each in every])  # type: ignore[assignment]
+    mean.tensors = _MeanReader([each.tensors for each in every])
     return mean
 
 
 class _MeanReader:
     """Holds two fp32 copies of the region that is being read, however many checkpoints it has."""
 
-    def __init__(self, readers: list[Reader]) -> None:
+    def __init__(self, readers: list[Tensors]) -> None:
         self.readers, self.shapes = readers, readers[-1].shapes
 
     def read(self, name: str, region: tuple[range, ...], out: Tensor) -> None:

@@ -16,12 +16,13 @@ from torch import Tensor
 from torchtitan_like.checkpoint.compatible import Source
 from torchtitan_like.checkpoint.files import THREADS, reading, sum_of
 from torchtitan_like.checkpoint.origin import weight_files, weights_digest
-from torchtitan_like.checkpoint.record import MANIFEST
-from torchtitan_like.checkpoint.state import Tensors
-from torchtitan_like.checkpoint.stored import Stored
+from torchtitan_like.checkpoint.record import MANIFEST, Base
+from torchtitan_like.checkpoint.state import Tensors, frozen_names
+from torchtitan_like.checkpoint.stored import Stored, weights_among
+from torchtitan_like.config import Config
 from torchtitan_like.config.tuning import Lora, is_adapter
 from torchtitan_like.errors import UserError
-from torchtitan_like.formats.hugging_face.hub import is_hub_name, local_path
+from torchtitan_like.formats.hugging_face.hub import is_adapter_folder, is_hub_name, local_path
 from torchtitan_like.log import log
 
 _Source = TypeVar("_Source", bound=Source)
@@ -42,12 +43,12 @@ def open_base(name: str, needed_by: os.PathLike) -> Source:
     fix = "If it has moved, give its place as checkpoint.base_path, or to a command as --base."
     try:
         path = local_path(name, weights=True)
-        if (path / "config.json").is_file():
+        if (path / "config.json").is_file() and not is_adapter_folder(path):
             from torchtitan_like.formats.hugging_face.weights import HuggingFaceFolder
 
             return HuggingFaceFolder(path)
-        if (path / MANIFEST).is_file():
-            return Stored(path)
+        if (path / MANIFEST).is_file() and not (stored := Stored(path)).manifest.base:
+            return stored
     except UserError as error:
         raise UserError(f"{needed_by} needs the weights of its base model. {error} {fix}") from None
     raise UserError(
@@ -56,7 +57,7 @@ def open_base(name: str, needed_by: os.PathLike) -> Source:
     )
 
 
-def with_base(stored: Stored, moved_to: str | None, *, verify: bool) -> Stored:
+def with_base(stored: Stored, moved_to: str | None, *, verify: bool = True) -> Stored:
     """Return the checkpoint with its base's weights. With `verify`, refuse a base that differs."""
     if (recorded := stored.manifest.base) is None:
         return stored
@@ -68,12 +69,16 @@ def with_base(stored: Stored, moved_to: str | None, *, verify: bool) -> Stored:
             "them, or give the place of the right ones as checkpoint.base_path, or to a command "
             "as --base."
         )
-    whole = copy(stored)
-    whole.tensors = OnBase(stored.tensors, base, name)
-    return whole
+    return _reading(stored, OnBase(stored.tensors, base, name))
 
 
-def lasting_name(given: str, base: Source) -> str:
+def _reading(source: _Source, tensors: Tensors) -> _Source:
+    other: Any = copy(source)
+    other.tensors, other.weight_shapes = tensors, weights_among(tensors)
+    return other
+
+
+def _lasting_name(given: str, base: Source) -> str:
     """Name a base so that it is found from any working folder, and at the same revision."""
     if is_hub_name(given):
         return f"{given.partition('@')[0]}@{base.folder.name}"
@@ -91,15 +96,32 @@ def checksum_of(base: Source) -> str:
     return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
 
 
-def base_of(source: Source, given: str) -> tuple[Source, str, set[str]]:
+def choose_base(
+    source: Source, config: Config, *, resumes: bool, needs_checksum: bool
+) -> tuple[Base | None, frozenset[str]]:
+    """Return the base that a run's checkpoints name, and the weights that they leave to it."""
+    base, name, unchanged = _base_of(source, config.initial_load_path or "")
+    in_base = frozenset(frozen_names(config) & unchanged)
+    if not in_base:
+        return None, in_base
+    is_direct = base.folder == source.folder
+    if is_direct and isinstance(base, Stored) and (resumes or not base.manifest.is_final):
+        log.info(f"Checkpoints hold the frozen weights too, since {name} may be removed.")
+        return None, frozenset()
+    if isinstance(source, Stored) and source.manifest.base:  # `with_base` has verified it
+        return Base(name, source.manifest.base.checksum), in_base
+    return Base(name, checksum_of(base) if needs_checksum else ""), in_base
+
+
+def _base_of(source: Source, given: str) -> tuple[Source, str, set[str]]:
     """Return the base of a run that starts from `source`, its name, and what is read from it."""
     tensors, changed = source.tensors, set()
     if isinstance(tensors, Merged):
         changed, tensors = tensors.adapted, tensors.parts
     if not isinstance(tensors, OnBase):
-        return source, lasting_name(given, source), source.weight_shapes.keys() - changed
+        return source, _lasting_name(given, source), source.weight_shapes.keys() - changed
     unchanged = tensors.base.weight_shapes.keys() - tensors.own.shapes.keys() - changed
-    return tensors.base, lasting_name(tensors.base_name, tensors.base), unchanged
+    return tensors.base, _lasting_name(tensors.base_name, tensors.base), unchanged
 
 
 class Merged:
@@ -132,6 +154,6 @@ def merged(source: _Source) -> _Source:
     """Return the source as a plain model, with any adapters added to their matrices."""
     if not source.lora.rank:
         return source
-    plain: Any = copy(source)
-    plain.tensors, plain.lora = Merged(source.tensors, source.lora), Lora()
+    plain = _reading(source, Merged(source.tensors, source.lora))
+    plain.lora = Lora()
     return plain

@@ -61,8 +61,16 @@ def load_tensors(
 def load_for_inference(source: Source, model: Llama, device: torch.device) -> None:
     """Give a model on the meta device its memory, and read this rank's shards into it."""
     allocate(model, device)
-    for name, weight in chain(model.named_parameters(), model.named_buffers()):
-        source.tensors.read(name, region(weight), local(weight.detach()))
+    tensors = dict(chain(model.named_parameters(), model.named_buffers()))
+    for name, weight in tensors.items():
+        values, read = local(weight.detach()), partial(source.tensors.read, name)
+        if weight.dtype == torch.float8_e4m3fn:
+            from torchtitan_like.model.frozen_fp8 import fill_rounded
+
+            scales = local(tensors[f"{name}_scale"].detach())
+            fill_rounded(values, scales, weight.shape, region(weight), read)
+        elif not name.endswith(".weight_scale"):
+            read(region(weight), values)
 
 
 def _stored_moments(stored: Stored, state: State) -> list[Shard]:

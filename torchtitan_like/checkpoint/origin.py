@@ -12,7 +12,7 @@ from torchtitan_like.checkpoint.record import Record, locate
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.config import Config
 from torchtitan_like.errors import UserError
-from torchtitan_like.formats.hugging_face.hub import WEIGHT_FILES, is_hub_name
+from torchtitan_like.formats.hugging_face.hub import WEIGHT_FILES, is_adapter_folder, is_hub_name
 from torchtitan_like.log import heartbeat
 
 # A file of up to 256 MiB is hashed whole. Of a larger one, as much is read, evenly spread.
@@ -48,7 +48,7 @@ def check_same_origin(stored: Stored, config: Config) -> None:
 
 def _digest_at(path: Path) -> str | None:
     """Hash the weights at a path, or return None if they have been removed."""
-    if os.path.exists(path / "config.json"):
+    if os.path.exists(path / "config.json") or is_adapter_folder(path):
         return _digest_of(path) if weight_files(path) else None
     checkpoint = locate(path)
     return _digest_of_record(Record(checkpoint)) if checkpoint else None

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torchtitan_like.checkpoint import compatible
-from torchtitan_like.checkpoint.base import base_of, checksum_of, merged, with_base
 from torchtitan_like.checkpoint.compatible import Source
 from torchtitan_like.checkpoint.files import Damaged
 from torchtitan_like.checkpoint.folder import check_shared, set_aside
@@ -22,14 +21,14 @@ from torchtitan_like.checkpoint.record import (
     step_folder,
     step_to_load,
 )
-from torchtitan_like.checkpoint.state import State, stored_weights
+from torchtitan_like.checkpoint.state import State, frozen_names, stored_weights
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.data import Corpus, Tokenizer
 from torchtitan_like.data.vocabulary import chat_tokens
 from torchtitan_like.errors import UserError, writing
-from torchtitan_like.formats.hugging_face.hub import local_path, small_files
+from torchtitan_like.formats.hugging_face.hub import is_adapter_folder, local_path, small_files
 from torchtitan_like.log import log
 
 
@@ -77,33 +76,54 @@ class Start:
         return files
 
 
+def with_adapter_keys(config: Config, world: World) -> Config:
+    """Fill in the keys that only a PEFT adapter's tensors tell, for a run that starts from one."""
+    with world.sync_errors():
+        given = config.initial_load_path
+        if not given or world.fake or saved_steps(config.checkpoint_folder):
+            return config
+        if not is_adapter_folder(local_path(given)):
+            return config
+        from torchtitan_like.formats.hugging_face.adapter import AdapterFolder
+
+        adapter = AdapterFolder(local_path(given, weights=True), config.checkpoint.base_path)
+    lora, rows = config.lora, max(config.model.vocab_size, adapter.shape["vocab_size"])
+    if lora.rank:
+        targets, in_full = (
+            lora.targets or adapter.lora.targets,
+            lora.train_in_full or adapter.lora.train_in_full,
+        )
+        lora = replace(lora, targets=targets, train_in_full=in_full)
+    return replace(config, lora=lora, model=replace(config.model, vocab_size=rows))
+
+
 def find_start(config: Config, world: World) -> Start:
     """Choose the run's own latest good checkpoint, or else the initial one, or else nothing."""
     start = _find_source(config, world)
+    own = start.source.manifest.base if isinstance(start.source, Stored) else None
+    is_adapter = start.source and is_adapter_folder(start.source.folder)
+    if config.checkpoint.base_path and not (own or is_adapter or world.fake):
+        raise UserError(
+            "checkpoint.base_path is set, but the run starts from nothing that has a base. Drop "
+            "it. The model to tune is checkpoint.initial_load_path."
+        )
+    if not (start.source and config.checkpoint.enable and frozen_names(config)):
+        return start
+    from torchtitan_like.checkpoint.base import choose_base
+
     with world.sync_errors():
-        start = _with_own_base(start, config)
-    return replace(start, base=world.gather(start.base)[0])
+        base, in_base = choose_base(
+            start.source, config, resumes=bool(start.resumed), needs_checksum=world.rank == 0
+        )
+    return replace(start, base=world.gather(base)[0], in_base=in_base)
 
 
-def _with_own_base(start: Start, config: Config) -> Start:
-    """Choose the frozen weights that checkpoints leave out. Only rank 0 finds the checksum."""
-    source, given = start.source, config.initial_load_path or ""
-    if source is None or not config.checkpoint.enable:
-        return start
-    base, name, unchanged = base_of(source, given)
-    weights = stored_weights(config.model, config.tuning).values()
-    frozen = {each.name for each in weights if not each.trainable and each.kind != "state"}
-    if not (in_base := frozenset(frozen & unchanged)):
-        return start
-    is_direct = base.folder == source.folder
-    if is_direct and isinstance(base, Stored) and (start.resumed or not base.manifest.is_final):
-        log.info(f"Checkpoints hold the frozen weights too, since {name} may be removed.")
-        return start
-    if isinstance(source, Stored) and source.manifest.base:  # which has been verified
-        checksum = source.manifest.base.checksum
-    else:
-        checksum = checksum_of(base) if start.world.rank == 0 else ""
-    return replace(start, base=Base(name, checksum), in_base=in_base)
+def _with_base(stored: Stored, config: Config, world: World) -> Stored:
+    if stored.manifest.base is None:
+        return stored
+    from torchtitan_like.checkpoint.base import with_base
+
+    return with_base(stored, config.checkpoint.base_path, verify=world.rank == 0)
 
 
 def _find_source(config: Config, world: World) -> Start:
@@ -131,7 +151,7 @@ def _find_source(config: Config, world: World) -> Start:
     if steps or asked != -1:
         stored, passed_over = _own_checkpoint(folder, asked, steps, world)
         with world.sync_errors():
-            stored = with_base(stored, settings.base_path, verify=world.rank == 0)
+            stored = _with_base(stored, config, world)
             compatible.check_same_model(stored, config)
             if world.rank == 0:
                 check_same_origin(stored, config)
@@ -154,7 +174,9 @@ def _from_other_weights(source: Source, config: Config, world: World) -> Start:
     resumed = None
     if isinstance(source, Stored) and not config.checkpoint.initial_load_model_only:
         resumed = source
-    elif not config.lora.rank:
+    elif source.lora.rank and not config.lora.rank:
+        from torchtitan_like.checkpoint.base import merged
+
         source = merged(source)
     with world.sync_errors():
         if resumed:
@@ -253,12 +275,17 @@ def _own_checkpoint(
 
 def _initial_source(config: Config, world: World) -> Source:
     settings, path = config.checkpoint, local_path(config.initial_load_path or "", weights=True)
-    if settings.initial_load_in_hf or os.path.exists(path / "config.json"):
+    is_adapter = is_adapter_folder(path)
+    if settings.initial_load_in_hf or is_adapter or os.path.exists(path / "config.json"):
         if not settings.initial_load_model_only:
             raise UserError(
                 f"{path} is a Hugging Face folder, which has only weights. Set "
                 "checkpoint.initial_load_model_only = true."
             )
+        if is_adapter:
+            from torchtitan_like.formats.hugging_face.adapter import AdapterFolder
+
+            return AdapterFolder(path, settings.base_path)
         from torchtitan_like.formats.hugging_face.weights import HuggingFaceFolder
 
         return HuggingFaceFolder(path)
@@ -270,4 +297,4 @@ def _initial_source(config: Config, world: World) -> Source:
         )
     stored = Stored(found)
     stored.verify(world.rank, world.size, weights_only=settings.initial_load_model_only)
-    return with_base(stored, settings.base_path, verify=world.rank == 0)
+    return _with_base(stored, config, world)

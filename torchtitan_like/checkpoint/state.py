@@ -105,6 +105,11 @@ def stored_weights(model: Model, tuning: Tuning = PLAIN) -> dict[str, WeightSpec
     return {name: weight for name, weight in weights.items() if weight.kind != "scale"}
 
 
+def frozen_names(config: Config) -> set[str]:
+    weights = stored_weights(config.model, config.tuning).values()
+    return {each.name for each in weights if not each.trainable and each.kind != "state"}
+
+
 def rule_names(config: Config) -> dict[str, str]:
     """Name each weight's update rule, on all ranks' weights."""
     weights = stored_weights(config.model, config.tuning)

@@ -54,6 +54,11 @@ def write_source(folder: Path, source: dict[str, bytes], sums: Sums) -> None:
         sync((folder / SOURCE / name).parent)
 
 
+def weights_among(tensors: Tensors) -> dict[str, tuple[int, ...]]:
+    others = ("optimizer.", "extras.")
+    return {name: shape for name, shape in tensors.shapes.items() if not name.startswith(others)}
+
+
 class Stored(Record):
     """Opens a checkpoint, and checks its files' sizes. `verify` reads them all."""
 
@@ -82,10 +87,9 @@ class Stored(Record):
     def tensors(self) -> Tensors:
         return Reader(self.folder, self.manifest.files)
 
-    @property
+    @cached_property
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        others = ("optimizer.", "extras.")
-        return {k: v for k, v in self.tensors.shapes.items() if not k.startswith(others)}
+        return weights_among(self.tensors)
 
     def source_files(self) -> dict[str, bytes]:
         names = [name for name in self.manifest.files if name.startswith(f"{SOURCE}/")]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torchtitan_like.config.families import FAMILIES, own_keys
 from torchtitan_like.config.keys import FROM_FLAVOR, Key, keys_of
 from torchtitan_like.config.schema import Config
-from torchtitan_like.config.values import as_toml, describe
+from torchtitan_like.config.values import as_toml, describe_key
 from torchtitan_like.formats.torchtitan.keys import FOREIGN, RENAMED, TRANSLATED
 
 _USAGE = """\
@@ -79,7 +79,7 @@ def _sections_of_families() -> Iterator[tuple[str, str, list[Key]]]:
 
 
 def _takes(key: Key) -> str:
-    return ", ".join([describe(key.type), *(f"{word} {n}" for word, n in key.bounds.items())])
+    return ", ".join([describe_key(key), *(f"{word} {n}" for word, n in key.bounds.items())])
 
 
 def _default(key: Key) -> str:

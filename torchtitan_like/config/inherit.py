@@ -89,7 +89,11 @@ def with_inherited(preset: Values, own: Values, *, resume: bool) -> Values:
     record = _record_at(initial)
     if record and not asked["checkpoint.initial_load_model_only"]:
         return _resumed(record, preset, own)
-    model = _model_of_record(record) if record else _model_of_hugging_face(initial)
+    if record:
+        return _tuned(_model_of_record(record), preset, own)
+    model = _model_of_adapter(initial, asked["checkpoint.base_path"]) or _model_of_hugging_face(
+        initial
+    )
     return _tuned(model, preset, own)
 
 
@@ -117,8 +121,9 @@ def _resumed(record: "Record", preset: Values, own: Values) -> Values:
     chosen = own.get("job.config_file")
     if chosen and history.config_name not in (None, Path(chosen).name):
         own = _without(preset, "training.dataset") | own  # the user has chosen another config
-    if own.get("data.holdout") == "auto":  # it was resolved when the run began
-        own = _without(own, "data.holdout")
+    for name in ("data.holdout", "training.global_batch_size"):
+        if own.get(name) == "auto":  # it was resolved when the run began
+            own = _without(own, name)
     if saved["data.added_tokens"] and own.get("model.vocab_size", 0) < saved["model.vocab_size"]:
         own = _without(own, "model.vocab_size")  # it grew when the run began
 
@@ -185,7 +190,11 @@ def _for_tuning(preset: Values) -> Values:
 def _tuned(model: Values, preset: Values, own: Values) -> Values:
     """Put a trained model's keys in the place of a shipped config's, and choose a tuning rate."""
     flavor = own.get("model.flavor", "hf")
-    if model and not _is_same(flavor, "hf") and not _is_same(flavor, model["model.flavor"]):
+    if (
+        "model.flavor" in model
+        and not _is_same(flavor, "hf")
+        and not _is_same(flavor, model["model.flavor"])
+    ):
         # The user has named a size, which the weights then have to match.
         model = _without(model, "model.name", *(f"model.{name}" for name in SIZE_KEYS))
     if own.get("lora.rank") == 0:  # an adapter that the model has is merged into it
@@ -217,6 +226,21 @@ def _model_of_hugging_face(name: str) -> Values:
     shape = read_shape(folder)
     model = {f"model.{key}": value for key, value in (shape | read_aux_loss(folder, shape)).items()}
     return model | {"model.flavor": "hf", "model.hf_assets_path": name}
+
+
+def _model_of_adapter(name: str, base_path: str | None) -> Values:
+    """Give the keys of a PEFT adapter's base, and its size. `with_adapter_keys` adds the rest."""
+    from torchtitan_like.formats.hugging_face.adapter_config import read_adapter_config
+    from torchtitan_like.formats.hugging_face.hub import is_adapter_folder, local_path
+
+    if not is_adapter_folder(folder := local_path(name)):
+        return {}
+    lora, base, _ = read_adapter_config(folder, base_path)
+    record = _record_at(base)
+    model = _model_of_record(record) if record else _model_of_hugging_face(base)
+    # The tokenizer comes with the weights, since the adapter may have its own.
+    model = _without(model, "model.hf_assets_path")
+    return model | {"lora.rank": lora.rank, "lora.alpha": lora.alpha}
 
 
 def _without(values: Values, *names: str) -> Values:

@@ -14,6 +14,7 @@ from typing import Any
 from torchtitan_like.config import fp8_rules
 from torchtitan_like.config.data import is_same_path
 from torchtitan_like.config.families import family_named
+from torchtitan_like.config.keys import Auto
 from torchtitan_like.config.pipeline_rules import count_stages
 from torchtitan_like.config.schema import Config, Model, Optimizer
 from torchtitan_like.config.tuning import Lora
@@ -29,6 +30,8 @@ def fit_local_batch(config: Config, world_size: int) -> Config:
     ranks = max(1, world_size // (copy_size * layout.tensor_parallel_degree))
     share, spare = divmod(training.global_batch_size, ranks)
     if share < 1 or spare:  # it is -1, or `check` refuses it
+        return config
+    if isinstance(training.local_batch_size, Auto):
         return config
     size = max(n for n in range(1, min(training.local_batch_size, share) + 1) if share % n == 0)
     return replace(config, training=replace(training, local_batch_size=size))
@@ -56,6 +59,7 @@ def resolve(config: Config, world_size: int) -> Config:
             "number of ranks; parallelism.data_parallel_shard_degree = -1 takes what is left."
         )
     config = replace(config, parallelism=replace(layout, data_parallel_shard_degree=shard))
+    config = _with_legal_autos(config)
     if training.global_batch_size == -1:
         samples = training.local_batch_size * config.data_parallel_degree
         config = replace(config, training=replace(training, global_batch_size=samples))
@@ -64,6 +68,24 @@ def resolve(config: Config, world_size: int) -> Config:
     if config.compile.cuda_graphs == "auto" and not is_possible:
         config = replace(config, compile=replace(config.compile, cuda_graphs=False))
     return config
+
+
+def _with_legal_autos(config: Config) -> Config:
+    """Give each `auto` that the machine will decide a value that the other settings allow."""
+    training, settings = config.training, config.compile
+    if isinstance(training.local_batch_size, Auto):
+        if training.global_batch_size == -1:
+            raise UserError(
+                'training.local_batch_size is "auto", so with training.global_batch_size = -1 the '
+                "device's memory would decide what is trained. Give the global batch a size."
+            )
+        if config.parallelism.pipeline_parallel_degree > 1 and training.local_batch_size == 1:
+            share = max(training.global_batch_size // config.data_parallel_degree, 1)
+            training = replace(training, local_batch_size=Auto(share))
+    can_compile = not settings.covers("optimizer") or config.optimizer.implementation == "fused"
+    if isinstance(settings.enable, Auto) and not (can_compile and settings.components):
+        settings = replace(settings, enable=Auto(False))
+    return replace(config, training=training, compile=settings)
 
 
 def _with_holdout(config: Config) -> Config:

@@ -61,14 +61,18 @@ class Training:
     local_batch_size: int = key(
         8,
         "Samples that a data-parallel rank takes in one forward and backward. Unless you set it, "
-        "it is lowered until it divides the rank's share of the global batch.",
+        "it is lowered until it divides the rank's share of the global batch. auto is the largest "
+        "that divides it and is estimated to fit the device.",
         at_least=1,
+        auto=1,
     )
     global_batch_size: int = key(
         -1,
         "Samples in a step, reached by accumulating gradients. -1 is one local batch on each "
-        "data-parallel rank, which changes with the layout.",
+        "data-parallel rank, which changes with the layout. auto is 8, halved until the data has "
+        "that many samples.",
         at_least=-1,
+        auto=8,
     )
     max_norm: float = key(
         1.0, "Clip the global gradient norm to this. 1e30 turns clipping off.", above=0
@@ -341,7 +345,10 @@ class Compile:
     """torch.compile."""
 
     enable: bool = key(
-        False, "Compile the parts that compile.components lists, with torch.compile."
+        False,
+        "Compile the parts that compile.components lists, with torch.compile. auto does so on a "
+        "GPU, if the run is estimated to be long enough to repay it.",
+        auto=True,
     )
     components: tuple[Literal["model", "loss", "optimizer"], ...] = key(
         ("model", "loss", "optimizer"),
@@ -355,7 +362,7 @@ class Compile:
     )
 
     def covers(self, component: str) -> bool:
-        return self.enable and component in self.components
+        return bool(self.enable) and component in self.components
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ SHIPPED_CONFIGS = _INSTALLED if _INSTALLED.is_dir() else _PACKAGE.parent / "trai
 # Any other file in that folder is one that a user has put there.
 SHIPPED_NAMES = (
     *("chat_tuning", "debug_model", "debug_moe", "llama_100m", "llama_1b", "llama_8b"),
-    *("llama_8b_fp8", "llama_70b", "llama_405b", "qwen3_1.7b", "qwen3_30b_a3b"),
+    *("llama_8b_fp8", "llama_70b", "llama_405b", "lora_tuning", "qwen3_1.7b", "qwen3_30b_a3b"),
 )
 
 

@@ -30,6 +30,8 @@ def typed_value(key: Key, setting: Setting) -> Any:
     # torchtitan's command line spells it None.
     if optional and given in ("", Words([""]), Words(["None"])):
         return None
+    if key.auto is not None and given in ("auto", Words(["auto"])):
+        return "auto"
     where = f"{key.name} in {setting.origin}"
     try:
         # A file has types of its own, which must be the right ones. A flag is text to be parsed.
@@ -127,13 +129,17 @@ def _cause(error: Exception, given: Any, key: Key) -> str:
     if kind is float:
         hint += f" {key.help}"  # which may say what to write in place of inf
     with suppress(ValueError):  # Python refuses to print an integer of thousands of digits
-        return f"is {reprlib.repr(given)}, but must be {describe(kind)}.{hint}"
+        return f"is {reprlib.repr(given)}, but must be {describe_key(key)}.{hint}"
     return f"must be {describe(kind)}, of ordinary size."
 
 
 def as_toml(value: Any) -> str:
     """Write a value as a TOML file would, for messages and help."""
     return json.dumps("" if value is None else value, ensure_ascii=False)
+
+
+def describe_key(key: Key) -> str:
+    return describe(key.type) if key.auto is None else f"{describe(key.type)}, or auto"
 
 
 def describe(kind: Any) -> str:

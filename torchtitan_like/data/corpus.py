@@ -4,11 +4,13 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from torchtitan_like.config.data import is_same_path
+from torchtitan_like.config.keys import Auto
 from torchtitan_like.config.schema import Data, Model, Training, Validation
 from torchtitan_like.data import holdout
 from torchtitan_like.data.choose_tokenizer import configured_tokenizer
@@ -51,6 +53,7 @@ def open_corpus(
         splits.append(kept)
         held_out.append(rest)
         report_losses(kept, training.seq_len)
+    training = _with_batch_that_data_fills(splits, training)
     _check_enough(splits, training)
     shares = whole_shares(data.mixture_weights or [1] * len(datasets))
     for split, rest, share in zip(splits, held_out, shares, strict=True):
@@ -240,6 +243,21 @@ def _check_labels(split: ChatSplit, seq_len: int) -> None:
             f"No conversation of {split.name} fits training.seq_len ({seq_len}). Raise that, "
             'or set data.overlong = "cut".'
         )
+
+
+def _with_batch_that_data_fills(splits: Sequence[Split], training: Training) -> Training:
+    """Resolve training.global_batch_size = auto. The result does not depend on the layout."""
+    if not isinstance(batch := training.global_batch_size, Auto):
+        return training
+    samples, size = sum(split.samples(training.seq_len) for split in splits), int(batch)
+    while size > max(samples, 1):
+        size //= 2
+    if size < batch and samples:
+        log.info(
+            f"The data fills only {samples} sample(s) of {training.seq_len:,} tokens, so a step "
+            f"takes {size}. For more steps, lower training.seq_len or raise training.epochs."
+        )
+    return replace(training, global_batch_size=size)
 
 
 def _check_enough(splits: Sequence[Split], training: Training) -> None:

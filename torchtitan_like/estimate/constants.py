@@ -11,6 +11,11 @@ CUDA_CONTEXT = 1.0 * GIB  # outside the allocator, and so outside peak_memory_gi
 NCCL_BUFFERS = 2.0 * GIB  # the same, with more than one rank
 AUTO_MARGIN = 0.05  # of the GPU, which automatic offload and recompute leave free for error
 
+# What `compile.enable = "auto"` weighs. All assumed.
+COMPILE_SECONDS = 45  # for the blocks, the loss and the update
+EAGER_MFU, COMPILED_MFU = 0.25, 0.42
+UNKNOWN_GPU_FLOPS = 150e12  # of a GPU that is not listed below, which is mostly a desktop's
+
 
 @dataclass(frozen=True)
 class Gpu:

@@ -75,6 +75,15 @@ def fit_memory(config: Config, compute_bytes: int, room: float) -> Config:
     return once if peak.total <= _target(config, room) else often
 
 
+def fits_as_it_is(config: Config, compute_bytes: int, room: float) -> bool:
+    """Tell whether a job fits where `auto` recomputes nothing and offloads nothing."""
+    if config.activation_checkpoint.mode == "auto":
+        config = replace(config, activation_checkpoint=ActivationCheckpoint())
+    offloaded = float(config.optimizer.offload == "cpu")
+    peaks = (peak_memory(config, compute_bytes, rank, offloaded) for rank in distinct_ranks(config))
+    return all(peak.total <= _target(config, room) for peak in peaks)
+
+
 def fit_recompute(config: Config, compute_bytes: int, room: float) -> Config:
     """Resolve activation_checkpoint.mode = auto, the same way on all ranks.
 

@@ -125,7 +125,8 @@ class _Trace(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        sources, self._running = [self._value(x) for x in tensors], func
+        role = _role_of(func, args)
+        sources, self._running = [self._value(x) for x in tensors], role
         known = set(self.values)
         if func is _ATTENTION:
             self.queries.append(sources[0])
@@ -140,7 +141,7 @@ class _Trace(TorchFunctionMode):
         for x in tree_leaves(result):
             if isinstance(x, Tensor) and x.untyped_storage()._cdata not in known:
                 value = self._value(x)
-                value.made_by, value.sources, value.has_split_features = func, sources, is_split
+                value.made_by, value.sources, value.has_split_features = role, sources, is_split
                 value.place(self._in_region, self._in_whole_sample)
         return result
 
@@ -159,6 +160,14 @@ class _Trace(TorchFunctionMode):
                 kept.append(value)
             at_hand.add(value)
         return kept
+
+
+def _role_of(func: Any, args: tuple) -> Any:
+    """Count the ops of a frozen matrix, which are defined only where used, as plain matmuls."""
+    name = getattr(func, "__name__", "").removesuffix(".default")
+    if name == "widened_mm":
+        return F.linear if args[3] is None else _GROUPED
+    return F.linear if name == "adapted_linear" else func
 
 
 def _same(packed: Any) -> Any:

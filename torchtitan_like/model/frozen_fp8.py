@@ -18,6 +18,9 @@ from torchtitan_like.model.weights import ONES, declare
 
 FP8 = torch.float8_e4m3fn
 _LARGEST = torch.finfo(FP8).max
+_ROUNDED_AT_ONCE = 2**24  # values that exist in fp32 while a matrix is filled
+
+Read = Callable[[tuple[range, ...], Tensor], None]
 
 
 def round_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -25,6 +28,21 @@ def round_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
     amax = matrix.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-30)
     scale = (amax / _LARGEST).log2().ceil().exp2().bfloat16().float()
     return (matrix / scale).clamp(-_LARGEST, _LARGEST).to(FP8), scale
+
+
+def fill_rounded(
+    values: Tensor, scales: Tensor, shape: tuple[int, ...], region: tuple[range, ...], read: Read
+) -> None:
+    """Fill the `region` of an FP8 matrix, and its rows' scales, by calling `read(region, out)`."""
+    (rows, columns), width = region, shape[1]
+    count = max(1, _ROUNDED_AT_ONCE // width)
+    for top in range(0, len(rows), count):
+        block = slice(top, top + count)
+        # A scale needs its whole row, also where this rank holds only some columns.
+        whole = torch.empty(len(rows[block]), width, device=values.device)
+        read((rows[block], range(width)), whole)
+        rounded, scales[block] = round_rows(whole)
+        values[block] = rounded[:, columns.start : columns.stop]
 
 
 def hold_in_fp8(module: nn.Linear | Stacked, multiply_in_fp8: bool) -> None:

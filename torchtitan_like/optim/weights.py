@@ -21,8 +21,6 @@ from torchtitan_like.optim.initialize import initialize
 from torchtitan_like.optim.offload import host_zeros
 from torchtitan_like.optim.rule import Rule, at_width, rule_for
 
-_ROUNDED_AT_ONCE = 2**24  # values of a frozen FP8 matrix that exist in fp32 while it is filled
-
 
 @dataclass(frozen=True, eq=False)
 class Weight:
@@ -59,18 +57,10 @@ class Weight:
         """Set the master by calling `read(region, out)`. A frozen FP8 matrix is rounded here."""
         if self.scale is None:
             return read(self.region, self.master)
-        from torchtitan_like.model.frozen_fp8 import round_rows
+        from torchtitan_like.model.frozen_fp8 import fill_rounded
 
         values, scales = local(self.parameters[0].detach()), local(self.scale.detach())
-        (rows, columns), width = self.region, self.shape[1]
-        count = max(1, _ROUNDED_AT_ONCE // width)
-        for top in range(0, len(rows), count):
-            block = slice(top, top + count)
-            # A scale needs its whole row, also where this rank holds only some columns.
-            whole = torch.empty(len(rows[block]), width, device=values.device)
-            read((rows[block], range(width)), whole)
-            rounded, scales[block] = round_rows(whole)
-            values[block] = rounded[:, columns.start : columns.stop]
+        fill_rounded(values, scales, self.shape, self.region, read)
 
     @property
     def flat_state(self) -> list[Tensor]:

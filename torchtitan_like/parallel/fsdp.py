@@ -35,10 +35,10 @@ def apply_fsdp(
     ranks = max(mesh.size(), 0 if expert_mesh is None else expert_mesh.size())
     if ranks == 1 and not training.enable_cpu_offload:
         # FSDP would only copy each weight and gradient to itself. The optimizer keeps the masters.
-        _cast_parameters(model, trained=compute, frozen=compute)
+        cast_parameters(model, trained=compute, frozen=compute)
         return
     # FSDP gives a gradient its shard's dtype.
-    _cast_parameters(model, trained=getattr(torch, training.gradient_dtype), frozen=compute)
+    cast_parameters(model, trained=getattr(torch, training.gradient_dtype), frozen=compute)
     offload = OffloadPolicy()
     if training.enable_cpu_offload:
         offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda")
@@ -86,7 +86,9 @@ def apply_fsdp(
         module.set_force_sum_reduction_for_comms(True)
 
 
-def _cast_parameters(model: Llama, trained: torch.dtype, frozen: torch.dtype) -> None:
+def cast_parameters(model: Llama, trained: torch.dtype, frozen: torch.dtype) -> None:
+    """Give the parameters their dtypes. Frozen matrices that are held in FP8 stay so."""
+
     def cast(weight: torch.Tensor) -> torch.Tensor:
         if weight.dtype == torch.float8_e4m3fn:
             return weight

@@ -31,10 +31,12 @@ def _report_memory(config: Config) -> None:
     """Log the estimate. It is never an error: the job may be meant for another kind of GPU."""
     from torchtitan_like.estimate import GIB, memory_floor, usable_memory, worst_memory
     from torchtitan_like.estimate.advice import ways_to_fit
+    from torchtitan_like.estimate.auto import with_largest_batch
     from torchtitan_like.estimate.constants import GPUS
     from torchtitan_like.estimate.rank_plan import distinct_ranks, gpu_itemsize
 
     itemsize, capacity = gpu_itemsize(config), GPUS["H100"].memory
+    config = with_largest_batch(config, itemsize, capacity)
     least = max(memory_floor(config, itemsize, rank).total for rank in distinct_ranks(config))
     peak = worst_memory(config, itemsize, capacity)
     report = f"A rank needs at least {least / GIB:,.1f} GiB. Its estimated peak is {peak}"

@@ -12,7 +12,8 @@ from torchtitan_like.checkpoint.record import Progress, readable_records
 from torchtitan_like.checkpoint.resume import Start
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.cluster.world import World
-from torchtitan_like.config import Config, fp8_rules
+from torchtitan_like.config import Config, fp8_rules, rules
+from torchtitan_like.config.keys import Auto
 from torchtitan_like.data import Corpus, HeldOut, Tokenizer, open_corpus, open_validation
 from torchtitan_like.data.store import is_store
 from torchtitan_like.data.vocabulary import with_rows_for
@@ -131,6 +132,9 @@ def open_own_data(
     )
     if not settings.enable:
         return corpus, {}
+    config = replace(
+        config, training=replace(config.training, global_batch_size=corpus.global_batch_size)
+    )
     paths: dict = settings.paths or {"": None}
     return corpus, {
         name: open_validation(
@@ -145,6 +149,23 @@ def open_own_data(
         )
         for name, path in paths.items()
     }
+
+
+def with_batch_of(corpus: Corpus, config: Config) -> Config:
+    """Take the global batch that the data has left of `auto`, and a local batch that divides it."""
+    size, training, ranks = corpus.global_batch_size, config.training, config.data_parallel_degree
+    local = training.local_batch_size
+    if size < training.global_batch_size:
+        if size % ranks:
+            raise UserError(
+                f"The data fills only a batch of {size} sample(s), which {ranks} data-parallel "
+                "ranks cannot share. Use fewer ranks, or lower training.seq_len."
+            )
+        fitted = math.gcd(local, size // ranks)
+        local = Auto(fitted) if isinstance(local, Auto) else fitted
+    training = replace(training, global_batch_size=size, local_batch_size=local)
+    rules.check_batch(config := replace(config, training=training))
+    return config
 
 
 def with_steps(config: Config, corpus: Corpus, progress: Progress) -> Config:

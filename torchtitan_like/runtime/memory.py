@@ -38,7 +38,8 @@ def offload_share(config: Config, world: World) -> float:
 def device_capacity(device: torch.device) -> int:
     """Return the bytes of this rank's GPU, or of its share of the machine if it has none."""
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+        allowed = torch.cuda.get_per_process_memory_fraction(device)  # 1, unless there is a cap
+        return int(allowed * torch.cuda.get_device_properties(device).total_memory)
     return machine.host_memory() // ranks_here()
 
 
@@ -51,19 +52,16 @@ def peak_memory(device: torch.device) -> int:
 
 
 def check_memory(config: Config, world: World) -> None:
-    """Refuse a job that surely cannot fit, and warn of one that is estimated not to."""
-    asked, config = config, fit_memory(config, world)
+    """Refuse a job that surely cannot fit."""
+    config = fit_memory(config, world)
     itemsize = compute_dtype(config.training, world.device).itemsize
     share, capacity = offload_share(config, world), device_capacity(world.device)
     bound = estimate.memory_floor(config, itemsize, world.pp.get_local_rank(), share)
     peak = estimate.peak_memory(config, itemsize, world.pp.get_local_rank(), share)
     if world.device.type == "cuda":
-        least, usable = bound.total, estimate.usable_memory(config, capacity)
-        # Of any rank, since only the first one's warnings are shown.
-        likely = estimate.worst_memory(config, itemsize, capacity).total
-        where = f"the {device_name(world.device)} has"
+        least, where = bound.total, f"the {device_name(world.device)} has"
     else:
-        least, likely, usable = bound.total + bound.host, peak.total + peak.host, capacity
+        least = bound.total + bound.host
         where = "there is no GPU, and a rank's share of this machine's memory is"
     if least > capacity:
         raise UserError(
@@ -79,6 +77,19 @@ def check_memory(config: Config, world: World) -> None:
             f"node's {ranks_here()} rank(s), but {free / GIB:.1f} GiB is free, within any limit "
             'on the job. Free some, use more nodes, or set optimizer.offload = "auto".'
         )
+
+
+def report_memory(config: Config, world: World) -> None:
+    """Warn of a job that is estimated not to fit, and say what `auto` does to make it fit."""
+    asked, config = config, fit_memory(config, world)
+    itemsize = compute_dtype(config.training, world.device).itemsize
+    share, capacity = offload_share(config, world), device_capacity(world.device)
+    peak = estimate.peak_memory(config, itemsize, world.pp.get_local_rank(), share)
+    likely, usable = peak.total + peak.host, float(capacity)
+    if world.device.type == "cuda":
+        # Of any rank, since only the first one's warnings are shown.
+        likely = estimate.worst_memory(config, itemsize, capacity).total
+        usable = estimate.usable_memory(config, capacity)
     if likely > usable:
         log.warning(
             f"This job will probably run out of memory: a rank needs an estimated "
@@ -91,7 +102,7 @@ def check_memory(config: Config, world: World) -> None:
         log.info(f"recomputing {count} of {config.model.n_layers} blocks")
     if config.optimizer.offload != "none":
         log.info(
-            f"offloading {share:.0%} of the optimizer's state: {bound.host / GIB:.1f} GiB a rank"
+            f"offloading {share:.0%} of the optimizer's state: {peak.host / GIB:.1f} GiB a rank"
         )
 
 

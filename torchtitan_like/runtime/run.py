@@ -13,7 +13,7 @@ import torch
 
 from torchtitan_like.checkpoint.compatible import check_steps
 from torchtitan_like.checkpoint.folder import lock_folder
-from torchtitan_like.checkpoint.resume import Start, find_start, go_on
+from torchtitan_like.checkpoint.resume import Start, find_start, go_on, with_adapter_keys
 from torchtitan_like.checkpoint.save import Saver, open_saver
 from torchtitan_like.cluster import machine
 from torchtitan_like.cluster.world import World, join_world, open_world
@@ -26,11 +26,14 @@ from torchtitan_like.errors import UserError, writing
 from torchtitan_like.estimate import parameter_count
 from torchtitan_like.fp8.support import check_fp8
 from torchtitan_like.log import log
+from torchtitan_like.model.description import describe
 from torchtitan_like.runtime import memory
+from torchtitan_like.runtime.auto import with_auto_settings
 from torchtitan_like.runtime.compile_checks import check_compile, check_cuda_graphs
 from torchtitan_like.runtime.datasets import (
     check_specials_are_decided,
     open_data,
+    with_batch_of,
     with_chat_date,
     with_chat_masked,
     with_pinned_names,
@@ -68,7 +71,7 @@ def open_run(config: Config) -> Iterator[Run]:
     ):
         stack.enter_context(_process_settings(config))
         _check_machine(config, world)
-        config = with_pinned_names(config, world)
+        config = with_adapter_keys(with_pinned_names(config, world), world)
         _introduce(config, world)
         # Another job could change the checkpoints. A new folder is made once all is in order.
         is_new = not world.gather(os.path.exists(folder))[0]
@@ -78,6 +81,7 @@ def open_run(config: Config) -> Iterator[Run]:
         config, start, corpus, validations = _with_data(config, start)
         tasks = _open_tasks(config, start, corpus) if config.validation.tasks else None
         _describe_length(config)
+        config = _fit_machine(config, world)
         run_id = _lock(config, world, stack) if is_new else run_id
         saver = stack.enter_context(open_saver(config, start, corpus, run_id))
         if start.progress.step < config.training.steps:  # a finished run's folder stays as it is
@@ -97,7 +101,7 @@ def _with_data(config: Config, start: Start) -> tuple[Config, Start, Corpus, dic
     corpus, validations = open_data(dated, start)
     if corpus.tokenizer and corpus.tokenizer.chat_uses_date:
         config = dated  # so that a resume on another day gets the same tokens
-    config = with_rows_for_added_tokens(config, corpus, start)
+    config = with_rows_for_added_tokens(with_batch_of(corpus, config), corpus, start)
     with start.world.sync_errors():
         start, corpus = go_on(start, config, corpus)
         if start.history.origin and (not start.resumed or start.has_new_data):
@@ -118,7 +122,7 @@ def _open_tasks(config: Config, start: Start, corpus: Corpus) -> "Tasks":
     return open_for_training(config, start.world, corpus.tokenizer, starts_texts)
 
 
-def join_to_build(config: Config) -> World:
+def join_to_build(config: Config) -> tuple[Config, World]:
     """Join and check the ranks, for a program that calls `build` without `train`."""
     if config.initial_load_path:
         raise UserError(
@@ -127,7 +131,7 @@ def join_to_build(config: Config) -> World:
         )
     world = join_world(config.parallelism, config.comm)
     _check_machine(config, world)
-    return world
+    return _fit_machine(config, world), world
 
 
 def make_reproducible(config: Config, world: World, step: int = 0) -> None:
@@ -153,6 +157,12 @@ def _check_machine(config: Config, world: World) -> None:
         check_compile(world, config.compile, config.parallelism)
         check_profiling(config.profiling, world)
         check_cuda_graphs(config, world)
+
+
+def _fit_machine(config: Config, world: World) -> Config:
+    config = with_auto_settings(config, world)
+    memory.report_memory(config, world)
+    return config
 
 
 def _lock(config: Config, world: World, stack: ExitStack) -> str:
@@ -215,8 +225,12 @@ def _introduce(config: Config, world: World) -> None:
         split += f", with the experts split {layout.expert_parallel_degree} ways"
     dtype = str(machine.compute_dtype(training, world.device)).removeprefix("torch.")
     name = model.hf_assets_path if model.flavor == "hf" else f"{model.name} {model.flavor}"
+    count = f"{parameter_count(model):,} parameters"
+    if config.freezes:
+        trained = (x.size() for x in describe(model, config.tuning).parameters if x.trainable)
+        count += f", with {sum(trained):,} to train"
     log.info(
-        f"{name}, {parameter_count(model):,} parameters, in {dtype} "
+        f"{name}, {count}, in {dtype} "
         f"on {world.size} x {machine.device_name(world.device)}" + (f" as {split}" if split else "")
     )
 

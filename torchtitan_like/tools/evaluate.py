@@ -39,7 +39,12 @@ _IN_USE = (
     *("model.", "parallelism.", "compile.", "comm.", "debug.deterministic"),
     *(f"training.{name}" for name in ("seq_len", "local_batch_size", "document_mask")),
     *(f"training.{name}" for name in ("mixed_precision_param", "loss_chunk_tokens")),
-    *("training.varlen_kernel", "validation.seq_len", "validation.local_batch_size"),
+    *(
+        "training.varlen_kernel",
+        "training.frozen_dtype",
+        "validation.seq_len",
+        "validation.local_batch_size",
+    ),
     *(f"data.{name}" for name in ("text_field", "cache_folder", "token_dtype", "eos_id")),
     *(f"data.{name}" for name in ("special_tokens", "start_token")),
     *(key.name for key in keys_of(ChatKeys, "data.")),
@@ -58,7 +63,7 @@ _TASK_KEYS = {
 def main(argv: list[str]) -> None:
     args, flags = read_command_line(argv)
     paths = by_name(args.data)
-    trained = open_trained(args.checkpoint, args.tokenizer, flags, args.average)
+    trained = open_trained(args.checkpoint, args.tokenizer, flags, args.average, args.base)
     config = config_for(trained, args, flags)
     with open_world(config.parallelism, config.comm) as world:
         with world.sync_errors():

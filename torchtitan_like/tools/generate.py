@@ -16,12 +16,14 @@ from torchtitan_like.cluster import machine
 from torchtitan_like.config.schema import Training
 from torchtitan_like.data import Tokenizer
 from torchtitan_like.errors import UserError
-from torchtitan_like.estimate import GIB, parameter_count
+from torchtitan_like.estimate import GIB
 from torchtitan_like.formats.chat.template import ChatTemplate
 from torchtitan_like.formats.tokenizers import extends, with_template_file
 from torchtitan_like.log import log
 from torchtitan_like.model import Llama
 from torchtitan_like.model.sampling import Continuation
+from torchtitan_like.model.tuning import apply_tuning
+from torchtitan_like.parallel.fsdp import cast_parameters
 from torchtitan_like.tools.data_flags import add_data_flags, data_of
 from torchtitan_like.tools.export_hf.settings import CONFIG, GENERATION, read_generation
 from torchtitan_like.tools.trained import Trained, open_trained, parser_for_checkpoint
@@ -57,7 +59,7 @@ def main(argv: list[str]) -> None:
         if not args.chat and getattr(args, name) is not None:
             parser.error(f"--{name.replace('_', '-')} needs --chat")
 
-    trained = open_trained(args.checkpoint, args.tokenizer, average=args.average)
+    trained = open_trained(args.checkpoint, args.tokenizer, average=args.average, base=args.base)
     if (tokenizer := trained.tokenizer) is None:
         raise UserError(
             f"{trained.stored.folder} has no tokenizer, as after a run on token files. Give the "
@@ -177,15 +179,16 @@ def _prompt_ids(prompt: str, tokenizer: Tokenizer, starts_texts: bool) -> list[i
 
 def load_model(trained: Trained, device: torch.device) -> Llama:
     dtype = machine.compute_dtype(Training(), device)
-    need = parameter_count(trained.model) * dtype.itemsize
+    with torch.device("meta"):
+        model = apply_tuning(Llama(trained.model), trained.tuning).requires_grad_(False)
+    cast_parameters(model, trained=dtype, frozen=dtype)
+    need = sum(weight.numel() * weight.itemsize for weight in model.parameters())
     room = torch.cuda.mem_get_info()[0] if device.type == "cuda" else machine.host_memory()
     if need > room:
         raise UserError(
             f"The model needs {need / GIB:.1f} GiB, but the {machine.device_name(device)} has "
             f"{room / GIB:.1f} GiB. Export it with export_hf, and serve it on several GPUs."
         )
-    with torch.device("meta"):
-        model = Llama(trained.model).to(dtype).requires_grad_(False)
     load_for_inference(trained.stored, model, device)
     return model
 

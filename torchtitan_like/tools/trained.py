@@ -1,6 +1,7 @@
 """A trained model as the commands see it: one that needs no config file and no training data."""
 
 import argparse
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +16,14 @@ from torchtitan_like.checkpoint.record import CONFIG, MANIFEST, locate, typed_se
 from torchtitan_like.checkpoint.state import parameter_shapes
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.config import load_config
+from torchtitan_like.config.keys import values_of
 from torchtitan_like.config.load import as_flags, read_config
-from torchtitan_like.config.schema import Model, Training
+from torchtitan_like.config.schema import Model, Training, Tuning
 from torchtitan_like.data import Tokenizer, load_tokenizer
 from torchtitan_like.errors import UserError, refuse_url
-from torchtitan_like.formats.hugging_face.config import read_config_json
-from torchtitan_like.formats.hugging_face.hub import local_path
+from torchtitan_like.formats.hugging_face.adapter import AdapterFolder
+from torchtitan_like.formats.hugging_face.config import text_config
+from torchtitan_like.formats.hugging_face.hub import is_adapter_folder, local_path
 from torchtitan_like.formats.hugging_face.weights import HuggingFaceFolder
 from torchtitan_like.log import log
 from torchtitan_like.tools.arguments import Parser
@@ -49,6 +52,7 @@ class Trained:
     tokenizer: Tokenizer | None
     flags: tuple[str, ...]  # those that give this model and length
     settings: dict[str, Any]  # the TRAINED_WITH keys, if this trainer trained it
+    tuning: Tuning  # its adapters, which `stored` holds apart from their matrices
 
     @property
     def starts_texts(self) -> bool:
@@ -59,20 +63,30 @@ class Trained:
 
 
 def open_trained(
-    path: str | Path, tokenizer_path: str | None = None, flags: Sequence[str] = (), average: int = 1
+    path: str | Path,
+    tokenizer_path: str | None = None,
+    flags: Sequence[str] = (),
+    average: int = 1,
+    base: str | None = None,
 ) -> Trained:
     """Open a checkpoint, a run's latest, or a Hugging Face model. `flags` may change [model].
 
     The weights are the mean of `average` checkpoints: this one, and those before it.
+    `base` is the place of a base model that has moved.
     """
-    stored = _open(path) if average == 1 else _open_mean(path, average)
+    stored = _open(path, base) if average == 1 else _open_mean(path, average, base)
     shape = {f"model.{name}": value for name, value in stored.shape.items()}
+    if stored.lora.rank:
+        shape |= values_of(stored.lora, "lora.")
+        if isinstance(stored, Stored):
+            shape["training.frozen_dtype"] = stored.settings["training.frozen_dtype"]
     if isinstance(stored, Stored):
         settings = {name: stored.settings[name] for name in TRAINED_WITH}
         settings["data.start_token"] = stored.history.starts_texts()
     else:
         settings = _read_trained_with(stored.folder / TRAINED_WITH_FILE)
-        context = read_config_json(stored.folder).get("max_position_embeddings")
+        source = text_config(json.loads(stored.source_files().get("config.json", b"{}")))
+        context = source.get("max_position_embeddings")
         shape["training.seq_len"] = min(context or Training.seq_len, Training.seq_len)
     if settings:
         shape["training.seq_len"] = settings["training.seq_len"]
@@ -82,7 +96,7 @@ def open_trained(
     except UserError as error:
         raise UserError(f"{stored.folder / CONFIG} does not describe a model: {error}") from None
     model = read_config([*ours, *flags]).model if flags else config.model
-    for difference in check_weights(stored, model).values():
+    for difference in check_weights(stored, model, config.tuning).values():
         log.warning(f"The model differs from that of {stored.folder}: {difference}.")
     given = tokenizer_path or model.tokenizer_path or model.hf_assets_path
     tokenizer = load_tokenizer(given) if given else next(stored.tokenizers(), None)
@@ -91,8 +105,8 @@ def open_trained(
             f"The tokenizer has {tokenizer.vocab_size} ids, but the model only {model.vocab_size}. "
             "Give the one that the model was trained with."
         )
-    shapes = parameter_shapes(model)
-    return Trained(stored, model, shapes, config.training.seq_len, tokenizer, tuple(ours), settings)
+    shapes, seq_len = parameter_shapes(model), config.training.seq_len
+    return Trained(stored, model, shapes, seq_len, tokenizer, tuple(ours), settings, config.tuning)
 
 
 def _read_trained_with(path: Path) -> dict[str, Any]:
@@ -108,11 +122,20 @@ def _read_trained_with(path: Path) -> dict[str, Any]:
     return {name: typed[name] for name in TRAINED_WITH}
 
 
-def _open(given: str | Path) -> Source:
+def _open(given: str | Path, base: str | None) -> Source:
     refuse_url(given, "The model")
     path = local_path(str(given), weights=True)
-    if (path / "config.json").is_file():
-        return HuggingFaceFolder(path)
+    if is_adapter_folder(path):
+        return AdapterFolder(path, base)
+    source = HuggingFaceFolder(path) if (path / "config.json").is_file() else _open_checkpoint(path)
+    if isinstance(source, Stored) and source.manifest.base:
+        return with_base(source, base)
+    if base:
+        raise UserError(f"{source.folder} holds all of its weights, and has no base. Drop --base.")
+    return source
+
+
+def _open_checkpoint(path: Path) -> Stored:
     if (folder := locate(path)) is None:
         has = f"has no {MANIFEST}, step-N folder or config.json"
         raise UserError(
@@ -122,16 +145,17 @@ def _open(given: str | Path) -> Source:
     log.info(f"Checking {folder}.")
     stored = Stored(folder)
     stored.verify(weights_only=True)
-    return merged(with_base(stored, None, verify=True))
+    return stored
 
 
-def _open_mean(path: str | Path, count: int) -> Stored:
+def _open_mean(path: str | Path, count: int, base: str | None) -> Stored:
+    """Merge adapters first: the mean of their products is not the product of their means."""
     if count < 1:
         raise UserError(f"--average is {count}. Give a number of checkpoints, from 1.")
-    last = _open(path)
+    last = merged(_open(path, base))
     if not isinstance(last, Stored):
         raise UserError(f"--average needs a run's checkpoints, but {path} is a Hugging Face model.")
-    earlier: list[Any] = [_open(folder) for folder in earlier_folders(last, count)]
+    earlier: list[Any] = [merged(_open(x, base)) for x in earlier_folders(last, count)]
     return averaged(last, earlier)
 
 
@@ -140,10 +164,14 @@ def parser_for_checkpoint(command: str, description: str | None) -> argparse.Arg
     parser.add_argument(
         "checkpoint",
         metavar="MODEL",
-        help="a step-N folder, a run's folder for its latest, or a Hugging Face folder or name",
+        help="a step-N folder, a run's folder for its latest, or the folder or name of a Hugging "
+        "Face model or PEFT adapter",
     )
     parser.add_argument(
         "--tokenizer", metavar="PATH", help="for a run on token files, whose checkpoint has none"
+    )
+    parser.add_argument(
+        "--base", metavar="PATH", help="for LoRA or frozen weights: the base model, if it has moved"
     )
     parser.add_argument(
         "--average",

@@ -35,6 +35,7 @@ ROWS = [
         "gpt_oss has experts in every layer",
         "--model.n_experts=8",
     ),
+    ("--training.local_batch_size=auto", "would decide what is", "--training.global_batch_size=8"),
     ("--lora.targets=wq", "lora.targets is for LoRA, which is off", LORA),
     (f"{LORA} --training.freeze=wq", "training.freeze has no effect", "--lora.rank=0"),
     (f"{LORA} {TP} {ASYNC}", "a matmul that has an adapter", "--lora.rank=0"),

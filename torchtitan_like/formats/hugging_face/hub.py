@@ -22,13 +22,19 @@ SMALL_FILES = (
     *("added_tokens.json", "vocab.json", "merges.txt"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
-WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*")  # the first that the model has
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # PEFT's
+# The first that the model has
+WEIGHT_FILES = (ADAPTER_WEIGHTS, "model*.safetensors*", "pytorch_model*.bin*")
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
 
 
 def is_hub_name(given: str) -> bool:
     """Tell a name from a path. A mistyped path is one whose first folder exists."""
     return bool(_NAME.fullmatch(given)) and not os.path.exists(given.partition("/")[0])
+
+
+def is_adapter_folder(folder: Path) -> bool:
+    return os.path.isfile(folder / ADAPTER_CONFIG)
 
 
 def pinned_names(config: Config, earlier: Iterable[Any]) -> dict[str, str]:
@@ -58,7 +64,7 @@ def local_path(given: str, weights: bool = False) -> Path:
     """Return the path that the user gave, or fetch the model that they named."""
     if not is_hub_name(given):
         return Path(os.path.expanduser(given))
-    folder = _fetch(given, SMALL_FILES)
+    folder = _fetch(given, (*SMALL_FILES, ADAPTER_CONFIG))
     pinned = f"{given.partition('@')[0]}@{folder.name}"
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model")):
         _fetch(pinned, ("original/tokenizer.model",))

@@ -4,17 +4,23 @@ import json
 import math
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
+from torchtitan_like.checkpoint.base import merged
 from torchtitan_like.checkpoint.folder import clear_scratch, scratch_path
 from torchtitan_like.errors import UserError, refuse_url, writing
 from torchtitan_like.formats.hugging_face.config import describe_model
 from torchtitan_like.formats.hugging_face.files import INDEX, WEIGHTS
+from torchtitan_like.formats.hugging_face.hub import ADAPTER_CONFIG
 from torchtitan_like.formats.hugging_face.weights import TheirTensor, their_tensors
+from torchtitan_like.tools.export_hf.adapter import write_adapter
 from torchtitan_like.tools.export_hf.check import check_export
 from torchtitan_like.tools.export_hf.settings import write_json, write_settings
 from torchtitan_like.tools.trained import Trained, open_trained, parser_for_checkpoint
@@ -27,7 +33,14 @@ def main(argv: list[str]) -> None:
     parser = parser_for_checkpoint("export_hf", __doc__)
     parser.add_argument("output", metavar="OUTPUT_DIR", help="a new or empty folder")
     parser.add_argument("--dtype", choices=_DTYPES, default="float32", help="default: %(default)s")
+    parser.add_argument(
+        "--adapter", action="store_true", help="of a LoRA run: write what PEFT loads, unmerged"
+    )
     args = parser.parse_args(argv)
+    if args.adapter and args.average > 1:
+        parser.error(
+            "the mean of several adapters is none of their rank: drop --average or --adapter"
+        )
     refuse_url(args.output, "OUTPUT_DIR")
     output = Path(os.path.expanduser(args.output))
     with writing(output):
@@ -35,8 +48,12 @@ def main(argv: list[str]) -> None:
             clear_scratch(output)
             if any(output.iterdir()):
                 raise UserError(f"{output} is not empty. Give a new folder, or empty this one.")
-    trained = open_trained(args.checkpoint, args.tokenizer, average=args.average)
-    export(trained, output, args.dtype)
+    trained = open_trained(args.checkpoint, args.tokenizer, average=args.average, base=args.base)
+    if args.adapter:
+        with _new_folder(output) as scratch:
+            write_adapter(trained, scratch, args.dtype)
+    else:
+        export(trained, output, args.dtype)
     mean = f"the mean of {args.average} checkpoints up to " if args.average > 1 else ""
     print(f"Exported {mean}{trained.stored.folder} to {output} in {args.dtype}.")
 
@@ -45,14 +62,23 @@ def export(trained: Trained, output: Path, dtype: str, file_bytes: int = FILE_BY
     model_type = describe_model(trained.model)["model_type"]
     tensors = their_tensors(trained.model, model_type)
     check_export(trained.model, trained.seq_len)
+    with _new_folder(output) as scratch:
+        write_settings(trained, scratch, dtype)
+        plain = replace(trained, stored=merged(trained.stored))
+        _write_weights(plain, tensors, scratch, dtype, file_bytes)
+
+
+@contextmanager
+def _new_folder(output: Path) -> Iterator[Path]:
+    """Give a hidden folder to write into, and move its files to `output` once they are whole."""
     scratch = scratch_path(output)
     try:
         with writing(output):
             scratch.mkdir(parents=True)
-            write_settings(trained, scratch, dtype)
-            _write_weights(trained, tensors, scratch, dtype, file_bytes)
-            # config.json goes last: without it, nothing takes the folder for a model.
-            for path in sorted(scratch.iterdir(), key=lambda path: path.name == "config.json"):
+            yield scratch
+            # The config goes last: without it, nothing takes the folder for a model.
+            last = ("config.json", ADAPTER_CONFIG)
+            for path in sorted(scratch.iterdir(), key=lambda path: path.name in last):
                 path.rename(output / path.name)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -21,7 +21,7 @@ from torchtitan_like.formats.hugging_face.weights import Region, their_tensors
 from torchtitan_like.model import Llama
 from torchtitan_like.model.narrow import Sample, narrow_shape, random_model
 
-_SHORT, _LONGEST = 64, 8192  # tokens
+SHORT, _LONGEST = 64, 8192  # tokens
 _TOLERANCE = 1e-3  # of a token's result, in fp32
 _MOST_TOKENS = 0.02  # that may differ, since rounding can send a token to another expert
 
@@ -29,11 +29,12 @@ _MOST_TOKENS = 0.02  # that may differ, since rounding can send a token to anoth
 def check_export(shape: Model, seq_len: int) -> None:
     """Compare a short text, and with small heads a long one, in which a window would show."""
     narrow = narrow_shape(shape)
-    trials = [(narrow, _SHORT)]
-    if seq_len > _SHORT:
+    trials = [(narrow, SHORT)]
+    if seq_len > SHORT:
         trials.append((narrow_shape(replace(narrow, head_dim=16)), min(seq_len, _LONGEST)))
     for trial, tokens in trials:
-        if difference := _difference(trial, tokens):
+        ours = random_model(trial, torch.device("cpu")).eval()
+        if difference := difference_between(ours, in_transformers(ours, tokens), tokens):
             architecture = describe_model(shape)["architectures"][0]
             raise UserError(
                 f"transformers would run the export as {architecture}, and this model's "
@@ -42,10 +43,8 @@ def check_export(shape: Model, seq_len: int) -> None:
 
 
 @torch.no_grad()
-def _difference(shape: Model, tokens: int) -> str | None:
-    ours = random_model(shape, torch.device("cpu")).eval()
-    theirs = _in_transformers(ours, tokens)
-    sample = Sample.random(ours, 1, tokens)
+def difference_between(ours: Llama, theirs: Any, tokens: int) -> str | None:
+    shape, sample = ours.shape, Sample.random(ours, 1, tokens)
     streams: list[Tensor] = []  # the inputs of our blocks, and then of the final norm
     for module in (*ours.layers.values(), ours.norm):
         module.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0]))
@@ -76,7 +75,7 @@ def _differs(theirs: Tensor, ours: Tensor) -> bool:
     return bool((~agrees).float().mean() > _MOST_TOKENS)
 
 
-def _in_transformers(model: Llama, tokens: int) -> Any:
+def in_transformers(model: Llama, tokens: int) -> Any:
     try:
         import transformers
     except ImportError:

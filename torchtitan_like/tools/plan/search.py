@@ -14,6 +14,7 @@ from torchtitan_like.config import Config, load_config
 from torchtitan_like.errors import UserError
 from torchtitan_like.estimate import Memory, usable_memory, worst_memory
 from torchtitan_like.estimate.advice import Changes, changed
+from torchtitan_like.estimate.auto import with_largest_batch
 from torchtitan_like.estimate.rank_plan import gpu_itemsize
 from torchtitan_like.tools.plan.cluster import Cluster
 from torchtitan_like.tools.plan.speed import Timing, passes_seconds, step_time
@@ -128,7 +129,9 @@ def find_layouts(search: Search, fastest: int | None = None) -> list[Layout]:
 def own_layout(search: Search, words: list[str]) -> Layout | None:
     """Estimate the config as it is written, if its layout is legal on these GPUs."""
     try:
-        return _estimate(search, {}, load_config(words, search.gpus, resume=False))
+        config = load_config(words, search.gpus, resume=False)
+        room = search.cluster.gpu.memory
+        return _estimate(search, {}, with_largest_batch(config, gpu_itemsize(config), room))
     except UserError:
         return None
 
