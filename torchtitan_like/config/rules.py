@@ -6,7 +6,7 @@ rules are in `fp8_rules`, and `pipeline_rules` refuses cuts that do not fit a sc
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -102,15 +102,17 @@ def _with_holdout(config: Config) -> Config:
 
 def check(config: Config) -> None:
     layout_rules = (_family, _shape, _experts, _batch, _tokens, _tensor, _async_tensor, _pipeline)
-    for rule in (
-        *layout_rules,
-        _lora,
-        fp8_rules.problems,
-        _cuda_graphs,
-        _checkpoint,
-        _tasks,
-        _options,
-    ):
+    others = (_lora, fp8_rules.problems, _cuda_graphs, _checkpoint, _tasks, _options)
+    _apply(config, *layout_rules, *others)
+
+
+def check_batch(config: Config) -> None:
+    """Check only what a change of the local batch can break."""
+    _apply(config, _tokens, _pipeline, fp8_rules.problems)
+
+
+def _apply(config: Config, *rules: Callable[[Config], Iterator[str]]) -> None:
+    for rule in rules:
         for problem in rule(config):
             raise UserError(problem)
 
