@@ -48,6 +48,23 @@ def test_a_run_reports_its_links_and_no_loss_and_saves_nothing(tmp_path):
         assert line["link_seconds/tp"] == pytest.approx(lines[0]["link_seconds/tp"])
 
 
+def test_a_real_runs_folder_is_left_as_it_is(tmp_path):
+    job = small_job(tmp_path, keys(batch=2, training__steps=1))
+    assert run_python("train.py", *flags(job)).returncode == 0
+    before = {path: path.read_bytes() for path in (tmp_path / "run").iterdir()}
+    done = run_python("train.py", *flags(job), "--comm.mode=emulated", env={"WORLD_SIZE": "4"})
+    assert done.returncode == 1 and "holds a real run" in done.stderr
+    assert {path: path.read_bytes() for path in (tmp_path / "run").iterdir()} == before
+
+
+def test_routing_is_even_without_expert_parallelism(tmp_path):
+    job = keys(comm__mode="emulated", batch=1, model__n_experts=8, model__expert_ffn_dim=16)
+    done = run_python("train.py", *flags(small_job(tmp_path, job)), env={"WORLD_SIZE": "8"})
+    assert done.returncode == 0, done.stderr[-3000:]
+    last = read_metrics(tmp_path / "run")[-1]
+    assert last["emulated/expert_load_min"] == last["emulated/expert_load_max"] == 1
+
+
 def test_under_the_wrapper_a_trainer_that_was_not_told_saves_nothing(tmp_path):
     job = small_job(tmp_path, keys(batch=2, checkpoint__enable=True))
     done = run_python(*WRAPPER, "--ranks=4", "train.py", *flags(job))

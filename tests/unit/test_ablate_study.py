@@ -11,6 +11,7 @@ import pytest
 from tests.tasks import write_tasks
 from torchtitan_like.checkpoint.folder import lock_folder
 from torchtitan_like.config import load_config
+from torchtitan_like.emulation.preset_files import as_toml, read_links
 from torchtitan_like.errors import UserError
 from torchtitan_like.tools import ablate
 from torchtitan_like.tools.ablate.launch import failure_reason, folder_of, run_variant
@@ -339,3 +340,14 @@ def test_recipes_are_ranked_by_tasks_with_the_errors_of_items_and_seeds(tmp_path
         ranked_by(tmp_path, ["choice/accnorm"])
     with pytest.raises(UserError, match="Keep one kind"):
         ranked_by(tmp_path, ["choice/acc", "ending/perplexity"])
+
+
+def test_an_emulated_variant_runs_again_when_its_links_have_been_edited(tmp_path):
+    links, path = tmp_path / "links.toml", tmp_path / "study.toml"
+    path.write_text(f'[settings]\ncomm.links = "{links}"\n[[variant]]\nname = "only"\n')
+    folders = set()
+    for preset in ("h100", "a100"):
+        links.write_text(as_toml(read_links(preset), "A comment."))
+        study = read_study(str(path), [], emulated_ranks=4)
+        folders.add(folder_of(study.variants[0], study.options, tmp_path))
+    assert len(folders) == 2

@@ -36,6 +36,14 @@ def test_times_agree_with_hand_arithmetic(op, size, span, microseconds):
     assert H100.cost(op, size, span).seconds * 1e6 == pytest.approx(microseconds)
 
 
+@pytest.mark.parametrize("op", ["all_gather", "all_reduce"])
+@pytest.mark.parametrize("mib", [1, 64, 1024])
+def test_more_nodes_never_make_a_collective_faster(op, mib):
+    cost = read_links("h100").cost
+    times = [cost(op, mib * 2**20, Span(2**power, 8)).seconds for power in range(4, 15)]
+    assert times == sorted(times)
+
+
 def test_a_collective_loads_only_the_links_that_it_crosses():
     inside, across = (H100.cost("all_gather", 8 * GIB, span) for span in (NODE, Span(8, 1)))
     assert (inside.node_load, inside.network_load) == (pytest.approx(1), 0)

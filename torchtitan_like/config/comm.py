@@ -27,6 +27,6 @@ class Comm:
     )
     even_routing: bool = key(
         True,
-        "Give each of a rank's experts the same number of rows, where one rank stands for all of "
-        "an expert-parallel job. Otherwise the untrained router decides.",
+        "Give each of a rank's experts the same number of rows, where one rank stands for a whole "
+        "job. Otherwise the untrained router decides.",
     )

@@ -1,6 +1,7 @@
 """Run any torch.distributed program, unchanged, as one rank of a cluster with emulated links."""
 
 import argparse
+import importlib.util
 import os
 import runpy
 import sys
@@ -19,6 +20,8 @@ def main() -> None:
     with exit_on_user_error():
         if not options.module and not os.path.exists(options.program):
             raise UserError(f"There is no script {options.program}. For a module, put -m first.")
+        if options.module and not _is_module(options.program):
+            raise UserError(f"There is no module {options.program}. Install it, or check its name.")
         links = emulator.find_links(options.links, "--links")
         running = emulator.start(options.rank, options.ranks, links, not options.uneven_routing)
     running.keeps_gathered = options.keep_gathered
@@ -55,6 +58,11 @@ def _parser() -> argparse.ArgumentParser:
     add("program", metavar="PROGRAM", help="a script")
     add("arguments", nargs=argparse.REMAINDER, metavar="...", help="the program's own")
     return parser
+
+
+def _is_module(name: str) -> bool:
+    """Look only for its package, since finding a submodule would import that too early."""
+    return importlib.util.find_spec(name.partition(".")[0]) is not None
 
 
 def _pose_as_torchrun(rank: int, ranks: int) -> None:

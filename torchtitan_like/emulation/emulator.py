@@ -94,6 +94,8 @@ class Emulator:
 def start(rank: int, size: int, links: Links | None, even_routing: bool = True) -> Emulator:
     """Make this process `rank` of `size`, on the current GPU if there is one."""
     global _running
+    if size < 1:
+        raise UserError(f"The job has {size} ranks. Give a number from 1.")
     if not 0 <= rank < size:
         raise UserError(f"RANK is {rank}, but the job has ranks 0 to {size - 1}. Change RANK.")
     if _running:

@@ -101,7 +101,9 @@ class Links:
         network, start = self.network, self.node.times["all_gather"][0][1]
         if op in ("send", "all_to_all"):
             return start + network.latency
-        largeness = min(size / span.ranks / LARGE_CHUNK, 1)
+        # A ring has a chunk for each rank. NCCL's two trees each have one for each rank of a node.
+        chunks = 2 * span.in_node if op == "all_reduce" else span.ranks
+        largeness = min(size / chunks / LARGE_CHUNK, 1)
         step = network.latency + largeness * (network.ring_step - network.latency)
         if op == "all_reduce":  # NCCL takes a tree where a ring would be long
             depth = span.in_node - 1 + math.ceil(math.log2(span.ranks / span.in_node))

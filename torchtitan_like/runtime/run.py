@@ -152,6 +152,7 @@ def make_reproducible(config: Config, world: World, step: int = 0) -> None:
 
 def _check_machine(config: Config, world: World) -> None:
     with world.sync_errors():
+        machine.check_gpu(config.training, world.device)
         memory.check_memory(config, world)
         check_fp8(config, world.device)
         check_compile(world, config.compile, config.parallelism)

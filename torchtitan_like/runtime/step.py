@@ -55,6 +55,10 @@ class Step:
         self.scales = DelayedScales([*parts.values()], config)
         for part in parts.values():
             part.register_forward_hook(lambda *_: heartbeat.tick())
+        if world.fake:
+            from torchtitan_like.runtime.lone_rank import even_out_routing
+
+            even_out_routing(parts.values(), config)
 
     def forward_backward(self, batch: Batch) -> Tensor:
         """Leave the gradients of the step's mean loss on the parameters, and return that loss.

@@ -35,6 +35,7 @@ from torchtitan_like.tools.arguments import Parser
 
 _SMALLEST = MIB // 32
 _ROUNDS, _CALLS = 3, 10
+_LEAST_LARGEST_MIB = 256
 
 
 def main(argv: list[str]) -> None:
@@ -59,6 +60,11 @@ def main(argv: list[str]) -> None:
         raise UserError(
             f"There are {ranks} rank(s), with {gpus} on this node. Start this with torchrun "
             "--nproc_per_node=N, with the same N of 2 or more on each node."
+        )
+    if options.largest < _LEAST_LARGEST_MIB and torch.cuda.is_available():
+        raise UserError(
+            f"--largest is {options.largest}, but the largest tensor gives a link's bandwidth, and "
+            f"a GPU's link does not reach that below {_LEAST_LARGEST_MIB} MiB. Raise it."
         )
     if os.environ.get("RANK") == "0":
         _check_output(path)

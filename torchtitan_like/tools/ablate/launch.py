@@ -18,6 +18,7 @@ import psutil
 
 from torchtitan_like.config import to_toml
 from torchtitan_like.config.schema import RUN_LOCK
+from torchtitan_like.emulation.preset_files import read_links
 from torchtitan_like.errors import writing
 from torchtitan_like.tools.ablate.emulated import RankRun, stand_ins, whole_job
 from torchtitan_like.tools.ablate.study import Options, Variant
@@ -41,6 +42,8 @@ def folder_of(variant: Variant, options: Options, output: Path) -> Path:
     """Name the folder after the whole job, so a changed job runs again and the old run is kept."""
     assert variant.config is not None
     job = to_toml(replace(variant.config, job=replace(variant.config.job, dump_folder="")))
+    if (links := variant.config.comm.links) and variant.is_emulated:
+        job += repr(read_links(links))  # the file may have been edited
     digest = hashlib.sha256(f"{variant.name}\n{options.cpu}\n{job}".encode()).hexdigest()
     words = re.findall("[a-z0-9]+", variant.name.lower())
     return output / "runs" / "-".join(filter(None, ["-".join(words)[:60], digest[:10]]))

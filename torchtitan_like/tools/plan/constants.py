@@ -36,12 +36,15 @@ OVERLAP_COST = 0.2
 # matmuls cost. Fitted to Llama 70B at TP 8, emulated.
 ASYNC_TP_HIDES = 0.25
 NETWORK_EFFICIENCY = 46 / 50  # of a card's nominal speed, as in emulation/presets/h100.toml
+# With a block's passes shorter than this, the host may set the speed, and hosts differ.
+SHORT_BLOCK_SECONDS = 4 * BLOCK_LAUNCH_SECONDS
 
 # How much shorter and how much longer than its estimate a step may be, by what its layout uses.
 # docs/planning.md has the errors that these cover.
 ERRORS = {
     "compute": (0.05, 0.07),
     "links": (0.1, 0.25),
+    "host": (0.1, 0.5),
     "async_tp": (0.1, 0.5),
     "experts": (0.2, 0.4),
     "offload": (0.05, 0.45),

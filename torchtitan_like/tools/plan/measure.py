@@ -5,17 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtitan_like.config import Config, load_config
+from torchtitan_like.config import Config, load_config, to_toml
 from torchtitan_like.config.load import as_flags
 from torchtitan_like.emulation.preset_files import as_toml
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
-from torchtitan_like.tools.ablate.launch import run_variant
+from torchtitan_like.tools.ablate.launch import Outcome, run_variant
 from torchtitan_like.tools.ablate.study import EMULATED_FLAGS, Options, Variant
 from torchtitan_like.tools.plan.search import Layout, Measured, Search
 from torchtitan_like.tools.plan.show import overrides
 
-_STEPS = 5  # two that warm up, two that are timed, and one that is profiled
+_STEPS = 6  # two that warm up, three that are timed, and one that is profiled
 
 
 def local_gpu() -> str:
@@ -31,13 +31,16 @@ def measure(layouts: list[Layout], search: Search, given: list[str], folder: Pat
     with writing(folder):
         common = _emulating(search, folder)
     measured = []
+    outcomes: dict[str, Outcome] = {}  # the config's own layout may be among the best
     for number, layout in enumerate(layouts, start=1):
         log.info(f"measuring layout {number} of {len(layouts)}")
         file = search.job.job.config_file
         flags = [f"--job.config_file={file or ''}", *overrides(layout, given), *common]
         config = load_config(flags, search.gpus, resume=False)
         variant = Variant(str(number), search.gpus, layout.changes, tuple(flags), config)
-        outcome = run_variant(variant, Options(), folder / str(number))
+        if (job_text := to_toml(config)) not in outcomes:
+            outcomes[job_text] = run_variant(variant, Options(), folder / str(number))
+        outcome = outcomes[job_text]
         if job := outcome.facts.get("emulated"):
             result = Measured(job["step_seconds"], job["peak_memory_gib"], job["seconds_by_part"])
             measured.append(replace(layout, measured=result))

@@ -69,7 +69,11 @@ def passes_seconds(config: Config, cluster: Cluster) -> float:
 
 def likely_range(config: Config, seconds: float) -> tuple[float, float]:
     """Widen an estimated step by the largest known error of what its layout uses."""
+    blocks = config.model.n_layers / config.parallelism.pipeline_parallel_degree
+    passes = blocks * config.training.global_batch_size / config.data_parallel_degree
+    passes /= config.microbatch_size
     uses = {
+        "host": seconds / passes < constants.SHORT_BLOCK_SECONDS,
         "compute": True,
         "links": max(config.parallelism.mesh_shape) > 1,
         "async_tp": config.parallelism.enable_async_tensor_parallel,

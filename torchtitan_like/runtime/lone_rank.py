@@ -1,0 +1,42 @@
+"""What a run needs when one rank stands for a whole job, with emulated links or free ones."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from torchtitan_like.checkpoint.record import CONFIG
+from torchtitan_like.config import Config
+from torchtitan_like.config.sources import read_toml
+from torchtitan_like.errors import UserError
+from torchtitan_like.model.moe import MoE
+
+
+def refuse_a_real_runs_folder(config: Config) -> None:
+    """Keep this run's meaningless config, metrics and curves from replacing a real run's."""
+    folder = Path(config.job.dump_folder)
+    if not (folder / CONFIG).is_file():
+        return
+    if read_toml(folder / CONFIG).get("comm", {}).get("mode", "default") == "default":
+        raise UserError(
+            f"{folder} holds a real run, whose config and metrics this one would replace with "
+            f"meaningless ones. Give it a folder of its own: --job.dump_folder {folder}_emulated."
+        )
+
+
+def even_out_routing(parts: Iterable[nn.Module], config: Config) -> None:
+    """Deal the tokens to the experts in turn, where no all-to-all lets the emulator do that.
+
+    A gathered router is copies of this rank's rows, and would pick the same few experts.
+    """
+    if config.comm.even_routing and config.parallelism.expert_parallel_degree == 1:
+        for module in (module for part in parts for module in part.modules()):
+            if isinstance(module, MoE):
+                module.pick = partial(_in_turn, module.k)
+
+
+def _in_turn(k: int, scores: Tensor) -> Tensor:
+    tokens, experts = scores.shape
+    return torch.arange(tokens * k, device=scores.device).view(tokens, k) % experts
