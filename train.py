@@ -37,6 +37,7 @@ from torchtitan_like.parallel.compile import apply_compile
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.expert import apply_expert_parallel
 from torchtitan_like.parallel.fsdp import apply_fsdp
+from torchtitan_like.parallel.halves import apply_halves
 from torchtitan_like.parallel.pipeline import cut_to_stage
 from torchtitan_like.parallel.recompute import apply_recompute
 from torchtitan_like.parallel.stages import plan_stages
@@ -75,7 +76,6 @@ def compose(config: Config, world: World) -> Step:
     check_model(config, world)
     experts = world.expert_mesh(layout.expert_parallel_degree) if config.model.n_experts else None
     balance = Balance(config, world) if config.model.n_experts else None
-    is_split = world.tp.size() * world.cp.size() > 1
     parts = {}
     for stage in plan_stages(config.model, layout, config.training.seq_len):
         if stage.rank != world.pp.get_local_rank():
@@ -88,8 +88,10 @@ def compose(config: Config, world: World) -> Step:
         fp8.apply_blocks(model, config, world)
         apply_tensor_parallel(model, world.tp, layout)
         apply_context_parallel(model, world.cp)
-        apply_expert_parallel(model, experts)
-        apply_recompute(model, config.activation_checkpoint, is_split, config.regathers)
+        apply_expert_parallel(model, experts, send_once=layout.overlap != "none")
+        if layout.overlap == "halves":
+            apply_halves(model)
+        apply_recompute(model, config)
         apply_compile(model, world, config.compile, layout)
         apply_fsdp(model, world.fsdp, layout, config.training, dtype, experts)
         start_backward_at_embedding(model)

@@ -48,7 +48,7 @@ def _engine(config: Config, world: World) -> Any:
         model = Llama(config.model, ChunkedLoss(config, world, Matmuls)).to(dtype)
     for name, weight in model.to_empty(device=world.device).named_parameters():
         initialize(config, name, tuple(map(range, weight.shape)), weight.data)
-    apply_recompute(model, config.activation_checkpoint, split=False, regather=False)
+    apply_recompute(model, config)
     apply_compile(model, world, config.compile, config.parallelism)
     rule = {"betas": [adam.beta1, adam.beta2], "eps": adam.eps, "weight_decay": adam.weight_decay}
     settings = {

@@ -54,6 +54,7 @@ _SHORT_KEYS = {
     "fold": "parallelism.fold_batch_sequence",
     "sp": "parallelism.sequence_parallel",
     "async_tp": "parallelism.enable_async_tensor_parallel",
+    "overlap": "parallelism.overlap",
     "batch": "training.local_batch_size",
     "precision": "training.mixed_precision_param",
     "recompute": "activation_checkpoint.mode",

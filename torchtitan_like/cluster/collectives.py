@@ -32,7 +32,7 @@ class Group:
         return Group(mesh.get_group().group_name, mesh.size(), mesh.get_local_rank())
 
 
-def _wait(x: Tensor) -> Tensor:
+def wait(x: Tensor) -> Tensor:
     x = _ops.wait_tensor(x)
     # `wait_tensor` returns its argument. Traced by torch 2.11, an autograd.Function that returns
     # such an alias silently gets a zero gradient. 2.13 does not have the bug.
@@ -40,24 +40,24 @@ def _wait(x: Tensor) -> Tensor:
 
 
 def all_reduce(x: Tensor, group: Group, op: str = "sum") -> Tensor:
-    return _wait(_ops.all_reduce(x.contiguous(), op, group.name))
+    return wait(_ops.all_reduce(x.contiguous(), op, group.name))
 
 
 def all_gather(x: Tensor, dim: int, group: Group) -> Tensor:
-    whole = _wait(_ops.all_gather_into_tensor(x.contiguous(), group.size, group.name))
+    whole = wait(_ops.all_gather_into_tensor(x.contiguous(), group.size, group.name))
     # The wire format is split on dim 0. Any other dim costs a copy, which folding avoids.
     return whole if dim == 0 else torch.cat(whole.chunk(group.size), dim)
 
 
 def reduce_scatter(x: Tensor, dim: int, group: Group) -> Tensor:
     whole = x.contiguous() if dim == 0 else torch.cat(x.chunk(group.size, dim))
-    return _wait(_ops.reduce_scatter_tensor(whole, "sum", group.size, group.name))
+    return wait(_ops.reduce_scatter_tensor(whole, "sum", group.size, group.name))
 
 
 def all_to_all(x: Tensor, group: Group) -> Tensor:
     """Send `x[r]` to rank r, and return what each rank has sent to this one."""
     ones = [1] * group.size
-    return _wait(_ops.all_to_all_single(x.contiguous(), ones, ones, group.name))
+    return wait(_ops.all_to_all_single(x.contiguous(), ones, ones, group.name))
 
 
 class AllToAll(torch.autograd.Function):

@@ -17,7 +17,7 @@ def resolve(config: Config) -> Config:
     fp8, block = config.fp8, config.model.block
     if block == "auto":
         is_dense_llama = config.model.architecture == "llama" and not config.model.n_experts
-        suits_te = is_dense_llama and not config.freezes
+        suits_te = is_dense_llama and not config.freezes and config.parallelism.overlap == "none"
         block = "te_modules" if fp8.enable and suits_te else "native"
     if fp8.enable and fp8.recipe == "auto" and config.lora.rank:
         fp8 = replace(fp8, recipe="rowwise")
@@ -77,6 +77,9 @@ def _te_block(config: Config) -> Iterator[str]:
     cannot = {
         "parallelism.enable_async_tensor_parallel: Inductor cannot fuse TE's matmuls": (
             layout.enable_async_tensor_parallel
+        ),
+        "parallelism.overlap: TE runs its own collectives, outside any compiled graph": (
+            layout.overlap != "none"
         ),
         f"parallelism.pipeline_parallel_schedule = {layout.pipeline_parallel_schedule}: TE's "
         "backward runs only once": layout.zero_bubble,
@@ -180,6 +183,7 @@ def _sizes(config: Config) -> Iterator[str]:
     model, layout, fp8 = config.model, config.parallelism, config.fp8
     tp = layout.tensor_parallel_degree
     tokens = config.microbatch_size * config.training.seq_len // layout.context_parallel_degree
+    tokens //= layout.microbatch_pieces
     multiple = _SIZE_MULTIPLE.get(fp8.recipe, 16)
     sizes = [
         ("model.dim", model.dim, multiple),

@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from torchtitan_like.config import fp8_rules
+from torchtitan_like.config import fp8_rules, overlap_rules
 from torchtitan_like.config.data import is_same_path
 from torchtitan_like.config.families import family_named
 from torchtitan_like.config.keys import Auto
@@ -103,12 +103,12 @@ def _with_holdout(config: Config) -> Config:
 def check(config: Config) -> None:
     layout_rules = (_family, _shape, _experts, _batch, _tokens, _tensor, _async_tensor, _pipeline)
     others = (_lora, fp8_rules.problems, _cuda_graphs, _checkpoint, _tasks, _options)
-    _apply(config, *layout_rules, *others)
+    _apply(config, *layout_rules, overlap_rules.problems, *others)
 
 
 def check_batch(config: Config) -> None:
     """Check only what a change of the local batch can break."""
-    _apply(config, _tokens, _pipeline, fp8_rules.problems)
+    _apply(config, _tokens, _pipeline, overlap_rules.problems, fp8_rules.problems)
 
 
 def _apply(config: Config, *rules: Callable[[Config], Iterator[str]]) -> None:
@@ -334,6 +334,11 @@ def _pipeline(config: Config) -> Iterator[str]:
             ' = "op" keeps its results for one. Recompute by layer, or use Interleaved1F1B.'
         )
 
+    if layout.fsdp_kept_blocks > 0:
+        yield (
+            "parallelism.fsdp_kept_blocks is not for a pipeline, which by default keeps all of its "
+            "weights for a whole run of its schedule. Set it to 0."
+        )
     if layout.zero_bubble and layout.fsdp_reshard_after_forward == "always":
         yield (
             f"{schedule} can put weight gradients off, and parallelism.fsdp_reshard_after_forward"
@@ -388,12 +393,14 @@ def _cuda_graphs(config: Config) -> Iterator[str]:
 
 def _not_captured(config: Config) -> list[str]:
     """List the settings under which the host has to take part in each step."""
-    layout = config.parallelism
+    layout, offload = config.parallelism, config.optimizer.offload
+    # If both are "auto", `estimate.fit_memory` chooses one of them by the device's memory.
+    may_offload = offload != "none" and not offload == config.compile.cuda_graphs == "auto"
     is_set = {
         "parallelism.pipeline_parallel_degree": layout.pipeline_parallel_degree > 1,
         "parallelism.expert_parallel_degree": layout.expert_parallel_degree > 1,
         "parallelism.enable_async_tensor_parallel": layout.enable_async_tensor_parallel,
-        "optimizer.offload": config.optimizer.offload != "none",
+        "optimizer.offload": may_offload,
         "training.enable_cpu_offload": config.training.enable_cpu_offload,
     }
     return [setting for setting in is_set if is_set[setting]]

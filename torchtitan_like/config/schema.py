@@ -228,6 +228,14 @@ class Parallelism:
         "until the step ends, as a pipeline always does. auto is step where that is estimated to "
         "fit the device.",
     )
+    fsdp_kept_blocks: int = key(
+        0,
+        "Blocks whose weights FSDP gathers only once a step, and keeps until the step ends. With "
+        "any, it keeps the embedding and the output layer too. auto is as many as are estimated "
+        "to fit the device.",
+        at_least=0,
+        auto=0,
+    )
     tensor_parallel_degree: int = key(1, "Ranks that split each matmul.", at_least=1)
     sequence_parallel: bool = key(
         True, "Under tensor parallelism, also split the tokens between the matmuls."
@@ -240,6 +248,12 @@ class Parallelism:
     )
     enable_async_tensor_parallel: bool = key(
         False, "Overlap tensor-parallel collectives with their matmuls. Needs compile.enable."
+    )
+    overlap: Literal["none", "reorder", "halves"] = key(
+        "none",
+        "Hide tensor and expert parallelism's collectives behind matmuls, in compiled blocks. "
+        "reorder hides most of the backward's. halves also hides the forward's, by running two "
+        "halves of each microbatch in turn.",
     )
     context_parallel_degree: int = key(1, "Ranks that split each sample's tokens.", at_least=1)
     expert_parallel_degree: int = key(
@@ -305,6 +319,11 @@ class Parallelism:
     def token_shards(self) -> int:
         """How many ranks split the tokens between the matmuls: 1 without sequence parallelism."""
         return self.tensor_parallel_degree if self.sequence_parallel else 1
+
+    @property
+    def microbatch_pieces(self) -> int:
+        """How many pieces of a microbatch a block runs on, one after the other."""
+        return 2 if self.overlap == "halves" else 1
 
     @property
     def reshards(self) -> bool:
@@ -647,6 +666,14 @@ class Config:
         Only the compiler starts that gather early enough to hide it.
         """
         return self.parallelism.context_parallel_degree > 1 and self.compiles_blocks
+
+    def regathers_inputs(self, in_fp8: bool) -> bool:
+        """Whether a native block's backward gathers its tensor-parallel regions' inputs again.
+
+        In FP8 the compiler keeps their transposed copies in any case.
+        """
+        layout = self.parallelism
+        return layout.overlap != "none" and layout.token_shards > 1 and not in_fp8
 
     @property
     def microbatch_size(self) -> int:

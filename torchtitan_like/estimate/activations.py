@@ -27,6 +27,8 @@ def block_bytes(share: RankPlan, kind: BlockKind) -> float:
         kept = block.eager
     elif not kind.fp8 or config.lora.rank:  # an adapter keeps its input as it is
         kept += block.linear_inputs
+        if config.regathers_inputs(kind.fp8) and not kind.recomputed:
+            kept -= block.gathered_inputs * (1 - 1 / layout.token_shards)
     elif layout.token_shards > 1:
         # Inductor casts a matmul's input to FP8 again, unless a collective made it.
         kept += block.gathered_inputs / size

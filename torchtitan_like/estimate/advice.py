@@ -109,6 +109,8 @@ def _knobs(config: Config, offload: bool) -> Iterator[list[Changes]]:
     yield {"selective": [full], "full": []}.get(recompute.mode, [half, full])
     if layout.data_parallel_replicate_degree > 1:
         yield [{"parallelism.data_parallel_replicate_degree": 1} | rest]
+    if layout.fsdp_kept_blocks:
+        yield [{"parallelism.fsdp_kept_blocks": 0}]
     if layout.fsdp_reduce_scatter != "microbatch":
         yield [{"parallelism.fsdp_reduce_scatter": "microbatch"}]
     if training.loss_chunk_tokens > 1024:

@@ -6,9 +6,12 @@ the compute precision.
 
 import math
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torchtitan_like.config import Config
+from torchtitan_like.config.keys import Auto
 from torchtitan_like.config.schema import (
     MUON_BATCH_VALUES,
     OFFLOAD_BUFFERS,
@@ -56,23 +59,52 @@ def _target(config: Config, room: float) -> float:
 
 
 def fit_memory(config: Config, compute_bytes: int, room: float) -> Config:
-    """Resolve the `auto` of recompute and of FSDP's reduce-scatter, the same way on all ranks.
+    """Resolve the settings that spend free memory on speed, the same way on all ranks.
 
-    Reducing once a step is worth neither recompute nor offload, nor a sum in BF16.
+    Memory goes first to what should gain most for each byte: less recompute, then CUDA graphs,
+    then gathered weights, then whole gradients. None of the last three is worth any offload.
     """
+
+    def fits(job: Config) -> bool:
+        peak = peak_memory(job, compute_bytes, 0, float(job.optimizer.offload == "cpu"))
+        return peak.total <= _target(job, room)
+
+    if config.compile.cuda_graphs == config.optimizer.offload == "auto":  # only one can be on
+        plain = replace(config, compile=replace(config.compile, cuda_graphs=False))
+        plain = fit_recompute(plain, compute_bytes, room)
+        optimizer = replace(config.optimizer, offload="none")
+        graphed = replace(plain, compile=config.compile, optimizer=optimizer)
+        config = graphed if fits(graphed) else plain
     config = fit_recompute(config, compute_bytes, room)
+    return _fit_reduce_scatter(_fit_kept_blocks(config, fits), fits)
+
+
+def _with_layout(config: Config, **changes: Any) -> Config:
+    return replace(config, parallelism=replace(config.parallelism, **changes))
+
+
+def _fit_kept_blocks(config: Config, fits: Callable[[Config], bool]) -> Config:
+    layout = config.parallelism
+    if not isinstance(layout.fsdp_kept_blocks, Auto):
+        return config
+    gains = layout.fsdp_shards > 1 and layout.pipeline_parallel_degree == 1
+    counts = range(1, config.model.n_layers + 1 if gains else 1)
+    most = bisect_left(
+        counts, True, key=lambda n: not fits(_with_layout(config, fsdp_kept_blocks=n))
+    )
+    return _with_layout(config, fsdp_kept_blocks=Auto(most))
+
+
+def _fit_reduce_scatter(config: Config, fits: Callable[[Config], bool]) -> Config:
     layout = config.parallelism
     if layout.fsdp_reduce_scatter != "auto":
         return config
-    often, once = (
-        replace(config, parallelism=replace(layout, fsdp_reduce_scatter=each))
-        for each in ("microbatch", "step")
-    )
+    once = _with_layout(config, fsdp_reduce_scatter="step")
     gains = layout.fsdp_shards > 1 and config.accumulates and layout.pipeline_parallel_degree == 1
-    if not gains or config.training.mixed_precision_reduce != "float32":
-        return often
-    peak = peak_memory(once, compute_bytes, 0, float(config.optimizer.offload == "cpu"))
-    return once if peak.total <= _target(config, room) else often
+    sums_in_fp32 = config.training.mixed_precision_reduce == "float32"
+    if gains and sums_in_fp32 and fits(once):
+        return once
+    return _with_layout(config, fsdp_reduce_scatter="microbatch")
 
 
 def fits_as_it_is(config: Config, compute_bytes: int, room: float) -> bool:
@@ -153,6 +185,8 @@ def peak_memory(config: Config, compute_bytes: int, pipeline_rank: int, offloade
     weights, optimizer, gradients, host = _state(share, offloaded)
     gradients, kept, buffers = max(_peak_candidates(share, gradients), key=sum)
     buffers += _standing_buffers(share)
+    if config.compile.cuda_graphs and config.validation.enable:
+        buffers += _validation_bytes(share)  # which cannot use the graphs' memory
     if offloaded:
         buffers += max(OFFLOAD_BUFFERS, config.optimizer.offload_prefetch) * chunk_bytes(share)
         if share.fp8_parameters:
@@ -224,7 +258,8 @@ def _peak_candidates(share: RankPlan, gradients: float) -> list[tuple[float, flo
     ]
     if losses:
         in_loss = kept + after_loss + loss_kept + loss_work
-        candidates.append((early, in_loss, gathered * share.table))
+        is_kept = config.parallelism.fsdp_kept_blocks > 0
+        candidates.append((early, in_loss, 0 if is_kept else gathered * share.table))
     if size < 4 and not (share.fsdp or config.accumulates or config.compile.covers("optimizer")):
         candidates.append((gradients, 0, 4 * _largest(share)))  # the update widens each gradient
     if share.muon_parameters:
@@ -242,8 +277,7 @@ def _standing_buffers(share: RankPlan) -> float:
     layout, total = config.parallelism, 0.0
     pipeline = layout.pipeline_parallel_degree > 1
     if share.fsdp:
-        if not layout.reshards or pipeline:
-            total += size * (share.gathered - share.fp8_parameters) + share.fp8_parameters
+        total += _whole_weights(share)
         block = _largest_block(share)
         unit = max(block, share.table * any(s.first or s.last for s, _ in share.parts))
         if share.reduces_once:  # whole gradients are summed until then
@@ -258,6 +292,33 @@ def _standing_buffers(share: RankPlan) -> float:
         borders = sum(2 - stage.first - stage.last for stage, _ in share.parts)
         copies = 1 if layout.pipeline_parallel_schedule == "1F1B" else 2
         total += copies * borders * share.microbatches * share.tokens * share.stream * size
+    return total
+
+
+def _whole_weights(share: RankPlan) -> float:
+    """Count the bytes of the weights that stay gathered while other blocks run."""
+    config, layout = share.config, share.config.parallelism
+    everything = share.itemsize * (share.gathered - share.fp8_parameters) + share.fp8_parameters
+    if not layout.reshards or layout.pipeline_parallel_degree > 1:
+        return everything
+    if not layout.fsdp_kept_blocks:
+        return 0
+    for kind, count in share.parts[0].blocks:
+        if not kind.kept:
+            size = 1 if kind.fp8 and config.fp8.params else share.itemsize
+            everything -= count * (
+                size * share.of(kind).block + share.itemsize * share.of(kind).experts
+            )
+    return everything
+
+
+def _validation_bytes(share: RankPlan) -> float:
+    """Count what a forward without gradients holds, for a batch as large as a microbatch."""
+    kinds = (kind for part in share.parts for kind, _ in part.blocks)
+    in_block = max((activations.block_bytes(share, kind) for kind in kinds), default=0)
+    total = max(in_block, activations.loss_bytes(share)[1])
+    if share.fsdp:  # one unit's weights and the next one's, each in two copies
+        total += _whole_weights(share) + 2 * share.itemsize * (share.table + _largest_block(share))
     return total
 
 

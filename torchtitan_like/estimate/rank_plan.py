@@ -73,6 +73,7 @@ class BlockKind(NamedTuple):
     block: BlockSpec
     recomputed: bool
     fp8: bool
+    kept: bool  # FSDP keeps its weights gathered for the whole step
 
     @property
     def sparse(self) -> bool:
@@ -250,6 +251,7 @@ def distinct_ranks(config: Config) -> list[int]:
 
 
 _STAGE_KEYS = [name for name in vars(Parallelism()) if "pipeline" in name or "fqns" in name]
+_STAGE_KEYS += ["fsdp_kept_blocks"]
 
 
 def _parts(config: Config) -> tuple[tuple[StagePlan, ...], ...]:
@@ -275,7 +277,12 @@ def _cached_parts(
     blocks = describe(model, tuning).blocks
     for stage in plan_stages(model, layout, seq_len):
         kinds = Counter(
-            BlockKind(blocks[layer], recompute.covers(layer), fp8.covers(layer, model.n_layers))
+            BlockKind(
+                blocks[layer],
+                recompute.covers(layer),
+                fp8.covers(layer, model.n_layers),
+                kept=layer < layout.fsdp_kept_blocks,
+            )
             for layer in stage.layers
         )
         in_order = sorted(

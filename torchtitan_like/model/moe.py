@@ -59,9 +59,22 @@ class Experts(nn.Module):
 
 
 class LocalDispatch(nn.Module):
-    """Brings rows to their experts, where this rank holds all of those."""
+    """Takes each token to the experts that it picked, and sums their results."""
 
-    def forward(self, experts: Experts, rows: Tensor, gates: Tensor, ends: Tensor) -> Tensor:
+    def __init__(self, n_experts: int) -> None:
+        super().__init__()
+        self.n_experts = n_experts
+
+    def forward(self, experts: Experts, tokens: Tensor, picks: Tensor, gates: Tensor) -> Tensor:
+        k = picks.shape[1]
+        order, inverse, ends = sort_by_expert(picks.flatten(), self.n_experts)
+        token_of_row, rows_of_token = order // k, inverse.view(-1, k)
+        rows = Gather.apply(tokens, token_of_row, rows_of_token)  # [tokens * k, dim]
+        gates = Gather.apply(gates.reshape(-1, 1).type_as(tokens), order, inverse)
+        return Gather.apply(self.run(experts, rows, gates, ends), rows_of_token, token_of_row)
+
+    def run(self, experts: Experts, rows: Tensor, gates: Tensor, ends: Tensor) -> Tensor:
+        """Apply the experts to the sorted rows. Here this rank holds all of the experts."""
         return experts.run(rows, gates, ends)
 
 
@@ -78,7 +91,7 @@ class MoE(nn.Module):
         # The bias steers which experts are picked, and not their gates. No gradient changes it.
         bias = declare(torch.zeros(shape.n_experts), kind="state")
         self.register_buffer("bias", bias if shape.balance == "bias" else None)
-        self.dispatch: nn.Module = LocalDispatch()  # expert parallelism replaces this
+        self.dispatch: nn.Module = LocalDispatch(shape.n_experts)  # expert parallelism replaces it
 
     def pick(self, scores: Tensor) -> Tensor:
         """Choose each token's experts: [tokens, experts] -> [tokens, k]."""
@@ -92,13 +105,7 @@ class MoE(nn.Module):
         gates = scores.gather(1, picks)  # [tokens, k]
         if self.renormalize:
             gates = gates / (gates.sum(dim=1, keepdim=True) + 1e-20)
-
-        order, inverse, ends = sort_by_expert(picks.flatten(), scores.shape[1])
-        token_of_row, rows_of_token = order // self.k, inverse.view(-1, self.k)
-        rows = Gather.apply(tokens, token_of_row, rows_of_token)  # [tokens * k, dim]
-        gates = Gather.apply(gates.reshape(-1, 1).type_as(x), order, inverse)
-        results = self.dispatch(self.experts, rows, gates, ends)
-        out = Gather.apply(results, rows_of_token, token_of_row)
+        out = self.dispatch(self.experts, tokens, picks, gates)
 
         picked = torch.zeros_like(scores, dtype=torch.bool).scatter(1, picks, True)
         shares = scores / (scores.sum(dim=1, keepdim=True) + 1e-20) if self.sigmoid else scores
@@ -116,7 +123,7 @@ def sort_by_expert(picks: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]
 
 def _sum_rows(x: Tensor, table: Tensor) -> Tensor:
     first, *others = (x[column] for column in table.unbind(1))
-    # Never an alias: see `_wait` in cluster/collectives.py.
+    # Never an alias: see `wait` in cluster/collectives.py.
     return sum(others, first.float()).to(x.dtype, copy=True) if others else first
 
 

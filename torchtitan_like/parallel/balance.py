@@ -59,9 +59,10 @@ class Balance:
         """Mark each sample's tokens among those that this rank routes: [samples, tokens]."""
         samples = torch.arange(len(positions), device=positions.device)[:, None]
         of_token = torch.where(positions >= 0, samples, -1)
-        if self.config.parallelism.fold_batch_sequence:
-            of_token = of_token.flatten()
-        own = of_token.chunk(self.world.tp.size(), dim=-1)[self.world.tp.get_local_rank()]
+        layout, tp = self.config.parallelism, self.world.tp
+        if layout.fold_batch_sequence:
+            of_token = of_token.reshape(layout.microbatch_pieces, -1)
+        own = of_token.chunk(tp.size(), dim=-1)[tp.get_local_rank()]
         return (own.flatten() == samples).float()
 
     def finish(self) -> dict[str, Tensor]:

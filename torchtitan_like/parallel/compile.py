@@ -15,7 +15,7 @@ from torchtitan_like.cluster.world import World
 from torchtitan_like.config.schema import Compile, Parallelism
 from torchtitan_like.log import log
 from torchtitan_like.model import Llama
-from torchtitan_like.parallel import native_blocks
+from torchtitan_like.parallel import native_blocks, send_rows
 
 # Start each collective as early as it can, and wait for it only where its result is needed.
 _OVERLAP = {
@@ -30,8 +30,9 @@ def apply_compile(model: Llama, world: World, settings: Compile, layout: Paralle
         fence_reloads()
     if not settings.covers("model"):
         return
-    shared = _async_tensor_parallel(world) if layout.enable_async_tensor_parallel else {}
-    shared = shared | _OVERLAP if world.cp.size() > 1 else shared
+    if layout.expert_parallel_degree > 1 and settings.backend == "inductor":
+        send_rows.declare_to_inductor()
+    shared = _overlap_options(world, layout)
     for block in native_blocks(model).values():
         own = shared | getattr(block, "inductor_options", {})
         options: Any = own if own and settings.backend == "inductor" else None
@@ -40,6 +41,15 @@ def apply_compile(model: Llama, world: World, settings: Compile, layout: Paralle
         )
         split = world.tp.size() * layout.expert_parallel_degree > 1
         block.forward = partial(_on_shards, block, forward) if split else forward
+
+
+def _overlap_options(world: World, layout: Parallelism) -> dict[str, Any]:
+    if layout.overlap != "none":
+        from torchtitan_like.parallel.overlap import inductor_options
+
+        return inductor_options()
+    options = _async_tensor_parallel(world) if layout.enable_async_tensor_parallel else {}
+    return options | _OVERLAP if world.cp.size() > 1 else options
 
 
 @cache

@@ -46,23 +46,25 @@ def apply_fsdp(
     # A block's context has RoPE's tables, which must stay fp32.
     policy = MixedPrecisionPolicy(compute, reduce, cast_forward_inputs=False)
 
-    def shard(module: nn.Module, reshard_after_forward: bool, over: DeviceMesh = mesh) -> Any:
+    def shard(module: Any, reshards: bool, is_kept: bool, over: DeviceMesh = mesh) -> Any:
+        module.is_kept_for_the_step = is_kept
         return fully_shard(
             module,
             mesh=over["fsdp"] if over["dp_replicate"].size() == 1 else over,
             mp_policy=policy,
             offload_policy=offload,
-            reshard_after_forward=reshard_after_forward,
+            reshard_after_forward=reshards and not is_kept,
         )
 
-    untied = not model.shape.tie_embeddings
+    untied, keeps_ends = not model.shape.tie_embeddings, layout.fsdp_kept_blocks > 0
     if model.first and untied:
         table = model.tok_embeddings  # a lookup's backward reads no weight, but a fork's may
         has_hooks = bool(table._forward_hooks or table._forward_pre_hooks)
         reads_weight = has_hooks or type(table).forward is not nn.Embedding.forward
-        shard(table, layout.reshards).set_unshard_in_backward(reads_weight)
+        shard(table, layout.reshards, keeps_ends).set_unshard_in_backward(reads_weight)
     before: list[Any] = []
-    for block in model.layers.values():
+    for layer, block in model.layers.items():
+        is_kept = int(layer) < layout.fsdp_kept_blocks
         units: list[Any] = [block]
         if expert_mesh is not None and (moe := moe_of(block)):
             units.append(experts := moe.experts)
@@ -70,15 +72,15 @@ def apply_fsdp(
             # So the experts are called first, and run the block.
             experts.forward = lambda forward, *inputs: forward(*inputs)
             block.forward = partial(experts, block.forward)
-            shard(experts, layout.reshards, expert_mesh)
-        shard(block, layout.reshards)
+            shard(experts, layout.reshards, is_kept, expert_mesh)
+        shard(block, layout.reshards, is_kept)
         if len(before) > 1:  # the block before has experts, which FSDP would not prefetch
             units[0].set_modules_to_backward_prefetch([*units[1:], *before])
         before = units
     if model.last and untied:
         # The output layer's backward follows its forward at once, so it stays gathered by default.
-        shard(model.output, layout.fsdp_reshard_after_forward == "always")
-    shard(model, False)  # the rest: the final norm, a tied embedding, and a fork's own
+        shard(model.output, layout.fsdp_reshard_after_forward == "always", keeps_ends)
+    shard(model, False, keeps_ends)  # the rest: the final norm, a tied embedding, and a fork's own
 
     for module in _fsdp_modules(model):
         # The loss is already divided by the global token count, so gradients are only summed.
@@ -104,11 +106,18 @@ def sync_replicas(model: Llama, now: bool, shards_too: bool = False) -> None:
         switch(now)
 
 
+def keep_gathered(model: Llama, for_next_microbatch: bool) -> None:
+    """Say whether the modules of `fsdp_kept_blocks` keep their weights after the next backward."""
+    for module in _fsdp_modules(model):
+        if module.is_kept_for_the_step:
+            module.set_reshard_after_backward(not for_next_microbatch, recurse=False)
+
+
 def reshard(model: Llama) -> None:
     """Free the gathered weights that a forward with no backward leaves behind."""
     for module in _fsdp_modules(model):
         module.reshard()
 
 
-def _fsdp_modules(model: Llama) -> list[FSDPModule]:
+def _fsdp_modules(model: Llama) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]

@@ -12,18 +12,22 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
-from torchtitan_like.config.schema import ActivationCheckpoint
+from torchtitan_like.config import Config
 from torchtitan_like.model import BlockOutput, Llama
 from torchtitan_like.model.attention import Attend
 from torchtitan_like.model.context import Context
 from torchtitan_like.model.moe import Routing
+from torchtitan_like.model.styles import Region, locate
 from torchtitan_like.parallel import native_blocks
-from torchtitan_like.parallel.expert import AllToAllDispatch
+from torchtitan_like.parallel.expert import AllToAllDispatch, SendOnceDispatch
 
 _aten = torch.ops.aten
 _MATMULS = {_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default}
 _MATMULS |= {torch.ops.torchtitan_like.grouped_mm.default}
-_WAITS = [torch.ops.torchtitan_like.exchange_counts.default]  # kept, or the host waits again
+_WAITS = [  # these are kept, or the host would wait again
+    torch.ops.torchtitan_like.exchange_counts.default,
+    torch.ops.torchtitan_like.exchange_picks.default,
+]
 _KEEP_ONLY_WAITS = partial(create_selective_checkpoint_contexts, _WAITS)
 _COSTLY = {
     _aten._scaled_dot_product_cudnn_attention.default,
@@ -37,23 +41,26 @@ _COSTLY = {
 }
 
 
-def apply_recompute(
-    model: Llama, settings: ActivationCheckpoint, split: bool, regather: bool
-) -> None:
-    """Wrap the chosen blocks in a checkpoint. `split` says that a block runs collectives.
-
-    With `regather`, the others keep none of the keys and values that context parallelism gathers.
-    """
+def apply_recompute(model: Llama, config: Config) -> None:
+    """Wrap the chosen blocks in a checkpoint. The others may still repeat their all-gathers."""
+    settings, layout = config.activation_checkpoint, config.parallelism
+    split = layout.tensor_parallel_degree * layout.context_parallel_degree > 1
     # Compiled, torch 2.11 keeps what a collective in an autograd.Function returns, unless a policy
     # says otherwise: under TP 8, seventeen times the block's input. 2.13 does not.
     needs_policy = split and torch.__version__ < "2.13"
     for layer, block in native_blocks(model).items():
         if settings.covers(layer):
-            waits = any(isinstance(module, AllToAllDispatch) for module in block.modules())
+            waits = any(isinstance(x, AllToAllDispatch | SendOnceDispatch) for x in block.modules())
             block.forward = _recomputed(block.forward, settings.by_op, needs_policy, waits)
-        elif regather:
+            continue
+        if config.regathers:
             for attend in [module for module in block.modules() if isinstance(module, Attend)]:
                 attend.core = _Regathering(attend.core)
+        if config.regathers_inputs(config.fp8.covers(layer, config.model.n_layers)):
+            for path, style in locate(getattr(block, "PLAN", {}), block):
+                if isinstance(style, Region):
+                    region: Any = block.get_submodule(path)
+                    region.enter = partial(_enter_again_in_backward, region.enter)
 
 
 def _recomputed(forward: Callable, by_op: bool, needs_policy: bool, waits: bool) -> Callable:
@@ -86,6 +93,11 @@ class _Regathering(nn.Module):
             return self.plain(q, k, v, context, sinks)
 
         return checkpoint(attend, q, k, v, use_reentrant=False, context_fn=_keep_costly_ops)
+
+
+def _enter_again_in_backward(enter: Callable, x: Tensor) -> Tensor:
+    """Have a compiled block keep only its shard of a region's input, and not the gathered whole."""
+    return checkpoint(enter, x, use_reentrant=False, context_fn=_KEEP_ONLY_WAITS)
 
 
 def _keep_costly_ops() -> Any:

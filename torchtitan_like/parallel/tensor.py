@@ -28,6 +28,7 @@ from torchtitan_like.model.narrow import (
     random_model,
 )
 from torchtitan_like.model.styles import Colwise, Edges, Gathered, Rowwise, locate
+from torchtitan_like.parallel.halves import HalvedEdges
 
 _OR_TURN_OFF = "(docs/forking.md), or set parallelism.tensor_parallel_degree = 1."
 
@@ -40,8 +41,13 @@ def edges_of(mesh: DeviceMesh, layout: Parallelism) -> Edges:
 def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, layout: Parallelism) -> None:
     if mesh.size() == 1:
         return
-    edges = edges_of(mesh, layout)
-    plan = {key: style.under(edges) for key, style in locate(whole_plan(model), model)}
+    inside = outside = edges_of(mesh, layout)  # the blocks
+    if layout.overlap == "halves" and layout.sequence_parallel:
+        outside = HalvedEdges(inside.group, inside.token_dim)
+    plan = {
+        key: style.under(inside if key.startswith("layers.") else outside)
+        for key, style in locate(whole_plan(model), model)
+    }
     for key in [key for key, style in plan.items() if key != style.path]:
         style = plan.pop(key)  # it names a single parameter, which torch's plans cannot
         parallelize_module(model.get_submodule(style.path), mesh, style)

@@ -36,7 +36,8 @@ def with_auto_settings(config: Config, world: World) -> Config:
 
 
 def _why_eager(config: Config, world: World, itemsize: int, room: float) -> str | None:
-    if config.parallelism.enable_async_tensor_parallel:  # which only the compiler does
+    layout = config.parallelism
+    if layout.enable_async_tensor_parallel or layout.overlap != "none":  # both need the compiler
         return None
     if world.device.type != "cuda":
         return "there is no GPU"

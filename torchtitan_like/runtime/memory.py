@@ -10,6 +10,7 @@ from torchtitan_like.cluster import machine
 from torchtitan_like.cluster.machine import compute_dtype, device_name, free_host_memory
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
+from torchtitan_like.config.keys import Auto
 from torchtitan_like.errors import UserError
 from torchtitan_like.estimate import GIB
 from torchtitan_like.launcher import ranks_here
@@ -17,8 +18,14 @@ from torchtitan_like.log import log
 
 
 def fit_memory(config: Config, world: World) -> Config:
-    """Resolve `auto` into the blocks to recompute, and into how often FSDP reduce-scatters."""
-    if "auto" not in (config.activation_checkpoint.mode, config.parallelism.fsdp_reduce_scatter):
+    """Resolve the settings that depend on the device's memory."""
+    layout = config.parallelism
+    modes = (
+        config.activation_checkpoint.mode,
+        layout.fsdp_reduce_scatter,
+        config.compile.cuda_graphs,
+    )
+    if "auto" not in modes and not isinstance(layout.fsdp_kept_blocks, Auto):
         return config
     itemsize = compute_dtype(config.training, world.device).itemsize
     # Ranks that share a block have to repeat its collectives together, even on unlike GPUs.
@@ -95,7 +102,12 @@ def report_memory(config: Config, world: World) -> None:
             f"This job will probably run out of memory: a rank needs an estimated "
             f"{likely / GIB:.1f} GiB, and can use {usable / GIB:.1f}. {_ways_to_fit(config, world)}"
         )
-    if asked.parallelism != config.parallelism and config.parallelism.fsdp_reduce_scatter == "step":
+    layout = config.parallelism
+    if isinstance(layout.fsdp_kept_blocks, Auto):
+        log.info(
+            f"gathering {layout.fsdp_kept_blocks} of {config.model.n_layers} blocks once a step"
+        )
+    if asked.parallelism.fsdp_reduce_scatter == "auto" and layout.fsdp_reduce_scatter == "step":
         log.info("reducing gradients once a step")
     if asked.activation_checkpoint.mode == "auto":
         count = sum(map(config.activation_checkpoint.covers, range(config.model.n_layers)))

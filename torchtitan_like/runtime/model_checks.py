@@ -1,5 +1,7 @@
 """Refuses, before training, a model that this run's layout or settings would train wrongly."""
 
+from dataclasses import replace
+
 from torchtitan_like import fp8
 from torchtitan_like.cluster.machine import compute_dtype
 from torchtitan_like.cluster.world import World
@@ -7,6 +9,7 @@ from torchtitan_like.config import Config
 from torchtitan_like.errors import UserError
 from torchtitan_like.model.description import describe
 from torchtitan_like.model.probe import check_mixing
+from torchtitan_like.parallel.halves import check_halves
 from torchtitan_like.parallel.pipeline import check_stages
 from torchtitan_like.parallel.stages import plan_stages
 from torchtitan_like.parallel.tensor import check_plan, check_split_model
@@ -44,6 +47,9 @@ def check_model(config: Config, world: World) -> None:
             from torchtitan_like.model.tuning_check import check_tuned_model
 
             check_tuned_model(shape, tuning, world.device)
+        if layout.overlap == "halves":
+            for samples in {config.microbatch_size, config.validation_local_batch_size}:
+                check_halves(shape, samples, world.device)
         fp8.check_blocks(config, world)
         if (
             world.device.type == "cuda"
@@ -54,4 +60,5 @@ def check_model(config: Config, world: World) -> None:
                     mixer.check_kernels(world.tp.size() * world.cp.size(), world.device)
     if world.tp.size() > 1 and not world.fake:  # apart, since it needs every rank to take part
         with world.sync_errors():
-            check_split_model(shape, tuning, world.tp, layout, world.device)
+            in_one_piece = replace(layout, overlap="none")
+            check_split_model(shape, tuning, world.tp, in_one_piece, world.device)

@@ -25,7 +25,7 @@ from torchtitan_like.optim.rule import Rule
 from torchtitan_like.parallel import pipeline
 from torchtitan_like.parallel.balance import Balance
 from torchtitan_like.parallel.context import all_tokens, own_tokens
-from torchtitan_like.parallel.fsdp import reshard, sync_replicas
+from torchtitan_like.parallel.fsdp import keep_gathered, reshard, sync_replicas
 from torchtitan_like.parallel.stages import Stage, plan_stages
 
 
@@ -149,7 +149,9 @@ class Step:
         (model,) = self.parts.values()
         total = torch.zeros((), device=self.world.device)
         for microbatch in inputs:
-            sync_replicas(model, now=microbatch is inputs[-1], shards_too=self.reduces_once)
+            is_last = microbatch is inputs[-1]
+            sync_replicas(model, now=is_last, shards_too=self.reduces_once)
+            keep_gathered(model, for_next_microbatch=not is_last)
             loss = model(*microbatch) / normaliser
             loss.backward()
             total += loss.detach()

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 from tests.unit.config.configs import load, refusal
-from torchtitan_like.config import fp8_rules, rules
+from torchtitan_like.config import fp8_rules, overlap_rules, rules
 
 P = "--parallelism."
 TP, CP, PP = (f"{P}{name}_parallel_degree=2" for name in ("tensor", "context", "pipeline"))
 SCHEDULE, MICRO = f"{P}pipeline_parallel_schedule", f"{P}pipeline_parallel_microbatch_size"
 ASYNC = f"{P}enable_async_tensor_parallel --compile.enable"
+REORDER, HALVES = (f"{P}overlap={each} --compile.enable" for each in ("reorder", "halves"))
 BY_OP = "--activation_checkpoint.mode=selective --activation_checkpoint.selective_ac_option=op"
 NATIVE, TE = "--model.block=native", "--model.block=te_modules"
 FP8, FP32 = "--fp8.enable", "--training.mixed_precision_param=float32"
@@ -99,6 +100,23 @@ ROWS = [
         "needs parallelism.sequence_parallel",
         f"{P}sequence_parallel",
     ),
+    (REORDER, "or expert_parallel_degree above 1", TP),
+    (f"{TP} {REORDER} --compile.no-enable", '"reorder" needs compile.enable', "--compile.enable"),
+    (f"{TP} {REORDER} {ASYNC}", "hides the same", f"{P}no-enable_async_tensor_parallel"),
+    (f"{TP} {REORDER} {TE}", "with parallelism.overlap", NATIVE),
+    (f"{TP} {HALVES} {UNFOLDED}", "needs parallelism.fold_batch_sequence", REORDER),
+    (f"{TP} {HALVES} --training.local_batch_size=3", "is 3", "--training.local_batch_size=1"),
+    (
+        f"{SPARSE} {EP} {CP} {HALVES} --validation.enable --validation.local_batch_size=1",
+        "validation.local_batch_size is 1",
+        "--validation.local_batch_size=2",
+    ),
+    (
+        f"{TP} {HALVES} --training.local_batch_size=1 --training.seq_len=6",
+        "6 tokens into 4 equal parts",
+        "--training.seq_len=8",
+    ),
+    (f"{PP} {P}fsdp_kept_blocks=2", "is not for a pipeline", f"{P}fsdp_kept_blocks=auto"),
     (f"{TP} {ASYNC} --compile.no-enable", "needs compile.enable", "--compile.enable"),
     (f"{TP} {ASYNC} --compile.backend=eager", "needs compile.back", "--compile.backend=inductor"),
     (
@@ -247,7 +265,7 @@ def test_a_rule_names_its_key_and_lets_the_fixed_config_pass(ranks, flags, part,
 
 
 def test_every_message_has_a_row():
-    files = {rules.__file__, fp8_rules.__file__}
+    files = {rules.__file__, fp8_rules.__file__, overlap_rules.__file__}
     reached = set()
 
     def trace(frame, event, argument):

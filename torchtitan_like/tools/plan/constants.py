@@ -35,6 +35,9 @@ OVERLAP_COST = 0.2
 # The share of tensor parallelism's time on the wire that async-TP saves, after what its smaller
 # matmuls cost. Fitted to Llama 70B at TP 8, emulated.
 ASYNC_TP_HIDES = 0.25
+# The share of TP's and EP's time on the wire that the passes wait for, by parallelism.overlap.
+# Not measured: these are from the simulation in parallel/overlap.py, for Llama 8B at TP 8.
+OVERLAP_WAITS = {"none": 1.0, "reorder": 0.5, "halves": 0.2}
 NETWORK_EFFICIENCY = 46 / 50  # of a card's nominal speed, as in emulation/presets/h100.toml
 # With a block's passes shorter than this, the host may set the speed, and hosts differ.
 SHORT_BLOCK_SECONDS = 4 * BLOCK_LAUNCH_SECONDS

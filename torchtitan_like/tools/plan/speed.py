@@ -101,7 +101,9 @@ def _in_line(share: RankPlan, wire: dict[str, float], gpu: Gpu) -> float:
         layers = sum(len(part.stage.layers) for part in share.parts)
         beside_attention = share.runs * share.microbatches * layers * _attention(share, gpu)
     on_context = _exposed(wire["cp"], max(wire["cp"] - beside_attention, 0))
-    return wire["tp"] * (1 - hidden) + wire["pp"] + wire["ep"] + on_context
+    in_blocks = wire["tp"] * (1 - hidden) + wire["ep"]
+    waited = in_blocks * constants.OVERLAP_WAITS[share.config.parallelism.overlap]
+    return _exposed(in_blocks, waited) + wire["pp"] + on_context
 
 
 def _exposed(on_wire: float, waited: float) -> float:
@@ -168,9 +170,11 @@ def _microbatch_seconds(share: RankPlan, gpu: Gpu) -> float:
 def _copying_seconds(share: RankPlan, gpu: Gpu) -> float:
     """Time a microbatch's passes over the parameters: FSDP's copies, or a sum of gradients."""
     config, size = share.config, share.itemsize
-    weights = gradients = 0  # bytes moved for each of them
+    weights = gradients = 0.0  # bytes moved for each of them
     if share.fsdp and config.parallelism.pipeline_parallel_degree == 1:
-        weights = 2 * size * (1 + config.parallelism.reshards)
+        kept = min(config.parallelism.fsdp_kept_blocks / config.model.n_layers, 1)
+        gathers = (1 - kept) * (1 + config.parallelism.reshards) + kept / share.runs
+        weights = 2 * size * gathers
         gradients = size + 4 + 4 * share.reduces_once
     elif config.accumulates:
         gradients = 3 * size if config.training.gradient_dtype == "bfloat16" else size + 8

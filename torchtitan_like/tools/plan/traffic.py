@@ -60,7 +60,11 @@ def _data(share: RankPlan) -> Iterator[Transfer]:
     pipeline = layout.pipeline_parallel_degree > 1
     # A pipeline gathers once for each run of its schedule, unless it is told to reshard.
     again = share.microbatches if layout.reshards else 0
-    units = []  # (axis, how many, trained values, bytes when gathered, gathers in a local batch)
+
+    def in_a_step(gathers: int, kept: bool = layout.fsdp_kept_blocks > 0) -> int:
+        return 1 if kept else gathers * share.runs
+
+    units = []  # (axis, how many, trained values, bytes when gathered, gathers in a step)
     for stage, blocks in share.parts:
         for kind, count in blocks:
             saved = size - 1 if kind.fp8 and config.fp8.params else 0
@@ -68,23 +72,26 @@ def _data(share: RankPlan) -> Iterator[Transfer]:
                 own = [x for x in kind.block.weights if axis_of(x) == axis]
                 gathered = size * sum(map(padded, own))
                 gathered -= saved * sum(padded(x) for x in own if x.kind == "matrix")
-                units.append((axis, count * bool(own), trained(*own), gathered, 1 + again))
+                gathers = in_a_step(1 + again, kind.kept)
+                units.append((axis, count * bool(own), trained(*own), gathered, gathers))
         ends = description.ends(stage.first, stage.last)
         rest = [x for x in ends if x.kind not in ("embedding", "output")]
         if config.model.tie_embeddings:
             rest += [embedding] if stage.first or stage.last else []
         else:
             always = layout.fsdp_reshard_after_forward == "always"
-            gathers = 1 + again if tp > 1 else max(again, 1)  # a plain lookup's backward needs none
+            # A plain lookup's backward needs no gather.
+            gathers = in_a_step(1 + again if tp > 1 else max(again, 1))
             units.append(("fsdp", int(stage.first), trained(embedding), size * table, gathers))
-            output = trained(description.output)
-            units.append(("fsdp", int(stage.last), output, size * table, 1 + again * always))
-        units.append(("fsdp", int(bool(rest)), trained(*rest), size * sum(map(padded, rest)), 1))
+            output, gathers = trained(description.output), in_a_step(1 + again * always)
+            units.append(("fsdp", int(stage.last), output, size * table, gathers))
+        gathered = size * sum(map(padded, rest))
+        units.append(("fsdp", int(bool(rest)), trained(*rest), gathered, in_a_step(1)))
 
     reduce_bytes = 4 if config.training.mixed_precision_reduce == "float32" else 2
     for axis, count, values, gathered, gathers in units:
         if ranks[axis] > 1:
-            yield Transfer(axis, "all_gather", count * gathers * share.runs, gathered)
+            yield Transfer(axis, "all_gather", count * gathers, gathered)
         if ranks[axis] > 1 and values:
             calls = count * (1 if share.reduces_once and not pipeline else share.runs)
             yield Transfer(axis, "reduce_scatter", calls, reduce_bytes * values)
@@ -99,7 +106,7 @@ def _tensor(share: RankPlan) -> Iterator[Transfer]:
     tp, passes = layout.tensor_parallel_degree, share.runs * share.microbatches
     if tp == 1:
         return
-    whole = share.tokens * dim * size
+    whole, pieces = share.tokens * dim * size, layout.microbatch_pieces
 
     def has_partial_gradient(spec: WeightSpec) -> bool:
         is_replicated = spec.split_dim is None and spec.kind != "expert" and spec.trainable
@@ -107,14 +114,15 @@ def _tensor(share: RankPlan) -> Iterator[Transfer]:
 
     for stage, blocks in share.parts:
         for kind, count in blocks:
+            runs = passes * count * pieces
             for op, calls, each in _block_collectives(share, kind):
-                yield Transfer("tp", op, passes * count * calls, share.tokens * dim * each)
+                yield Transfer("tp", op, runs * calls, share.tokens / pieces * dim * each)
             for spec in filter(has_partial_gradient, kind.block.weights):
-                yield Transfer("tp", "all_reduce", passes * count, spec.size() * size)
+                yield Transfer("tp", "all_reduce", runs, spec.size() * size)
         ends = passes * (stage.first + stage.last)
         if layout.sequence_parallel:
-            yield Transfer("tp", "all_gather", ends, whole)
-            yield Transfer("tp", "reduce_scatter", ends, whole)
+            yield Transfer("tp", "all_gather", ends * pieces, whole / pieces)
+            yield Transfer("tp", "reduce_scatter", ends * pieces, whole / pieces)
             yield Transfer("tp", "all_reduce", passes * stage.last, dim * size)
         else:
             yield Transfer("tp", "all_reduce", ends, whole)
@@ -138,7 +146,8 @@ def _block_collectives(share: RankPlan, kind: BlockKind) -> list[tuple[str, int,
     if config.activation_checkpoint.by_op:
         sums_again = 0
     regions = 2 if share.of(kind).ffn else 1  # routed experts are not in one
-    inputs = regions * (1 + kind.recomputed + share.te)  # TE gathers them again for its backward
+    again = kind.recomputed or config.regathers_inputs(kind.fp8)
+    inputs = regions * (1 + again + share.te)  # TE always gathers them again for its backward
     in_fp8 = kind.fp8 and config.fp8.recipe in ("current", "delayed")
     return [
         ("all_gather", inputs, 1 if in_fp8 else size),
@@ -152,7 +161,9 @@ def _context(share: RankPlan) -> Iterator[Transfer]:
     if cp == 1:
         return
     # The early pieces travel apart from the late ones.
-    half, calls = share.kv * share.tokens * cp * share.itemsize, 2 * share.runs * share.microbatches
+    pieces = share.config.parallelism.microbatch_pieces
+    half = share.kv * share.tokens / pieces * cp * share.itemsize
+    calls = 2 * pieces * share.runs * share.microbatches
     for part in share.parts:
         for kind, count in part.blocks:
             traded = [size for mixer in kind.block.mixers for size in mixer.traded_features]
@@ -172,20 +183,40 @@ def _context(share: RankPlan) -> Iterator[Transfer]:
 def _experts(share: RankPlan) -> Iterator[Transfer]:
     """List the all-to-alls, for an even load, and the sums of each sample's counts."""
     model, layout = share.config.model, share.config.parallelism
-    passes, rows = share.runs * share.microbatches, share.tokens * share.rows * share.itemsize
+    passes = share.runs * share.microbatches
     degrees = {"tp": layout.tensor_parallel_degree, "cp": layout.context_parallel_degree}
     for part in share.parts:
         sparse = [(kind, count) for kind, count in part.blocks if kind.sparse]
         for kind, count in sparse if layout.expert_parallel_degree > 1 else ():
-            # The compiler sees that no backward needs the rows that came back.
-            again = kind.recomputed * (1 if share.compiled else 2)
-            yield Transfer("ep", "all_to_all", passes * count, 4 * model.n_experts)
-            yield Transfer("ep", "all_to_all", passes * count * (4 + again), rows * model.dim)
-            yield Transfer("ep", "all_to_all", passes * count * (2 + kind.recomputed), rows)
+            for op, calls, size in _dispatch_collectives(share, kind):
+                yield Transfer("ep", op, passes * count * layout.microbatch_pieces * calls, size)
         counts = sum(count for _, count in sparse) * share.config.microbatch_size * model.n_experts
         for axis, degree in degrees.items():
             if counts and degree > 1 and model.balance == "aux_loss":
                 yield Transfer(axis, "all_reduce", passes, 4 * counts)
+
+
+def _dispatch_collectives(share: RankPlan, kind: BlockKind) -> list[tuple[str, int, float]]:
+    """List a sparse block's collectives for one piece of a microbatch, as (op, calls, bytes)."""
+    model, layout, size = share.config.model, share.config.parallelism, share.itemsize
+    ranks, k = layout.expert_parallel_degree, model.experts_per_token
+    rows = share.tokens * share.rows / layout.microbatch_pieces
+    # The compiler sees that no backward needs the rows that came back.
+    again = kind.recomputed * (1 if share.compiled else 2)
+    if layout.overlap == "none":
+        return [
+            ("all_to_all", 1, 4 * model.n_experts),
+            ("all_to_all", 4 + again, rows * model.dim * size),
+            ("all_to_all", 2 + kind.recomputed, rows * size),
+        ]
+    elsewhere = model.n_experts - model.n_experts // ranks
+    ranks_reached = ranks * (1 - math.comb(elsewhere, k) / math.comb(model.n_experts, k))
+    return [
+        ("all_to_all", 1, 2 * ranks * rows),  # the picks
+        ("all_to_all", 4 + again, rows / k * ranks_reached * model.dim * size),
+        ("all_gather", 1 + kind.recomputed, 4 * ranks * rows),  # the gates
+        ("reduce_scatter", 1, 4 * ranks * rows),
+    ]
 
 
 def _pipeline(share: RankPlan) -> Iterator[Transfer]:
