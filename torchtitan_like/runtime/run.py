@@ -71,6 +71,10 @@ def open_run(config: Config) -> Iterator[Run]:
     ):
         stack.enter_context(_process_settings(config))
         _check_machine(config, world)
+        if world.fake:
+            from torchtitan_like.runtime.lone_rank import refuse_a_real_runs_folder
+
+            refuse_a_real_runs_folder(config)
         config = with_adapter_keys(with_pinned_names(config, world), world)
         _introduce(config, world)
         # Another job could change the checkpoints. A new folder is made once all is in order.
