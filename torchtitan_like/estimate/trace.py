@@ -163,11 +163,14 @@ class _Trace(TorchFunctionMode):
 
 
 def _role_of(func: Any, args: tuple) -> Any:
-    """Count the ops of a frozen matrix, which are defined only where used, as plain matmuls."""
+    """Count the ops that are defined only where used, as for a frozen matrix, as plain matmuls."""
     name = getattr(func, "__name__", "").removesuffix(".default")
     if name == "widened_mm":
         return F.linear if args[3] is None else _GROUPED
-    return F.linear if name == "adapted_linear" else func
+    if name == "adapted_linear":
+        return F.linear
+    is_own_kernel = getattr(func, "namespace", None) == "torchtitan_like" and func not in _COSTLY
+    return torch.matmul if is_own_kernel else func
 
 
 def _same(packed: Any) -> Any:

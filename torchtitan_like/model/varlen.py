@@ -218,7 +218,8 @@ class WithSinks(torch.autograd.Function):
         out, lse = varlen_attention(q, k, v, *rest)
         by_token, heads = KERNELS[kernel].lse_by_token, q.shape[1]
         margin = (by_token(lse, heads, queries) - sinks.float()).flatten(0, 1)  # [tokens, heads]
-        out = (out * margin.sigmoid()[..., None]).type_as(q)
+        # Never an alias: see `_wait` in cluster/collectives.py.
+        out = (out * margin.sigmoid()[..., None]).to(q.dtype, copy=True)
         joined = torch.empty_like(lse)
         by_token(joined, heads, queries).copy_(
             by_token(lse, heads, queries).logaddexp(sinks.float())
