@@ -2,6 +2,7 @@
 
 The peers are torchtitan and Megatron-Core, or DeepSpeed where all optimizer state is offloaded,
 or PEFT with Liger's kernels for LoRA.
+A family that torchtitan lacks runs beside `transformers`.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from torchtitan_like.tools.arguments import Parser, split_flags
 
 _8B = "--model.flavor 8B --training.seq_len 8192"
 _L8 = f"{_8B} --model.n_layers 8 --training.local_batch_size 2"
+_FAMILY = "--training.seq_len 8192 --training.local_batch_size 1"
 _ONE_RANK = f"{_L8} --comm.mode emulated"
 _SHIPPED = "--validation.no-enable --training.steps 4 --lr_scheduler.total_steps 1000 "
 _SHIPPED += "--metrics.log_freq 1"
@@ -51,6 +53,15 @@ WORKLOADS = {
     "--training.local_batch_size 4",
     "moe-l4": "--model.name qwen3 --model.flavor 30B-A3B --model.n_layers 4 "
     "--training.seq_len 4096 --training.local_batch_size 4",
+    # Each family at its real width, with as many layers as fit one GPU beside a peer's logits
+    "smollm3-l12": f"--model.name smollm3 --model.flavor 3B --model.n_layers 12 {_FAMILY}",
+    "olmo3-l8": f"--model.name olmo --model.flavor 3-7B --model.n_layers 8 {_FAMILY}",
+    "gemma3-l6": f"--model.name gemma3 --model.flavor 4B --model.n_layers 6 {_FAMILY}",
+    "deepseek-l4": f"--model.name deepseek_v3 --model.flavor 16B-A3B --model.n_layers 4 {_FAMILY}",
+    "gpt-oss-l2": f"--model.name gpt_oss --model.flavor 20B --model.n_layers 2 {_FAMILY}",
+    "qwen3.5-l8": f"--model.name qwen3_5 --model.flavor 4B --model.n_layers 8 {_FAMILY}",
+    "qwen3.5-moe": "--model.name qwen3_5 --model.flavor 35B-A3B --model.n_layers 4 "
+    f"--model.n_experts 128 {_FAMILY}",
     "1b": "--model.flavor 1B --model.no-tie_embeddings --training.seq_len 8192 "
     "--training.local_batch_size 4",
     "8b": f"{_8B} --training.local_batch_size 1 --training.global_batch_size 16 "
@@ -86,7 +97,16 @@ VARIANTS = {
     "fp8-params": "--fp8.enable --fp8.output --fp8.params",
     "fp8-all": "--fp8.enable --fp8.output --fp8.params --fp8.attention dpa",
 }
-PEERS = ("torchtitan", "torchtitan-varlen", "torchtitan-flex", "megatron", "deepspeed", "peft")
+PEERS: tuple[str, ...] = (
+    "torchtitan",
+    "torchtitan-varlen",
+    "torchtitan-flex",
+    "megatron",
+    "deepspeed",
+    "peft",
+)
+PEERS += ("transformers",)
+_IN_TORCHTITAN = ("deepseek_v3", "gpt_oss")  # the families that 0.2.2 has
 _EVERY_RUN = "--compile.enable --optimizer.lr 3e-4 --metrics.log_freq 5 --training.steps 20 "
 _EVERY_RUN += "--checkpoint.no-enable --model.init torchtitan"
 
@@ -235,6 +255,11 @@ def _peers(config: Config) -> list[str]:
     if config.freezes:
         is_plain = max(layout.mesh_shape) == 1 and not config.training.document_mask
         return ["peft"] if config.lora.rank and is_plain and not config.model.n_experts else []
+    if config.model.architecture != "llama":
+        is_plain = max(layout.mesh_shape) == 1 and config.optimizer.offload == "none"
+        if not is_plain or config.training.document_mask or config.fp8.enable:
+            return []
+        return ["torchtitan" if config.model.architecture in _IN_TORCHTITAN else "transformers"]
     if config.optimizer.offload != "none":
         is_plain = max(layout.mesh_shape) == 1 and not config.fp8.enable
         return ["deepspeed"] if config.optimizer.offload == "cpu" and is_plain else []

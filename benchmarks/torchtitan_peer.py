@@ -53,7 +53,10 @@ def main() -> None:
     from torchtitan import train
     from torchtitan.components.metrics import BaseLogger
 
-    _add_flavor(config, kernel)
+    if config.model.architecture == "llama":
+        _add_flavor(config, kernel)
+    else:
+        _add_family_flavor(config.model)
 
     lines: list[dict[str, float]] = []
 
@@ -133,11 +136,53 @@ def _add_flavor(config: Config, kernel: str) -> None:
     )
 
 
+def _add_family_flavor(shape: Any) -> None:
+    from torchtitan.models.deepseek_v3 import DeepSeekV3ModelArgs, deepseekv3_args
+    from torchtitan.models.gpt_oss import GptOssModelArgs, gptoss_configs
+    from torchtitan.models.moe import MoEArgs
+
+    names = ("dim", "n_layers", "n_heads", "vocab_size", "rope_theta")
+    both = {name: getattr(shape, name) for name in names} | {"moe_inter_dim": shape.expert_dim}
+    experts = MoEArgs(
+        num_experts=shape.n_experts,
+        num_shared_experts=shape.n_shared_experts,
+        top_k=shape.experts_per_token,
+        score_func=shape.router_scores,
+        route_norm=shape.router_renormalize,
+        score_before_experts=False,
+    )
+    if shape.architecture == "gpt_oss":
+        gptoss_configs["workload"] = GptOssModelArgs(
+            **both,
+            n_kv_heads=shape.n_kv_heads,
+            head_dim=shape.head_dim,
+            sliding_window_size=shape.sliding_window,
+            moe_args=replace(experts, gate_bias=True),
+        )
+        return
+    own = shape.deepseek_v3
+    if own.groups_per_token < own.expert_groups:
+        experts.num_expert_groups = own.expert_groups
+        experts.num_limited_groups = own.groups_per_token
+    deepseekv3_args["workload"] = DeepSeekV3ModelArgs(
+        **both,
+        inter_dim=shape.ffn_dim,
+        n_dense_layers=len(shape.dense_layers),
+        q_lora_rank=own.q_rank,
+        kv_lora_rank=own.kv_rank,
+        qk_nope_head_dim=shape.head_dim - own.rope_dim,
+        qk_rope_head_dim=own.rope_dim,
+        v_head_dim=own.value_dim,
+        moe_args=replace(experts, route_scale=own.routed_scale),
+    )
+
+
 def _flags(config: Config, folder: Path) -> list[str]:
     settings = {name: attrgetter(name)(config) for name in _SAME_KEYS}
+    family, llama_like = config.model.architecture, "qwen3" if config.model.qk_norm else "llama3"
     settings = {name: value for name, value in settings.items() if value is not None} | {
         "job.dump_folder": folder,
-        "model.name": "qwen3" if config.model.qk_norm else "llama3",
+        "model.name": llama_like if family == "llama" else family,
         "model.flavor": "workload",
         "model.hf_assets_path": folder / "tokenizer",
         "training.dataset": "c4_test",
