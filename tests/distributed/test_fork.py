@@ -3,6 +3,7 @@
 The changes of docs/forking.md and of forks.md are applied from those pages to a copy of the code.
 """
 
+import importlib
 import re
 import shutil
 from functools import partial
@@ -192,6 +193,20 @@ def test_the_extended_export_has_the_forks_loss_in_transformers(fork, tmp_path):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "exported")
     assert type(theirs).__name__ == "GraniteForCausalLM"
     loss = their_loss(theirs, batch_of(job)).item()
+    assert read_metrics(tmp_path / "run")[0]["loss"] == pytest.approx(loss, abs=1e-5)
+
+
+def test_an_export_with_the_forks_code_has_the_forks_loss(fork, tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+    job = small_job(tmp_path, keys(checkpoint__enable=True, optimizer__lr=0, training__steps=1))
+    changes = keys(model__conv_taps=4, model__residual_scale=9, model__logit_cap=0.2)
+    done = python(fork, "train.py", *flags(job | changes))
+    assert done.returncode == 0, done.stderr
+    done = python(fork, "scripts/export_hf.py", tmp_path / "run", tmp_path / "own", "--remote-code")
+    assert done.returncode == 0, done.stderr
+    monkeypatch.syspath_prepend(tmp_path)  # test_remote_code.py loads it as users do
+    model_class = importlib.import_module("own.modeling_torchtitan_like").TorchtitanLikeForCausalLM
+    loss = their_loss(model_class.from_pretrained(tmp_path / "own"), batch_of(job)).item()
     assert read_metrics(tmp_path / "run")[0]["loss"] == pytest.approx(loss, abs=1e-5)
 
 

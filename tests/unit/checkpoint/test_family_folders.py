@@ -94,6 +94,8 @@ def test_fp8_in_blocks_is_decoded_and_the_prediction_layer_is_named(tmp_path, ca
     torch.testing.assert_close(found, weights_in(write_folder(tmp_path / "plain", source, plain)))
     assert "1 in model.layers.2" in caplog.text
     assert "without its multi-token prediction layers" in caplog.text
+    bias = "model.layers.1.mlp.gate.e_score_correction_bias"  # BF16 would reorder the experts
+    assert stored_in(tmp_path / "export")[bias].equal(plain[bias])
 
 
 TOWER = dict(hidden_size=16, intermediate_size=16)

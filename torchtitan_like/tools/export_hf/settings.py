@@ -25,9 +25,17 @@ _OF_THE_FILES = ("auto_map", "quantization_config")
 _EXTRA_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
-def write_settings(trained: Trained, folder: Path, dtype: str) -> None:
+def write_settings(
+    trained: Trained, folder: Path, dtype: str, own_config: dict[str, Any] | None = None
+) -> None:
+    """`own_config` describes a model that comes with its code, in place of their architecture."""
     source, tokenizer = trained.stored.source_files(), trained.tokenizer
-    config = _config(trained, _trained_part(json.loads(source.pop(CONFIG, b"{}"))))
+    before = _trained_part(json.loads(source.pop(CONFIG, b"{}")))
+    if own_config:
+        config = {name: value for name, value in before.items() if name.endswith("_token_id")}
+        config |= own_config | {_CONTEXT: _longest_context(trained, before)}
+    else:
+        config = _config(trained, before)
     config |= dict.fromkeys({"torch_dtype"} | config.keys() & {"dtype"}, dtype)
     ids = {name: value for name, value in config.items() if name.endswith("_token_id")}
     generation = read_generation(source.pop(GENERATION, None))
@@ -82,10 +90,14 @@ def _trained_part(source: dict[str, Any]) -> dict[str, Any]:
     return text | extra_layers
 
 
-def _config(trained: Trained, source: dict[str, Any]) -> dict[str, Any]:
-    """Describe the model, with the longest context that it or its source was trained on."""
+def _longest_context(trained: Trained, source: dict[str, Any]) -> int:
+    """Return the longest context that the model or its source was trained on."""
     context = trained.stored.history.context if isinstance(trained.stored, Stored) else 0
-    context = max(context, source.get(_CONTEXT) or 0) or trained.seq_len
+    return max(context, source.get(_CONTEXT) or 0) or trained.seq_len
+
+
+def _config(trained: Trained, source: dict[str, Any]) -> dict[str, Any]:
+    context = _longest_context(trained, source)
     new, model = describe_model(trained.model), trained.model
     if model.rope_scaling == "yarn" and not _has_rope_of(source, new):
         # transformers 4 takes YaRN's factor from this length, and not from the key of that name.
