@@ -51,7 +51,7 @@ _MOST_DATASETS_IN_ORDER_1 = 16  # 0804229 took order 2 for a larger mixture
 def upgrade(record: dict[str, Any]) -> dict[str, Any]:
     """Upgrade a checkpoint's small files, which are given as parsed, and None where absent."""
     if record["manifest"]["version"] > 1:
-        return record | {"settings": upgrade_settings(record["settings"])}
+        return record | {"settings": _NEWER_THAN_VERSION_2 | record["settings"]}
     settings = upgrade_settings(record["settings"])
     manifest = record["manifest"] | {"labels": None}
     manifest["is_final"] = manifest["step"] == settings["training.steps"]
