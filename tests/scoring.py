@@ -8,8 +8,12 @@ import torch
 from tests.support import flags
 from torchtitan_like.config import load_config
 from torchtitan_like.data.batch import IGNORE, PADDING, Batch
+from torchtitan_like.data.tokenizer import Bytes
 from torchtitan_like.model import Llama
+from torchtitan_like.model.narrow import narrow_shape, random_model
+from torchtitan_like.model.sampling import Continuation
 from torchtitan_like.runtime.step import Step
+from torchtitan_like.runtime.tasks.generation import Decoding, Prompt, generate
 
 # The lengths of each sample's documents. One sample has no label, and most end in padding.
 LENGTHS = [(32,), (1, 1, 7, 20), (5,), (16, 16), (9, 14, 3), (31,), (2, 27), (3, 3, 3, 23)]
@@ -69,3 +73,22 @@ def scores_one_by_one(model, rows):
             logprobs.append(table.gather(1, labels.clamp(min=0))[labels != IGNORE])
             are_likeliest.append((table.argmax(dim=1, keepdim=True) == labels)[labels != IGNORE])
     return torch.cat(logprobs), torch.cat(are_likeliest)
+
+
+def assert_batches_generate_as_each_alone(name, device):
+    """Compare with sampling's own path, on prompts of which some stop early."""
+    words = [f"--model.name={name}", "--model.flavor=debugmodel"]
+    shape = load_config(words, world_size=1, resume=False).model
+    model, tokenizer = random_model(narrow_shape(shape), device).eval(), Bytes()
+    vocab_size, generator = min(model.shape.vocab_size, 128), torch.Generator().manual_seed(0)
+    tokenizer.vocab_size = vocab_size  # ASCII, so that each id is a character
+    prompts, expected = [], []
+    for length, count in [(9, 2), (3, 7), (5, 1), (3, 4), (20, 5)]:
+        ids = torch.randint(vocab_size, (length,), generator=generator).tolist()
+        text, new, chosen = Continuation(model), ids, []
+        for _ in range(count):
+            chosen += (new := [int(text.extend(new)[:vocab_size].argmax())])
+        prompts.append(Prompt(ids, Decoding((), count), frozenset()))
+        expected.append(tokenizer.decode(chosen))
+    assert generate(model, device, tokenizer, prompts, batch_tokens=48) == expected
+    assert len(set("".join(expected))) > 3

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.scoring import assert_batches_generate_as_each_alone
 from tests.support import keys, read_metrics, small_job, torchrun
 from tests.tasks import CHOICE, TASKS, WRITE, sentence, write_tasks
 from tests.unit.checkpoint.conftest import one_rank  # noqa: F401
@@ -19,6 +20,7 @@ from torchtitan_like.errors import UserError
 from torchtitan_like.runtime.tasks.generation import Decoding, draw
 from torchtitan_like.runtime.tasks.likelihood import Document, pack, plan_batches
 from torchtitan_like.tools import evaluate, export_hf
+from torchtitan_like.tools.trained import open_trained
 
 CONTEXT = 64
 JOB = keys(model__n_layers=2, training__seq_len=CONTEXT, training__steps=40, optimizer__lr=0.01)
@@ -200,6 +202,21 @@ def test_mistakes_on_the_command_line_are_named(trained, monkeypatch, tmp_path):
     for arguments, message in mistakes.items():
         with pytest.raises(UserError, match=message):
             evaluate.main([job["job.dump_folder"], *arguments])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "qwen3_5"])
+def test_other_mixers_generate_in_batches_too(family):
+    assert_batches_generate_as_each_alone(family, torch.device("cpu"))
+
+
+@pytest.mark.slow
+def test_tasks_need_no_length_that_suits_the_layout(trained, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "6")
+    words = [trained[1], "--tasks", "choice", "--parallelism.context_parallel_degree=3"]
+    words += ["--parallelism.pipeline_parallel_degree=2"]
+    config = evaluate.config_for(open_trained(trained[1]), *evaluate.read_command_line(words))
+    assert config.validation_local_batch_size * config.validation_seq_len >= 4096
 
 
 @given(

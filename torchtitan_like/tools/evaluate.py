@@ -15,7 +15,7 @@ from torchtitan_like.config import Config, load_config
 from torchtitan_like.config.chat import ChatKeys
 from torchtitan_like.config.data import by_name
 from torchtitan_like.config.keys import keys_of
-from torchtitan_like.config.load import as_flags
+from torchtitan_like.config.load import as_flags, read_config
 from torchtitan_like.config.sources import read_flags
 from torchtitan_like.data import HeldOut, Tokenizer
 from torchtitan_like.data.corpus import as_split
@@ -123,8 +123,15 @@ def config_for(trained: Trained, args: Namespace, flags: list[str]) -> Config:
         settings["validation.tasks"] = ",".join(args.tasks)
         tokens = _TASK_BATCH_TOKENS_ON_GPU if torch.cuda.is_available() else tokens
     ours = [*trained.flags, *as_flags(settings)]
-    seq_len = load_config([*ours, *flags]).validation_seq_len
-    return load_config([*ours, f"--training.local_batch_size={-(-tokens // seq_len)}", *flags])
+    if not args.data:  # tasks are packed to a length of their own, so this only has to be legal
+        layout = read_config([*ours, *flags]).parallelism
+        multiple = 2 * layout.context_parallel_degree * layout.tensor_parallel_degree
+        ours.append(f"--training.seq_len={math.ceil(trained.seq_len / multiple) * multiple}")
+    samples = math.ceil(tokens / load_config([*ours, *flags]).validation_seq_len)
+    ours.append(f"--training.local_batch_size={samples}")
+    if args.tasks and "training.local_batch_size" not in read_flags(flags):
+        ours.append(f"--validation.local_batch_size={samples}")  # a pipeline's default is 1
+    return load_config([*ours, *flags])
 
 
 def tasks_for(trained: Trained, config: Config, world: World, flags: list[str]) -> Tasks:

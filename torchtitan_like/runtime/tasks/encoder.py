@@ -112,7 +112,8 @@ class Encoder:
 
     def _encode(self, texts: list[str]) -> dict[str, list[int]]:
         """Encode each different text once."""
-        texts, ids = list(dict.fromkeys(texts)), []
+        texts = list(dict.fromkeys(texts))
+        ids: list[list[int]] = []
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             some = texts[start : start + _TEXTS_AT_ONCE]
             some = [text.encode(errors="replace").decode() for text in some]
