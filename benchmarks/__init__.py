@@ -12,14 +12,15 @@ import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 
 from benchmarks.launch import OURS, launch, peer_module
 from benchmarks.text import with_text
-from benchmarks.time_to_loss import RATES, SHARE, TOKENS, time_to_loss
+from benchmarks.time_to_loss import Settings, time_to_loss
 from torchtitan_like.config import Config, load_config
+from torchtitan_like.config.data import by_name
 from torchtitan_like.emulation.metric_names import NOT_REAL
 from torchtitan_like.errors import UserError, refuse_url
 from torchtitan_like.estimate import fit_memory
@@ -75,8 +76,8 @@ WORKLOADS = {
     "moe-node": f"--job.config_file qwen3_30b_a3b.toml {_CLUSTER}",
 }
 # Each of these has a module of its name, and a table of its own.
-_OTHERS = "emulation", "folding", "saving", "scaling", "time-to-loss"
-EMULATION, FOLDING, SAVING, SCALING, TIME_TO_LOSS = _OTHERS
+_OTHERS = "emulation", "folding", "saving", "scaling", "tasks", "time-to-loss"
+EMULATION, FOLDING, SAVING, SCALING, TASKS, TIME_TO_LOSS = _OTHERS
 
 _SHIPPED_FP8 = "--fp8.enable --fp8.where_possible output,params --training.loss_chunk_tokens 1024"
 VARIANTS = {
@@ -151,11 +152,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument_group(SCALING, "Its --output is outputs/scaling by default.").add_argument(
         "--ranks", type=int, choices=range(1, 73), metavar="N", help="(default: all GPUs here)"
     )
-    race = parser.add_argument_group(TIME_TO_LOSS, "Runs that --output holds are not repeated.")
-    option = partial(race.add_argument, type=_positive)
-    option("--tokens", default=TOKENS, help="torchtitan's, in one pass (default: %(default)g)")
-    option("--share", default=SHARE, help="of those, for our recipe (default: %(default)g)")
-    option("--rates", default=RATES, nargs="+", help="torchtitan's (default: %(default)s)")
+    _add_task_options(parser)
+    _add_race_options(parser)
     own, overrides = split_flags(argv)
     arguments = parser.parse_args(own)
 
@@ -182,9 +180,15 @@ def main(argv: list[str]) -> None:
                 from benchmarks.scaling import scaling
 
                 scaling(overrides, arguments.ranks, arguments.output or Path("outputs/scaling"))
+            elif workload == TASKS:
+                from benchmarks.tasks import compare_tasks
+
+                compare_tasks([*_evaluate_arguments(arguments), *overrides], arguments.batch_sizes)
             elif workload == TIME_TO_LOSS:
-                sizes = arguments.tokens, arguments.share, arguments.rates
-                time_to_loss(overrides, *sizes, folder.resolve())
+                settings = Settings(
+                    **{x.name: getattr(arguments, x.name) for x in fields(Settings)}
+                )
+                time_to_loss(overrides, by_name(arguments.corpora), settings, folder.resolve())
             else:
                 for result in _run_workload(workload, arguments.variants, overrides, peers, folder):
                     log.info(_row(result))
@@ -199,6 +203,42 @@ def main(argv: list[str]) -> None:
         )
     if not all(result.speeds for result in results):
         raise UserError("Not every run gave a speed. The cause for each is above.")
+
+
+def _add_task_options(parser: Parser) -> None:
+    group = parser.add_argument_group(TASKS, "Beside lm-eval's own backend. The defaults download.")
+    add = group.add_argument
+    add("--model", default="HuggingFaceTB/SmolLM2-135M", help="(default: %(default)s)")
+    add("--tasks", nargs="+", default=["hellaswag"], metavar="TASK", help="(default: hellaswag)")
+    add("--task-path", metavar="DIR", help="as for evaluate")
+    add("--limit", metavar="N", help="as for evaluate")
+    add("--batch-sizes", nargs="+", type=_count, default=[32, 128, 512], metavar="N", help="to try")
+
+
+def _evaluate_arguments(arguments: argparse.Namespace) -> list[str]:
+    options = {"--task-path": arguments.task_path, "--limit": arguments.limit}
+    given = [f"{option}={value}" for option, value in options.items() if value is not None]
+    return [arguments.model, *given, "--tasks", *arguments.tasks]
+
+
+def _add_race_options(parser: Parser) -> None:
+    race = parser.add_argument_group(TIME_TO_LOSS, "Runs that --output holds are not repeated.")
+    race.add_argument("--corpora", nargs="+", default=[], metavar="STORE", help="or NAME=STORE")
+    one, several = race.add_argument, partial(race.add_argument, type=_positive, nargs="+")
+    one("--tokens", type=_positive, help="torchtitan's, in one pass (default: %(default)g)")
+    several("--share", dest="shares", help="of those, for our recipe (default: %(default)s)")
+    several("--rates", help="to tune torchtitan with (default: %(default)s)")
+    several("--decays", help="the same (default: %(default)s)")
+    one("--seeds", type=_count, help="(default: %(default)s)")
+    one("--at-once", type=_count, help="runs that share the GPU (default: %(default)s)")
+    one("--from-our-weights", action="store_true", help="also start torchtitan from our weights")
+    parser.set_defaults(**vars(Settings()))
+
+
+def _count(word: str) -> int:
+    if word.isdecimal() and int(word) > 0:
+        return int(word)
+    raise argparse.ArgumentTypeError(f"{word!r} is not a whole number above 0")
 
 
 def _positive(word: str) -> float:

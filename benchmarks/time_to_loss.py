@@ -1,20 +1,24 @@
-"""Measures whether the recipe of llama_100m.toml reaches torchtitan's validation loss sooner.
+"""Measures whether the recipe of llama_5m.toml reaches a tuned torchtitan's validation loss sooner.
 
-torchtitan trains on `tokens` at each of three rates, and its lowest final loss is the target. The
-recipe then trains on a share of those tokens, with three seeds. A schedule ends in a decay, so that
-share is chosen beforehand, and the loss counts only at its end. Both read one store through our
-loader, without a document mask, so that their losses are of the same labels.
+On each corpus, torchtitan's rate and decay are tuned, and its mean loss over the seeds is the
+target. The recipe is not tuned. It trains on several shares of those tokens, because a loss counts
+only after the schedule's decay. Our trainer also runs torchtitan's tuned job, which tells the
+recipe's gain from any difference between the trainers.
 
-Both also train with plain AdamW at that best rate, on all tokens and with three seeds, which tells
-the recipe's gain from any difference between the trainers.
+Those runs share the GPU, so two short runs, each alone on it, measure the speeds. All read one
+store through our loader, without a document mask, so their losses are of the same labels.
 """
 
 import importlib.util
 import json
 import math
 import statistics
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from benchmarks.launch import OURS, launch, peer_module, read_lines
 from torchtitan_like.config import load_config
@@ -24,133 +28,243 @@ from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
 from torchtitan_like.tools.tables import as_columns
 
-TOKENS, SHARE, RATES, SEEDS = 50e6, 0.56, (8e-4, 1.3e-3, 2e-3), 3
-_RECIPE = "--job.config_file llama_100m.toml --training.no-document_mask --checkpoint.no-enable"
-_LOG_FREQ = 10
+OUR_WEIGHTS = "our-weights"  # the word that makes torchtitan_peer.py start from our initial weights
+_RECIPE = "--job.config_file llama_5m.toml --training.no-document_mask --checkpoint.no-enable"
+# torchtitan has one rate and one decay for every weight.
+_PLAIN_ADAMW = {
+    "optimizer.name": "AdamW",
+    **{f"optimizer.{kind}_lr_scale": 1 for kind in ("embedding", "output", "norm")},
+    "optimizer.momentum": 0.95,
+    "optimizer.base_dim": "",
+    "optimizer.weight_decay_exempt": [],
+}
+_LOG_FREQ, _TIMED_STEPS = 10, 200
+_QUIET_SPREAD = 0.02  # seeds that differ by more hide the gains that the race is to show
 
 
 @dataclass(frozen=True)
-class Trained:
+class Settings:
+    tokens: float = 49e6  # torchtitan's, in one pass
+    shares: Sequence[float] = (0.4, 0.5, 2 / 3)
+    rates: Sequence[float] = (2e-3, 4e-3, 8e-3)
+    decays: Sequence[float] = (0.1, 0.4)
+    seeds: int = 5
+    at_once: int = 12
+    from_our_weights: bool = False
+
+
+class Job(NamedTuple):
+    group: str  # its name without the seed
+    command: tuple[str, ...]  # the module, and any words before the flags
+    share: float
+    changes: dict[str, Any]
+    seed: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.group} seed {self.seed}"
+
+
+@dataclass(frozen=True)
+class Group:
+    """One job's runs, with each seed's loss on the held-out text after the last step."""
+
     name: str
     tokens: int
-    seconds: float  # of training, without compilation and validation
-    loss: float  # on the held-out text, after the last step
+    losses: list[float]
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.losses)
+
+    @property
+    def spread(self) -> float:
+        return max(self.losses) - min(self.losses)
+
+    @property
+    def standard_error(self) -> float:
+        count = len(self.losses)
+        return statistics.stdev(self.losses) / math.sqrt(count) if count > 1 else math.nan
 
 
 class Race:
-    def __init__(self, overrides: list[str], tokens: float, folder: Path) -> None:
-        self.flags, self.tokens, self.folder = [*_RECIPE.split(), *overrides], tokens, folder
+    """The runs on one corpus."""
+
+    def __init__(self, overrides: list[str], settings: Settings, folder: Path) -> None:
+        self.flags, self.settings, self.folder = [*_RECIPE.split(), *overrides], settings, folder
         self.config = config = load_config(self.flags, 1, resume=False)
         self.step_tokens = config.training.global_batch_size * config.training.seq_len
 
-    def check_text(self) -> None:
-        config = self.config
+    def check(self) -> None:
+        """Refuse text that would repeat, and runs that are too short to be timed."""
+        config, shares = self.config, [1, *self.settings.shares]
         corpus = open_corpus(
             config.model, config.training, config.data, seed=0, validation=config.validation
         )
         samples = sum(split.samples(config.training.seq_len) for split in corpus.training)
-        if (available := samples * config.training.seq_len) < self._steps(1) * self.step_tokens:
+        needed = self._steps(max(shares)) * self.step_tokens
+        if (available := samples * config.training.seq_len) < needed:
             raise UserError(
-                f"One pass over the text has {available:,} tokens, and the benchmark takes "
-                f"{self.tokens:,.0f}. Give more in --training.dataset_path, or lower --tokens."
+                f"One pass over {corpus.training[0].name} has {available:,} tokens, and the "
+                f"benchmark takes {needed:,}. Give more text, or lower --tokens."
             )
+        if (steps := self._steps(min(shares))) <= _LOG_FREQ:
+            raise UserError(f"A run would have only {steps} steps. Raise --tokens or --share.")
 
-    def peer(self, rate: float, seed: int = 0) -> Trained:
-        return self._with_adamw("torchtitan", peer_module("torchtitan"), rate, seed)
+    def speeds(self) -> tuple[float, float]:
+        """Time torchtitan and the recipe, each alone. Return their tokens a second."""
+        share = min(_TIMED_STEPS * self.step_tokens / self.settings.tokens, 1)
+        peer = _peer(self.settings.rates[0], self.settings.decays[0])
+        found = []
+        for job in (peer, _recipe(1)):
+            job = job._replace(group=f"speed of {job.group}", share=share)
+            if not (lines := self._train(job)):
+                raise UserError(f"{job.name} did not finish. The end of its log is above.")
+            timed = (x["tokens_per_second"] for x in lines if x["step"] > _LOG_FREQ)
+            found.append(statistics.median(timed))
+        return found[0], found[1]
 
-    def adamw(self, rate: float, seed: int = 0) -> Trained:
-        return self._with_adamw("AdamW", OURS, rate, seed)
+    def run(self, speeds: tuple[float, float]) -> str:
+        """Train everything that the folder does not have yet, and return the report."""
+        settings = self.settings
+        grid = list(product(settings.rates, settings.decays))
+        recipes = [_recipe(share) for share in sorted(settings.shares)]
+        # The recipe's runs need nothing of the tuning, so they keep the GPU busy beside it.
+        first = self._losses([*(_peer(*point) for point in grid), *self._seeded(recipes)])
+        tried = [self._group([_peer(*point)], first) for point in grid]
+        best = min(zip(grid, tried, strict=True), key=lambda pair: pair[1].mean)[0]
+        if min(each.mean for each in tried) == math.inf:
+            raise UserError("torchtitan finished at none of its rates. Each log's end is above.")
 
-    def recipe(self, share: float, seed: int) -> Trained:
-        return self._train(f"recipe {share:g} seed {seed}", OURS, share, {"debug.seed": seed})
+        peer = _peer(*best)
+        compared = [peer, peer._replace(group=f"AdamW {best[0]:g} {best[1]:g}", command=(OURS,))]
+        if settings.from_our_weights:
+            command = (*peer.command, OUR_WEIGHTS)
+            compared.append(peer._replace(group=f"{peer.group} from our weights", command=command))
+        losses = first | self._losses(self._seeded(compared))
+        every = self._seeded([*compared, *recipes])
+        if failed := [job.name for job in every if losses[job.name] == math.inf]:
+            raise UserError(
+                f"These did not finish: {', '.join(failed)}. The end of each one's log is above. "
+                "With the same --output, only they run again."
+            )
+        target, adamw, *others = (self._group(self._seeded([job]), losses) for job in compared)
+        ours = [self._group(self._seeded([job]), losses) for job in recipes]
+        untuned = [each for each in tried if each.name != target.name]
+        lines = [table([*untuned, target, adamw, *others, *ours]), gap(adamw, target)]
+        lines += [*(gap(other, target) for other in others), verdict(target, ours, speeds)]
+        if len(settings.rates) > 1 and best[0] in (min(settings.rates), max(settings.rates)):
+            lines.append(f"torchtitan is not tuned yet: {best[0]:g} is at an end of --rates.")
+        if (spread := max(each.spread for each in (target, adamw, *ours))) > _QUIET_SPREAD:
+            lines.append(
+                f"Seeds differ by up to {spread:.3f}, so this says little. Raise --tokens."
+            )
+        return "\n".join(lines)
 
-    def _with_adamw(self, name: str, module: str, rate: float, seed: int) -> Trained:
-        """Train on all tokens, with one rate and one decay for every weight, as torchtitan does."""
-        changes = {
-            "optimizer.name": "AdamW",
-            "optimizer.lr": rate,
-            "optimizer.embedding_lr_scale": 1,
-            "optimizer.weight_decay_exempt": [],
-            "debug.seed": seed,
+    def _seeded(self, jobs: list[Job]) -> list[Job]:
+        return [job._replace(seed=seed) for job in jobs for seed in range(self.settings.seeds)]
+
+    def _group(self, jobs: list[Job], losses: dict[str, float]) -> Group:
+        tokens = self._steps(jobs[0].share) * self.step_tokens
+        return Group(jobs[0].group, tokens, [losses[job.name] for job in jobs])
+
+    def _losses(self, jobs: list[Job]) -> dict[str, float]:
+        """Train side by side. A run that fails, or whose loss is not finite, gets infinity."""
+        jobs = list({job.name: job for job in jobs}.values())
+        with ThreadPoolExecutor(self.settings.at_once) as pool:
+            ends = [
+                lines[-1]["val_loss"] if lines else None for lines in pool.map(self._train, jobs)
+            ]
+        return {
+            job.name: math.inf if loss is None or math.isnan(loss) else loss
+            for job, loss in zip(jobs, ends, strict=True)
         }
-        return self._train(f"{name} {rate:g} seed {seed}", module, 1, changes)
 
     def _steps(self, share: float) -> int:
-        return math.ceil(self.tokens * share / self.step_tokens)
+        return math.ceil(round(self.settings.tokens * share / self.step_tokens, 6))
 
-    def _train(self, name: str, module: str, share: float, changes: dict) -> Trained:
-        """Run one trainer, unless the folder has a finished run with the same flags."""
-        config, steps = self.config, self._steps(share)
-        if steps <= _LOG_FREQ:
-            raise UserError(f"{name} would have only {steps} steps. Raise --tokens or --share.")
+    def _train(self, job: Job) -> list[dict[str, Any]]:
+        """Return a run's lines of metrics. It runs unless the folder has it, with these flags."""
+        config, steps = self.config, self._steps(job.share)
         warm_up = round(config.lr_scheduler.warmup_steps * steps / config.training.steps)
-        length = {"training.steps": steps, "lr_scheduler.warmup_steps": warm_up}
-        reports = {"validation.freq": steps, "metrics.log_freq": _LOG_FREQ}
-        flags = self.flags + as_flags(length | reports | changes)
-        folder = self.folder / name.replace(" ", "-")
+        own = {"training.steps": steps, "lr_scheduler.warmup_steps": warm_up}
+        own |= {"validation.freq": steps, "metrics.log_freq": _LOG_FREQ, "debug.seed": job.seed}
+        (module, *words), folder = job.command, self.folder / job.name.replace(" ", "-")
+        flags = [*words, *self.flags, *as_flags(own | job.changes)]
+        # The resolved config is part of the record, since the recipe's file may have changed.
+        record = json.dumps([flags, repr(load_config(flags[len(words) :], 1, resume=False))])
         done = folder / "finished.json"
-        if not (done.exists() and done.read_text() == json.dumps(flags)):
-            log.info(f"running {name}")
+        if not (done.exists() and done.read_text() == record):
+            log.info(f"running {job.name}")
             with writing(done):
                 done.unlink(missing_ok=True)
                 if not launch(module, flags, folder):
-                    return Trained(name, 0, math.nan, math.inf)
-                done.write_text(json.dumps(flags))
-        lines = read_lines(folder)
-        seconds = training_seconds(lines, self.step_tokens)
-        return Trained(name, steps * self.step_tokens, seconds, lines[-1]["val_loss"] or math.inf)
+                    return []
+                done.write_text(record)
+        return read_lines(folder)
 
 
-def training_seconds(lines: list[dict], step_tokens: int) -> float:
-    """Add up the logged stretches. Those that compile or capture count at the median speed."""
-    speeds = {x["step"]: x["tokens_per_second"] for x in lines if x["step"] > _LOG_FREQ}
-    seconds, last = _LOG_FREQ * step_tokens / statistics.median(speeds.values()), _LOG_FREQ
-    for step, speed in speeds.items():
-        seconds, last = seconds + (step - last) * step_tokens / speed, step
-    return seconds
+def _peer(rate: float, decay: float) -> Job:
+    changes = _PLAIN_ADAMW | {"optimizer.lr": rate, "optimizer.weight_decay": decay}
+    return Job(f"torchtitan {rate:g} {decay:g}", (peer_module("torchtitan"),), 1, changes)
+
+
+def _recipe(share: float) -> Job:
+    return Job(f"recipe {share:.3g}", (OURS,), share, {})
 
 
 def time_to_loss(
-    overrides: list[str], tokens: float, share: float, rates: list[float], folder: Path
+    overrides: list[str], corpora: dict[str, str], settings: Settings, folder: Path
 ) -> None:
+    """Race on each of the `corpora`, by name. With none, the flags give the data."""
     if not importlib.util.find_spec("torchtitan"):
         raise UserError("time-to-loss needs its peer: pip install torchtitan==0.2.2.")
-    race = Race(overrides, tokens, folder)
-    race.check_text()
-    peers = {rate: race.peer(rate) for rate in rates}
-    best = min(peers, key=lambda rate: peers[rate].loss)
-    if peers[best].loss == math.inf:
-        raise UserError("torchtitan finished at none of its rates. The end of each log is above.")
-    ours = [race.recipe(share, seed) for seed in range(SEEDS)]
-    theirs = [peers[best], *(race.peer(best, seed) for seed in range(1, SEEDS))]
-    adamw = [race.adamw(best, seed) for seed in range(SEEDS)]
-    runs = [*peers.values(), *theirs[1:], *adamw, *ours]
-    rows = [[x.name, f"{x.tokens:,}", f"{x.seconds:.1f}", f"{x.loss:.4f}"] for x in runs]
-    print(as_columns([["run", "tokens", "seconds", "validation loss"], *rows], left=1))
-    if failed := [x.name for x in (*theirs, *adamw, *ours) if not x.tokens]:
-        raise UserError(
-            f"These did not finish: {', '.join(failed)}. The end of each one's log is above. "
-            "With the same --output, only they run again."
-        )
-    print(at_equal_tokens(theirs, adamw))
-    print(verdict(list(peers.values()), ours))
-    if len(rates) > 1 and best in (min(rates), max(rates)):
-        log.warning(f"torchtitan's best rate, {best:g}, is at an end of --rates. Try beyond it.")
+    if settings.seeds < 2:
+        raise UserError("--seeds is 1, which gives no standard error. Give 2 or more.")
+    races = {} if corpora else {"the corpus": Race(overrides, settings, folder)}
+    for name, path in corpora.items():
+        flags = [*overrides, f"--training.dataset_path={path}"]
+        races[name] = Race(flags, settings, folder / name.replace("/", "-"))
+    for race in races.values():
+        race.check()
+    speeds = next(iter(races.values())).speeds()  # this also fills the compiler's cache for all
+    print(f"Alone, torchtitan takes {speeds[0]:,.0f} tokens/s, and the recipe {speeds[1]:,.0f}.")
+    for name, race in races.items():
+        print(f"\nOn {name}:\n{race.run(speeds)}", flush=True)
 
 
-def at_equal_tokens(peers: list[Trained], adamw: list[Trained]) -> str:
-    def describe(runs: list[Trained]) -> str:
-        losses = [x.loss for x in runs]
-        return f"{statistics.fmean(losses):.4f} ({min(losses):.4f} to {max(losses):.4f})"
+def table(groups: list[Group]) -> str:
+    rows = [["run", "tokens", "seeds", "validation loss", "standard error", "spread"]]
+    for each in groups:
+        noise = [each.standard_error, each.spread] if len(each.losses) > 1 else []
+        cells = [f"{figure:.4f}" for figure in (each.mean, *noise)]
+        row = [each.name, f"{each.tokens:,}", str(len(each.losses)), *cells]
+        rows.append(row + [""] * (len(rows[0]) - len(row)))
+    return as_columns(rows, left=1)
 
-    return f"With AdamW our mean loss is {describe(adamw)}, and torchtitan's {describe(peers)}."
+
+def gap(one: Group, target: Group) -> str:
+    difference = one.mean - target.mean
+    error = math.hypot(one.standard_error, target.standard_error)
+    return (
+        f"{one.name} ends {difference:+.4f} from torchtitan, with a standard error of {error:.4f}: "
+        f"{'worse' if difference > error else 'no worse'}."
+    )
 
 
-def verdict(peers: list[Trained], ours: list[Trained]) -> str:
-    # Every rate takes the same work, so the peer gets the shortest of its times.
-    target, seconds = min(x.loss for x in peers), min(x.seconds for x in peers if x.tokens)
-    loss = statistics.fmean(x.loss for x in ours)
-    if loss > target:
-        return f"The recipe's mean loss of {loss:.4f} does not reach {target:.4f}. Raise --share."
-    sooner = seconds / statistics.fmean(x.seconds for x in ours)
-    return f"The recipe's mean loss of {loss:.4f} reaches {target:.4f}, {sooner:.2f} times sooner."
+def verdict(target: Group, recipes: list[Group], speeds: tuple[float, float]) -> str:
+    """Find the shortest of the `recipes` from which on all reach the target, on their mean."""
+    reaching: Group | None = None
+    for recipe in sorted(recipes, key=lambda each: -each.tokens):
+        if recipe.mean > target.mean:
+            break
+        reaching = recipe
+    if reaching is None:
+        return f"The recipe does not reach {target.mean:.4f} on these shares. Raise --share."
+    fewer, faster = target.tokens / reaching.tokens, speeds[1] / speeds[0]
+    error = math.hypot(reaching.standard_error, target.standard_error)
+    return (
+        f"The recipe reaches {target.mean:.4f} on {fewer:.2f} times fewer tokens, with "
+        f"{target.mean - reaching.mean:.4f} to spare and a standard error of {error:.4f}. At "
+        f"{faster:.2f} times the speed, that is {fewer * faster:.2f} times sooner."
+    )

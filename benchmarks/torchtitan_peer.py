@@ -18,10 +18,12 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from benchmarks.time_to_loss import OUR_WEIGHTS
 from torchtitan_like.cluster.start import start_process_group
 from torchtitan_like.config import Config, load_config
 from torchtitan_like.data import IGNORE, Corpus, HeldOut
 from torchtitan_like.launcher import launched_world_size
+from torchtitan_like.optim.initialize import initialize
 from torchtitan_like.runtime.datasets import open_own_data
 
 _METRICS = {
@@ -42,7 +44,8 @@ _SAME_KEYS = (
 
 
 def main() -> None:
-    kernel = "sdpa" if sys.argv[1].startswith("-") else sys.argv.pop(1)  # or varlen, or flex
+    word = "" if sys.argv[1].startswith("-") else sys.argv.pop(1)
+    kernel = word if word in ("varlen", "flex") else "sdpa"
     config = load_config(sys.argv[1:])
     folder = Path(config.job.dump_folder)
     _write_unused_data(folder)
@@ -66,6 +69,8 @@ def main() -> None:
     class OnOurBatches(train.Trainer):
         def train(self) -> None:
             corpus, validations = open_own_data(config)
+            if word == OUR_WEIGHTS:
+                take_our_weights(self.model_parts[0], config)
             _train(self, super().train, corpus, config)
             if validations:
                 lines[-1]["val_loss"] = _validate(self, validations, config)
@@ -73,6 +78,17 @@ def main() -> None:
     BaseLogger.log = record  # the logger that it uses when TensorBoard is off
     train.main(OnOurBatches)
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+@torch.no_grad()
+def take_our_weights(model: torch.nn.Module, config: Config) -> None:
+    """Give its whole Llama our initial weights, so that both compute the same function."""
+    for path, parameter in model.named_parameters():
+        name, values = path.replace("_orig_mod.", ""), torch.empty(parameter.shape)
+        initialize(config, name, tuple(map(range, values.shape)), values)
+        if name.endswith(("wq.weight", "wk.weight")):  # its RoPE pairs neighbours, and ours halves
+            values = values.unflatten(0, (-1, 2, config.model.head_dim // 2)).transpose(1, 2)
+        parameter.copy_(values.reshape(parameter.shape))
 
 
 def _train(trainer: Any, train: Callable[[], None], corpus: Corpus, config: Config) -> None:

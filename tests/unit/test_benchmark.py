@@ -1,6 +1,7 @@
 """The benchmark times what the shipped configs train."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +10,9 @@ from benchmarks import VARIANTS
 from benchmarks.launch import Finished
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
+
+# Only for `benchmarks`: torch's own imports need the real `find_spec`.
+EVERY_PEER_INSTALLED = SimpleNamespace(util=SimpleNamespace(find_spec=lambda name: True))
 
 
 def test_the_fp8_variant_is_the_shipped_fp8_config():
@@ -33,7 +37,7 @@ def test_a_peer_gets_graphs_only_where_it_can_capture(monkeypatch, tmp_path, wor
         graphed[name] = load_config(flags, ranks).compile.cuda_graphs
 
     monkeypatch.setattr(benchmarks, "launch", launch)
-    monkeypatch.setattr(benchmarks.importlib.util, "find_spec", lambda name: True)
+    monkeypatch.setattr(benchmarks, "importlib", EVERY_PEER_INSTALLED)
     list(benchmarks._run_workload(workload, ["graphs", "bf16"], [], benchmarks.PEERS, tmp_path))
     plain = dict.fromkeys(("bf16", "torchtitan-bf16", "megatron-bf16"), False)
     assert graphed == {"graphs": True} | plain | captured
@@ -58,7 +62,7 @@ def test_a_peer_runs_only_beside_a_layout_that_it_is_given(
     monkeypatch, tmp_path, workload, flags, peers
 ):
     monkeypatch.setattr(benchmarks, "launch", lambda *_: None)
-    monkeypatch.setattr(benchmarks.importlib.util, "find_spec", lambda name: True)
+    monkeypatch.setattr(benchmarks, "importlib", EVERY_PEER_INSTALLED)
     runs = benchmarks._run_workload(workload, ["bf16"], flags.split(), benchmarks.PEERS, tmp_path)
     assert {run.trainer for run in runs} == {"bf16"} | peers
 
@@ -86,7 +90,7 @@ def test_all_trainers_get_one_text_one_scheme_and_the_same_links(monkeypatch, tm
         jobs.append(load_config([word for word in flags if word not in ("varlen", "flex")], ranks))
 
     monkeypatch.setattr(benchmarks, "launch", launch)
-    monkeypatch.setattr(benchmarks.importlib.util, "find_spec", lambda name: True)
+    monkeypatch.setattr(benchmarks, "importlib", EVERY_PEER_INSTALLED)
     list(benchmarks._run_workload(workload, ["bf16"], [], benchmarks.PEERS, tmp_path))
     ours, *peers = jobs
     assert ours.training.dataset == "builtin" or ours.training.dataset_path

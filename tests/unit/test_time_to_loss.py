@@ -1,85 +1,117 @@
-"""The arithmetic of the benchmark of time to a loss, against hand counts."""
+"""The race to a loss: which runs it starts, and its arithmetic against hand counts."""
 
-import importlib.util
-import math
+import json
+import sys
 from dataclasses import replace
 
 import pytest
+import torch
 
-from benchmarks.time_to_loss import (
-    Race,
-    Trained,
-    at_equal_tokens,
-    time_to_loss,
-    training_seconds,
-    verdict,
-)
+from benchmarks import main
+from benchmarks.launch import OURS
+from benchmarks.time_to_loss import OUR_WEIGHTS, Group, Race, Settings, gap, verdict
 from tests.support import flags, keys, small_job
 from torchtitan_like.config import load_config
 from torchtitan_like.config.schema import Optimizer
 from torchtitan_like.errors import UserError
+from torchtitan_like.optim.initialize import initialize
 
-FAILED = Trained("failed", 0, math.nan, math.inf)
-PEERS = [FAILED, Trained("best loss", 100, 120, 2.0), Trained("fastest", 100, 90, 2.5)]
-
-
-def test_the_steps_that_compile_count_at_the_median_speed():
-    speeds = {1: 1, 10: 5, 20: 100, 30: 50, 35: 250}
-    lines = [{"step": step, "tokens_per_second": speed} for step, speed in speeds.items()]
-    assert training_seconds(lines, step_tokens=100) == pytest.approx(10 + 10 + 20 + 2)
+TARGET = Group("torchtitan", 120, [1.99, 2.01])
 
 
 @pytest.mark.parametrize(
-    ("losses", "ending"),
+    ("losses", "expected"),
     [
-        ((1.8, 2.1), "1.9500 reaches 2.0000, 2.00 times sooner."),
-        ((1.95, 2.1), "2.0250 does not reach 2.0000. Raise --share."),
-        ((1.0, math.inf), "inf does not reach 2.0000. Raise --share."),
+        ((2.1, 1.99, 1.9), "on 2.00 times fewer tokens, with 0.0100 to spare"),
+        ((2.1, 1.99, 1.9), "error of 0.0100. At 3.00 times the speed, that is 6.00 times sooner."),
+        ((1.99, 2.01, 1.9), "on 1.50 times fewer tokens"),  # the shortest run was lucky
+        ((2.2, 2.1, 2.05), "does not reach 2.0000"),
     ],
 )
-def test_the_mean_of_the_seeds_meets_the_peers_best_loss_and_best_time(losses, ending):
-    ours = [Trained("", 50, seconds, loss) for seconds, loss in zip((40, 50), losses, strict=True)]
-    assert verdict(PEERS, ours).endswith(ending)
+def test_the_verdict_has_the_shortest_share_from_which_on_all_reach_the_target(losses, expected):
+    recipes = [Group("", n, [loss] * 2) for n, loss in zip((48, 60, 80), losses, strict=True)]
+    assert expected in verdict(TARGET, recipes, speeds=(100, 300))
+
+
+@pytest.mark.parametrize(("shift", "ending"), [(0.014, ": no worse."), (0.015, ": worse.")])
+def test_a_gap_is_held_to_its_standard_error(shift, ending):
+    ours = Group("AdamW", 120, [loss + shift for loss in TARGET.losses])
+    assert gap(ours, TARGET).endswith(f"standard error of 0.0141{ending}")
 
 
 def test_text_that_would_repeat_and_a_run_too_short_to_time_are_refused(tmp_path):
     job = flags(small_job(tmp_path, keys(data__holdout_fraction=0.1)))
-    with pytest.raises(UserError, match="One pass over the text has"):
-        Race(job, 1e9, tmp_path).check_text()
-    race = Race(job, 1, tmp_path)
-    race.check_text()
-    with pytest.raises(UserError, match="would have only 1 steps"):
-        race.recipe(0.5, seed=0)
+    with pytest.raises(UserError, match=r"One pass over .* has"):
+        Race(job, Settings(), tmp_path).check()
+    with pytest.raises(UserError, match="would have only 4 steps"):
+        Race(job, Settings(tokens=2560), tmp_path).check()
 
 
-def test_plain_adamw_is_summed_up_over_its_seeds():
-    assert at_equal_tokens(PEERS[1:], [Trained("", 100, 80, loss) for loss in (2.4, 2.1, 2.1)]) == (
-        "With AdamW our mean loss is 2.2000 (2.1000 to 2.4000), "
-        "and torchtitan's 2.2500 (2.0000 to 2.5000)."
+@pytest.fixture
+def race(tmp_path, monkeypatch):
+    """Run the command with a stand-in for the trainers, and return the jobs that it launched."""
+    monkeypatch.setitem(sys.modules, "torchtitan", json)  # any module, so that it is found
+    monkeypatch.setattr(Race, "check", lambda _: None)
+
+    def run(fails=""):
+        launched = {}
+
+        def launch(module, words, folder):
+            config = load_config([x for x in words if x != OUR_WEIGHTS], 1)
+            launched[str(folder.relative_to(tmp_path))] = module, config
+            loss = 2 + abs(config.optimizer.lr - 4e-3) + config.debug.seed / 100
+            line = {"step": 20, "tokens_per_second": 30 if module == OURS else 10}
+            line["val_loss"] = loss - 0.1 * (config.optimizer.name == "Muon")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "metrics.jsonl").write_text(json.dumps(line))
+            return folder.name != fails
+
+        monkeypatch.setitem(Race._train.__globals__, "launch", launch)
+        options = "--seeds 2 --share 0.5 --decays 0.1 --corpora a=x b=y --from-our-weights"
+        main(["time-to-loss", *options.split(), f"--output={tmp_path}", "--optimizer.base_dim=64"])
+        return launched
+
+    return run
+
+
+@pytest.mark.slow
+def test_only_the_peer_is_tuned_and_a_failed_seed_alone_runs_again(race, capsys):
+    with pytest.raises(UserError, match=r"did not finish: recipe 0\.5 seed 1\."):
+        race(fails="recipe-0.5-seed-1")
+    assert "sooner" not in capsys.readouterr().out
+    launched = race()
+    assert [name for name in launched if name.startswith("a/")] == ["a/recipe-0.5-seed-1"]
+    assert len(launched) == 1 + 3 + 1 + 2 + 2 + 2
+    printed = capsys.readouterr().out
+    assert printed.count("At 3.00 times the speed, that is 6.00 times sooner.") == 2
+    assert "not tuned" not in printed and "says little" not in printed
+
+    (peer, theirs), (module, ours) = (
+        launched[f"b/{name}-0.004-0.1-seed-1"] for name in ("torchtitan", "AdamW")
     )
+    assert theirs == ours and module == OURS != peer
+    assert (ours.optimizer, ours.debug.seed) == (Optimizer(lr=4e-3, weight_decay_exempt=()), 1)
+    recipe = launched["b/recipe-0.5-seed-0"][1]
+    assert recipe.optimizer == replace(
+        load_config(["--job.config_file=llama_5m.toml"], 1, resume=False).optimizer, base_dim=64
+    )
+    assert (recipe.training.dataset_path, recipe.lr_scheduler.warmup_steps) == ("y", 150)
 
 
-def test_both_trainers_get_one_adamw_job_with_nothing_of_the_recipe(tmp_path, monkeypatch):
-    launched = []
-    monkeypatch.setitem(Race._train.__globals__, "launch", lambda _, job, __: launched.append(job))
-    race = Race([], 1e6, tmp_path)
-    race.peer(1e-3, seed=2)
-    race.adamw(1e-3, seed=2)
-    assert launched[0] == launched[1]
-    config = load_config(launched[0], 1)
-    assert (config.optimizer, config.debug.seed) == (Optimizer(lr=1e-3, weight_decay_exempt=()), 2)
+@pytest.mark.slow
+def test_torchtitan_with_our_weights_computes_our_logits():
+    pytest.importorskip("torchtitan")
+    from torchtitan.models.llama3 import Transformer, llama3_args
 
+    from benchmarks.torchtitan_peer import _add_flavor, take_our_weights
+    from torchtitan_like.model import Llama
 
-@pytest.mark.parametrize(
-    "name", ["torchtitan 0.001 seed 2", "AdamW 0.001 seed 0", "recipe 0.5 seed 1"]
-)
-def test_a_seed_that_fails_is_named_and_gets_no_verdict(name, tmp_path, monkeypatch, capsys):
-    def train(_race, run, *_):
-        return replace(FAILED, name=run) if run == name else Trained(run, 100, 10, 2.0)
-
-    monkeypatch.setattr(importlib.util, "find_spec", lambda _: True)
-    monkeypatch.setattr(Race, "check_text", lambda _: None)
-    monkeypatch.setattr(Race, "_train", train)
-    with pytest.raises(UserError, match=f"did not finish: {name}[.]"):
-        time_to_loss([], 1e6, 0.5, [1e-3], tmp_path)
-    assert "mean loss" not in capsys.readouterr().out
+    config = load_config(["--job.config_file=llama_5m.toml", "--model.n_kv_heads=1"], 1)
+    _add_flavor(config, "sdpa")
+    theirs, ours = Transformer(llama3_args["workload"]), Llama(config.model)
+    take_our_weights(theirs, config)
+    for name, weight in ours.requires_grad_(False).named_parameters():
+        initialize(config, name, tuple(map(range, weight.shape)), weight)
+    tokens = torch.randint(4096, (1, 512))
+    expected = ours(tokens, torch.arange(512)[None])
+    torch.testing.assert_close(theirs(tokens), expected, atol=1e-4, rtol=0)
