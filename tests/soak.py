@@ -3,21 +3,26 @@
 Each start is a real torchrun on a new layout. One of its ranks is killed, stopped or terminated: as
 it starts, while it trains, or inside a save. The job has to end in time, and the run has to end
 with the weights of one that was never interrupted.
+
+With --bucket the checkpoints are on an S3 server on loopback, which also has outages, and each
+start has an empty folder, as on new nodes.
 """
 
 import argparse
 import os
 import random
+import shutil
 import signal
 import tempfile
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import psutil
 
 from tests import warm
+from tests.bucket import Server, serving
 from tests.support import (
     ROOT,
     Case,
@@ -92,18 +97,25 @@ def last_step(job):
     return 0
 
 
-def half_written(job):
+def half_written(job, server=None):
+    if server:
+        names = server.names(job["checkpoint.folder"])
+        marked = [name.removeprefix(".unfinished-") for name in names if ".unfinished-" in name]
+        return any(name.startswith(f"{step}/") for name in names for step in marked)
     with suppress(FileNotFoundError):
         return any(Path(job["job.dump_folder"]).glob("checkpoint/.unfinished-*/*.distcp"))
     return False
 
 
-def one_fault(job, kind, moment, rng, log):
+def one_fault(job, kind, moment, rng, log, server):
     """Return when the fault really came, and the seconds that the job then took to end."""
     # A lone rank that is stopped has nobody waiting for it.
     ranks, layout = rng.choice(LAYOUTS[kind == "stop" :])
     layout = layout | keys(checkpoint__async_mode=rng.choice(["disabled", "async"]))
-    with started(log, *torchrun_arguments(ranks, "train.py", *flags(job | layout))) as torchrun:
+    if server:
+        shutil.rmtree(job["job.dump_folder"], ignore_errors=True)
+    command = torchrun_arguments(ranks, "train.py", *flags(job | layout))
+    with started(log, *command) as torchrun, ExitStack() as outage:
         agent = psutil.Process(torchrun.pid)
         wait_until(lambda: len(agent.children()) >= ranks, torchrun, log)
         victim = rng.choice(agent.children())
@@ -111,13 +123,16 @@ def one_fault(job, kind, moment, rng, log):
             wait_until(lambda: log.read_text().count("tokens/s") >= 2, torchrun, log)
         time.sleep(rng.uniform(0, 1 if moment == "start" else 0.2))
         if moment == "save":
-            wait_until(lambda: half_written(job), torchrun, log)
-        victim.send_signal(SIGNALS[kind])
+            wait_until(lambda: half_written(job, server), torchrun, log)
+        if kind == "outage":
+            outage.enter_context(server.outage())
+        else:
+            victim.send_signal(SIGNALS[kind])
         began = time.monotonic()
         if "tokens/s" not in log.read_text():
             moment = "start"
         else:
-            moment = "save" if half_written(job) else "step"
+            moment = "save" if half_written(job, server) else "step"
         limit = (START_TIMEOUT if moment == "start" else TIMEOUT) + GRACE
         torchrun.join(limit)
         assert not torchrun.is_alive(), f"the job outlived {kind} by {limit} s: see {log}"
@@ -127,18 +142,23 @@ def one_fault(job, kind, moment, rng, log):
     return moment, time.monotonic() - began
 
 
-def soak(folder, plan, rng):
+def soak(folder, plan, rng, server: Server | None = None):
     """Run a fault for each (kind, moment) of the plan. Return their counts and longest times."""
     job, counts, longest = small_job(folder, JOB), Counter(), Counter()
+    if server:
+        job |= keys(checkpoint__folder=f"{server.new_bucket()}/soak")
+    steps = 0
     for number, (kind, moment) in enumerate(plan, start=1):
-        moment, seconds = one_fault(job, kind, moment, rng, folder / f"{number}.log")
+        moment, seconds = one_fault(job, kind, moment, rng, folder / f"{number}.log", server)
+        steps = max(steps, last_step(job) + 3)
         counts[kind, moment] += 1
         longest[kind, moment] = max(longest[kind, moment], seconds)
         print(f"{number}: {kind} in {moment}, {seconds:.1f} s, step {last_step(job)}", flush=True)
 
-    steps = last_step(job) + 3
     job |= keys(training__steps=steps)
-    alone = job | keys(checkpoint__enable=False, validation__enable=False)
+    alone = job | keys(
+        checkpoint__enable=False, checkpoint__folder="none", validation__enable=False
+    )
     cases = {
         "soaked": Case(job),
         "whole": Case(alone | keys(job__dump_folder=f"{folder}/whole")),
@@ -158,7 +178,11 @@ def soak(folder, plan, rng):
     lines = read_metrics(job["job.dump_folder"])
     assert [line["step"] for line in lines] == list(range(1, steps + 1))
     assert all("val_loss" in line for line in lines[3::4])
-    assert os.listdir(folder / "run/checkpoint") == [f"step-{steps}"]
+    if server:
+        left = {name.partition("/")[0] for name in server.names(job["checkpoint.folder"])}
+        assert left == {f"step-{steps}", "lease.json", "metrics.jsonl", "starts.jsonl"}
+    else:
+        assert os.listdir(folder / "run/checkpoint") == [f"step-{steps}"]
     return counts, longest
 
 
@@ -167,12 +191,15 @@ def main():
     parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path, help="a new one, for the run and each start's log")
+    parser.add_argument("--bucket", action="store_true")
     args = parser.parse_args()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     rng = random.Random(args.seed)
     moments = rng.choices(["start", "step", "save"], [1, 4, 4], k=args.faults)
-    plan = [(rng.choice(list(SIGNALS)), moment) for moment in moments]
-    counts, longest = soak(args.folder or Path(tempfile.mkdtemp()), plan, rng)
+    kinds = [*SIGNALS, "outage"] if args.bucket else list(SIGNALS)
+    plan = [(rng.choice(kinds), moment) for moment in moments]
+    with serving() if args.bucket else nullcontext() as server:
+        counts, longest = soak(args.folder or Path(tempfile.mkdtemp()), plan, rng, server)
     for kind, moment in sorted(counts):
         count, seconds = counts[kind, moment], longest[kind, moment]
         print(f"{kind:<10}{moment:<6}{count:>4} faults, each ended within {seconds:.1f} s")

@@ -22,18 +22,22 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[close[0]]}?" if close else ""
 
 
+def is_url(given: object) -> bool:
+    return bool(re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+(:/|::)", str(given)))
+
+
 def refuse_url(path: str | os.PathLike, name: str) -> None:
     """Refuse a URL, which would otherwise become a local folder such as `s3:`."""
-    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+(:/|::)", str(path)):
+    if is_url(path):
         scheme = str(path).partition(":")[0]  # the rest may have a password in it
         raise UserError(
-            f"{name} is a URL ({scheme}://...), but only local paths work. Give a local or "
-            "mounted path, and copy the files to or from there."
+            f"{name} is a URL ({scheme}://...), but it has to be a local or mounted path. Copy "
+            "the files to or from there."
         )
 
 
 @contextmanager
-def writing(path: os.PathLike) -> Iterator[None]:
+def writing(path: object) -> Iterator[None]:
     """Report a full disk, or a folder that cannot be written, as a UserError."""
     try:
         yield

@@ -12,6 +12,7 @@ ORDER = [
         "errors",
         "log",
         "launcher",
+        "storage",
         "config",
         "data",
         "emulation",

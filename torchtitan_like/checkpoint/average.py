@@ -1,7 +1,6 @@
 """The mean of a run's last checkpoints, read as if it were one checkpoint."""
 
 import copy
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,9 +10,10 @@ from torchtitan_like.checkpoint.state import Tensors
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
+from torchtitan_like.storage import Location
 
 
-def earlier_folders(last: Stored, count: int) -> list[Path]:
+def earlier_folders(last: Stored, count: int) -> list[Location]:
     """Find the `count` - 1 checkpoints of the same run that come just before `last`."""
     folder, step = last.folder.resolve().parent, last.manifest.step
     is_in_its_run = last.folder.resolve() == step_folder(folder, step)

@@ -21,9 +21,15 @@ from torchtitan_like.checkpoint.state import Tensors, frozen_names
 from torchtitan_like.checkpoint.stored import Stored, weights_among
 from torchtitan_like.config import Config
 from torchtitan_like.config.tuning import Lora, is_adapter
-from torchtitan_like.errors import UserError
-from torchtitan_like.formats.hugging_face.hub import is_adapter_folder, is_hub_name, local_path
+from torchtitan_like.errors import UserError, is_url
+from torchtitan_like.formats.hugging_face.hub import (
+    is_adapter_folder,
+    is_hub_name,
+    local_path,
+    place_of,
+)
 from torchtitan_like.log import log
+from torchtitan_like.storage import Location, Url, exists
 
 _Source = TypeVar("_Source", bound=Source)
 
@@ -39,7 +45,7 @@ class OnBase:
         (self.own if name in self.own.shapes else self.base.tensors).read(name, region, out)
 
 
-def open_base(name: str, needed_by: os.PathLike) -> Source:
+def open_base(name: str, needed_by: Location) -> Source:
     fix = "If it has moved, give its place as checkpoint.base_path, or to a command as --base."
     try:
         path = local_path(name, weights=True)
@@ -47,7 +53,8 @@ def open_base(name: str, needed_by: os.PathLike) -> Source:
             from torchtitan_like.formats.hugging_face.weights import HuggingFaceFolder
 
             return HuggingFaceFolder(path)
-        if (path / MANIFEST).is_file() and not (stored := Stored(path)).manifest.base:
+        place = place_of(name)
+        if exists(place / MANIFEST) and not (stored := Stored(place)).manifest.base:
             return stored
     except UserError as error:
         raise UserError(f"{needed_by} needs the weights of its base model. {error} {fix}") from None
@@ -82,7 +89,9 @@ def _lasting_name(given: str, base: Source) -> str:
     """Name a base so that it is found from any working folder, and at the same revision."""
     if is_hub_name(given):
         return f"{given.partition('@')[0]}@{base.folder.name}"
-    return os.path.abspath(base.folder)
+    if isinstance(base.folder, Url):
+        return str(base.folder)
+    return given if is_url(given) else os.path.abspath(base.folder)
 
 
 def checksum_of(base: Source) -> str:

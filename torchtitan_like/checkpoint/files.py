@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import heartbeat
+from torchtitan_like.storage import Location, StorageError
 
 THREADS = 4  # writing, reading and zlib all release the GIL
 _BLOCK_BYTES = 2**24
@@ -20,23 +21,23 @@ Sums = dict[str, dict[str, int]]  # a file's name -> its "bytes" and its "crc32"
 class Damaged(UserError):
     """The checkpoint is not as it was written. Trying again will not help."""
 
-    def __init__(self, path: Path, cause: str) -> None:
+    def __init__(self, path: Location, cause: str) -> None:
         self.fault = f"{path} {cause}"
         super().__init__(f"{self.fault}. Restore it from a copy, or use another checkpoint.")
 
 
 class SummingFile:
-    def __init__(self, file: BinaryIO) -> None:
-        self.file, self.size, self.crc32 = file, 0, 0
-        self.error: OSError | None = None
+    def __init__(self, file: BinaryIO, is_local: bool) -> None:
+        self.file, self.is_local, self.size, self.crc32 = file, is_local, 0, 0
+        self.error: Exception | None = None
 
     def write(self, data: bytes | memoryview) -> int:
         if self.error is None:
             try:
                 self.file.write(data)
-                if (self.size + len(data)) // _SYNC_BYTES > self.size // _SYNC_BYTES:
+                if self.is_local and self.size % _SYNC_BYTES + len(data) >= _SYNC_BYTES:
                     os.fsync(self.file.fileno())
-            except OSError as error:  # kept for later: torch.save would hide it behind its own
+            except Exception as error:  # kept for later: torch.save would hide it behind its own
                 self.error = error
         self.size, self.crc32 = self.size + len(data), zlib.crc32(data, self.crc32)
         heartbeat.tick()
@@ -47,18 +48,24 @@ class SummingFile:
 
 
 @contextmanager
-def new_file(folder: Path, name: str, sums: Sums) -> Iterator[SummingFile]:
-    with (folder / name).open("xb") as file:
-        yield (summing := SummingFile(file))
+def new_file(folder: Location, name: str, sums: Sums) -> Iterator[SummingFile]:
+    path = folder / name
+    if isinstance(path, Path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("xb") as file:
+        yield (summing := SummingFile(file, is_local=isinstance(path, Path)))
         if summing.error:
             raise summing.error
-        file.flush()
-        os.fsync(file.fileno())
+        if summing.is_local:  # an object is durable once it is closed
+            file.flush()
+            os.fsync(file.fileno())
     sums[name] = {"bytes": summing.size, "crc32": summing.crc32}
 
 
-def sync(path: Path) -> None:
+def sync(path: Location) -> None:
     """Wait until a file's content, or a folder's list of names, is on the disk."""
+    if not isinstance(path, Path):
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -66,7 +73,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def sum_of(path: Path) -> dict[str, int]:
+def sum_of(path: Location) -> dict[str, int]:
     size = crc32 = 0
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):
@@ -76,10 +83,12 @@ def sum_of(path: Path) -> dict[str, int]:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Location) -> Iterator[None]:
     """Report a missing file as damage. Other errors may pass, so they discard no checkpoint."""
     try:
         yield
+    except StorageError:
+        raise
     except (FileNotFoundError, NotADirectoryError, UserError) as error:
         steps = [each for each in path.parents if each.name.startswith("step-")]
         if steps and not steps[0].exists():

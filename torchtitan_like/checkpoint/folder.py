@@ -1,4 +1,4 @@
-"""Manages the step-N folders. A checkpoint is renamed into place, and renamed before removal."""
+"""Manages the step-N folders on a disk, where a checkpoint is renamed into place."""
 
 import fcntl
 import os
@@ -6,19 +6,20 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
 
+from torchtitan_like.checkpoint import bucket
 from torchtitan_like.checkpoint.files import sync
-from torchtitan_like.checkpoint.record import MANIFEST, saved_steps, step_folder
-from torchtitan_like.checkpoint.stored import Stored
+from torchtitan_like.checkpoint.record import UNFINISHED
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config.schema import RUN_LOCK
 from torchtitan_like.errors import UserError, writing
-from torchtitan_like.log import heartbeat, log
+from torchtitan_like.log import log
+from torchtitan_like.storage import Location, Url, names_in
 
-_SCRATCH = re.compile(r"\.unfinished-[0-9a-f]{32}")
+_SCRATCH = re.compile(re.escape(UNFINISHED) + "[0-9a-f]{32}")
 
 
 @contextmanager
@@ -47,7 +48,7 @@ def lock_folder(folder: Path, key: str) -> Iterator[str]:
 
 def scratch_path(folder: Path) -> Path:
     """Name a new temporary folder. The ranks of a killed job may still be writing to an old one."""
-    return folder / f".unfinished-{uuid.uuid4().hex}"
+    return folder / f"{UNFINISHED}{uuid.uuid4().hex}"
 
 
 def clear_scratch(folder: Path) -> None:
@@ -56,8 +57,10 @@ def clear_scratch(folder: Path) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def check_shared(folder: Path, world: World) -> None:
+def check_shared(folder: Location, world: World) -> None:
     """Refuse a folder that the ranks do not share. All ranks call this."""
+    if isinstance(folder, Url):
+        return bucket.check_shared(folder, world)
     probe = world.gather(scratch_path(folder))[0]
     try:
         with world.sync_errors(), writing(folder):
@@ -80,44 +83,12 @@ def publish(scratch: Path, target: Path) -> None:
     sync(target.parent)
 
 
-def set_aside(path: Path, why: str) -> None:
-    names = (path.with_name(f"{path.name}.{why}{f'-{n}' if n > 1 else ''}") for n in count(1))
-    aside = path.rename(next(name for name in names if not os.path.lexists(name)))
-    log.warning(f"{path} is now {aside.name}. It stays until you delete it.")
-
-
-def prune(
-    folder: Path, run_id: str, latest: int, keep: int, healthy_step: int | None = None
-) -> None:
-    """Remove this run's checkpoints from before the `keep` that end with `latest`.
-
-    The last one from before `healthy_step` stays, since the later ones may have diverged.
-    """
-    earlier = [step_folder(folder, step) for step in saved_steps(folder) if step < latest]
-    good = healthy_step and last_good_step(folder, healthy_step)
-    for path in [path for path in earlier if _may_prune(path, run_id)][keep - 1 :]:
-        if good and path == step_folder(folder, good):
-            continue
-        try:
-            doomed = path.rename(scratch_path(folder))
-            for file in doomed.glob("*.distcp"):  # one by one, as there may be terabytes
-                file.unlink()
-                heartbeat.tick()
-            shutil.rmtree(doomed)
-        except OSError as error:
-            log.warning(f"{path} could not be removed: {error.strerror}.")
-
-
-def last_good_step(folder: Path, healthy_step: int) -> int | None:
-    """Find the latest checkpoint whose weights went on to give a healthy loss."""
-    return next((step for step in saved_steps(folder) if step < healthy_step), None)
-
-
-def _may_prune(path: Path, run_id: str) -> bool:
-    """Tell whether this run wrote the checkpoint in mid-course, and nobody has added to it."""
-    with suppress(UserError):
-        manifest = Stored(path).manifest
-        found = {str(each.relative_to(path)) for each in path.rglob("*") if not each.is_dir()}
-        untouched = found == {MANIFEST, *manifest.files} and not path.is_symlink()
-        return untouched and manifest.run == run_id and not manifest.is_final
-    return False
+def set_aside(path: Location, why: str) -> None:
+    taken = names_in(path.parent)
+    names = (f"{path.name}.{why}{f'-{n}' if n > 1 else ''}" for n in count(1))
+    aside = next(name for name in names if name not in taken)
+    if isinstance(path, Url):
+        bucket.move(path, path.with_name(aside))
+    else:
+        path.rename(path.with_name(aside))
+    log.warning(f"{path} is now {aside}. It stays until you delete it.")

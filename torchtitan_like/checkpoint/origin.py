@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-from pathlib import Path
 
 from torchtitan_like.checkpoint.compatible import Source
 from torchtitan_like.checkpoint.files import reading
@@ -14,6 +13,7 @@ from torchtitan_like.config import Config
 from torchtitan_like.errors import UserError
 from torchtitan_like.formats.hugging_face.hub import WEIGHT_FILES, is_adapter_folder, is_hub_name
 from torchtitan_like.log import heartbeat
+from torchtitan_like.storage import Location, exists, location
 
 # A file of up to 256 MiB is hashed whole. Of a larger one, as much is read, evenly spread.
 _BLOCKS, _BLOCK_BYTES = 256, 2**20
@@ -39,16 +39,16 @@ def check_same_origin(stored: Stored, config: Config) -> None:
     digest = stored.history.origin_digest
     if digest is None or is_hub_name(asked):  # a name is pinned to its commit
         return
-    if _digest_at(Path(os.path.expanduser(asked))) not in (None, digest):
+    if _digest_at(location(asked)) not in (None, digest):
         raise UserError(
             f"The weights at checkpoint.initial_load_path ({asked}) have changed since the run of "
             f"{stored.folder} started from them. {fix}"
         )
 
 
-def _digest_at(path: Path) -> str | None:
+def _digest_at(path: Location) -> str | None:
     """Hash the weights at a path, or return None if they have been removed."""
-    if os.path.exists(path / "config.json") or is_adapter_folder(path):
+    if exists(path / "config.json") or is_adapter_folder(path):
         return _digest_of(path) if weight_files(path) else None
     checkpoint = locate(path)
     return _digest_of_record(Record(checkpoint)) if checkpoint else None
@@ -59,14 +59,14 @@ def _digest_of_record(record: Record) -> str:
     return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Location) -> list[Location]:
     for pattern in WEIGHT_FILES:
-        if files := sorted(folder.glob(pattern)):
-            return files
+        if files := list[Location](folder.glob(pattern)):
+            return sorted(files, key=str)
     return []
 
 
-def _digest_of(folder: Path) -> str:
+def _digest_of(folder: Location) -> str:
     digest = hashlib.sha256()
     for path in weight_files(folder):
         with reading(path), path.open("rb") as file:

@@ -8,7 +8,6 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import tomli
@@ -23,6 +22,7 @@ from torchtitan_like.config.sources import Setting, dotted
 from torchtitan_like.config.tuning import Lora
 from torchtitan_like.config.values import typed_value
 from torchtitan_like.errors import UserError
+from torchtitan_like.storage import Location, exists, names_in
 
 VERSION = 3
 MANIFEST, CONFIG, TOKENIZER = "checkpoint.json", "config.toml", "tokenizer"
@@ -30,6 +30,7 @@ SOURCE = "source"  # the small files of the Hugging Face model that the run bega
 RULES, HISTORY, PLACES = "optimizer-rules.json", "history.json", "places.json"
 # The keys of [model] that say where a model came from, and not what it computes.
 NOT_MATHS = ("name", "flavor", "hf_assets_path", "tokenizer_path", "block", "init")
+UNFINISHED = ".unfinished-"  # begins the name of a temporary folder, or of a marker
 _STEP = re.compile(r"step-([1-9][0-9]*)")
 _RESTART_COUNTS = ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")
 
@@ -75,7 +76,7 @@ def checksum(fields: dict[str, Any]) -> int:
 class Record:
     """What a checkpoint says about its run: everything but the tensors and the tokenizer."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
         try:
             self._read()
@@ -126,7 +127,7 @@ def typed_settings(saved: dict[str, Any], origin: str) -> dict[str, Any]:
     return DEFAULTS | typed  # for a key that this fork has added since
 
 
-def _read_manifest(path: Path) -> dict[str, Any]:
+def _read_manifest(path: Location) -> dict[str, Any]:
     with reading(path):
         fields = json.loads(path.read_bytes())
     if fields["version"] > VERSION:
@@ -141,20 +142,23 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return fields
 
 
-def step_folder(folder: Path, step: int) -> Path:
+def step_folder(folder: Location, step: int) -> Location:
     return folder / f"step-{step}"
 
 
-def saved_steps(folder: Path) -> list[int]:
+def saved_steps(folder: Location) -> list[int]:
     """List the steps that have a checkpoint, the latest first."""
     with reading(folder):
-        names = os.listdir(folder) if os.path.isdir(folder) else []
+        names = set(names_in(folder))
+    # In object storage, a marker says that a folder may lack its manifest for a good reason.
+    marked = [name for name in names if UNFINISHED + name in names]
+    names -= {name for name in marked if not exists(folder / name / MANIFEST)}
     return sorted((int(m[1]) for m in map(_STEP.fullmatch, names) if m), reverse=True)
 
 
-def locate(path: Path) -> Path | None:
+def locate(path: Location) -> Location | None:
     """Find the checkpoint that a user means: this one, or the latest in this folder or run."""
-    if os.path.exists(path / MANIFEST):
+    if exists(path / MANIFEST):
         return path
     for folder in (path, path / "checkpoint"):
         for step in saved_steps(folder):
@@ -162,7 +166,7 @@ def locate(path: Path) -> Path | None:
     return None
 
 
-def readable_records(folder: Path, load_step: int = -1) -> Iterator[Record]:
+def readable_records(folder: Location, load_step: int = -1) -> Iterator[Record]:
     """Yield a run's records, the latest first, or only that of `load_step`."""
     for step in saved_steps(folder):
         with suppress(Damaged):  # `find_start` reports it
@@ -170,7 +174,7 @@ def readable_records(folder: Path, load_step: int = -1) -> Iterator[Record]:
                 yield Record(step_folder(folder, step))
 
 
-def step_to_load(folder: Path, asked: int) -> int:
+def step_to_load(folder: Location, asked: int) -> int:
     """Return checkpoint.load_step, or -1 in an automatic restart of a run that has saved since."""
     if asked == -1 or all(os.environ.get(name, "0") == "0" for name in _RESTART_COUNTS):
         return asked

@@ -3,7 +3,6 @@
 import os
 import time
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from torchtitan_like.checkpoint import compatible
 from torchtitan_like.checkpoint.compatible import Source
@@ -28,8 +27,14 @@ from torchtitan_like.config import Config
 from torchtitan_like.data import Corpus, Tokenizer
 from torchtitan_like.data.vocabulary import chat_tokens
 from torchtitan_like.errors import UserError, writing
-from torchtitan_like.formats.hugging_face.hub import is_adapter_folder, local_path, small_files
+from torchtitan_like.formats.hugging_face.hub import (
+    is_adapter_folder,
+    local_path,
+    place_of,
+    small_files,
+)
 from torchtitan_like.log import log
+from torchtitan_like.storage import Location, exists
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class Start:
     history: History = field(default_factory=History)
     has_new_data: bool = False  # a resumed run goes on with another stream of samples
     # Checkpoints beyond the start, each with why it is passed over. A restart must not find them.
-    passed_over: dict[Path, str] = field(default_factory=dict)
+    passed_over: dict[Location, str] = field(default_factory=dict)
     new_tokens: dict[str, int] = field(default_factory=dict)  # the source may never have seen them
     base: Base | None = None
     in_base: frozenset[str] = frozenset()  # the frozen weights, which checkpoints leave to the base
@@ -240,8 +245,8 @@ def _check_new_rows_train(start: Start, config: Config) -> None:
 
 
 def _own_checkpoint(
-    folder: Path, asked: int, steps: list[int], world: World
-) -> tuple[Stored, dict[Path, str]]:
+    folder: Location, asked: int, steps: list[int], world: World
+) -> tuple[Stored, dict[Location, str]]:
     if asked != -1 and asked not in steps:
         has = f"only the steps {sorted(steps)}" if steps else "no checkpoint"
         raise UserError(
@@ -289,10 +294,11 @@ def _initial_source(config: Config, world: World) -> Source:
         from torchtitan_like.formats.hugging_face.weights import HuggingFaceFolder
 
         return HuggingFaceFolder(path)
-    if (found := locate(path)) is None:
-        cause = f"has no {MANIFEST} or config.json" if os.path.exists(path) else "does not exist"
+    place = place_of(config.initial_load_path or "")
+    if (found := locate(place)) is None:
+        cause = f"has no {MANIFEST} or config.json" if exists(place) else "does not exist"
         raise UserError(
-            f"checkpoint.initial_load_path is {path}, which {cause}. Give the folder of a "
+            f"checkpoint.initial_load_path is {place}, which {cause}. Give the folder of a "
             "checkpoint of this trainer, or a Hugging Face model."
         )
     stored = Stored(found)

@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from torchtitan_like.checkpoint.files import THREADS, Damaged, Sums, new_file, reading, sum_of, sync
@@ -22,36 +21,32 @@ from torchtitan_like.checkpoint.state import Tensors
 from torchtitan_like.checkpoint.tensors import Reader
 from torchtitan_like.data import Tokenizer
 from torchtitan_like.formats.tokenizers import load_tokenizer, tokenizers_in
+from torchtitan_like.storage import Location, Url, downloaded
 
 
-def seal(folder: Path, manifest: Manifest, config: str, tokenizer: Tokenizer | None) -> None:
+def seal(folder: Location, manifest: Manifest, config: str, tokenizer: Tokenizer | None) -> None:
     """Add the small files to the tensors', and last of all the manifest."""
     files = dict(manifest.files)
     with new_file(folder, CONFIG, files) as file:
         file.write(config.encode())
     if tokenizer is not None:
-        tokenizer.save(folder / TOKENIZER)
-        for path in (folder / TOKENIZER).iterdir():
-            sync(path)
-            files[f"{TOKENIZER}/{path.name}"] = sum_of(path)
-        sync(folder / TOKENIZER)
+        write_folder(folder, TOKENIZER, tokenizer.files, files)
     fields = dataclasses.asdict(manifest) | {"files": dict(sorted(files.items()))}
     with new_file(folder, MANIFEST, {}) as file:
         file.write(json.dumps(fields | {"crc32": checksum(fields)}, indent=1).encode())
     sync(folder)
 
 
-def write_json(folder: Path, name: str, value: Any, sums: Sums) -> None:
+def write_json(folder: Location, name: str, value: Any, sums: Sums) -> None:
     with new_file(folder, name, sums) as file:
         file.write(json.dumps(value, indent=1).encode())
 
 
-def write_source(folder: Path, source: dict[str, bytes], sums: Sums) -> None:
-    for name, content in source.items():
-        (folder / SOURCE / name).parent.mkdir(parents=True, exist_ok=True)
-        with new_file(folder, f"{SOURCE}/{name}", sums) as file:
+def write_folder(folder: Location, inner: str, contents: dict[str, bytes], sums: Sums) -> None:
+    for name, content in contents.items():
+        with new_file(folder, f"{inner}/{name}", sums) as file:
             file.write(content)
-        sync((folder / SOURCE / name).parent)
+        sync((folder / inner / name).parent)
 
 
 def weights_among(tensors: Tensors) -> dict[str, tuple[int, ...]]:
@@ -62,11 +57,12 @@ def weights_among(tensors: Tensors) -> dict[str, tuple[int, ...]]:
 class Stored(Record):
     """Opens a checkpoint, and checks its files' sizes. `verify` reads them all."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         super().__init__(folder)
+        listed = folder.files() if isinstance(folder, Url) else {}  # in one request
         for name, expected in self.manifest.files.items():
             with reading(folder / name):
-                size = (folder / name).stat().st_size
+                size = (listed.get(name) or (folder / name).stat()).st_size
             if size != expected["bytes"]:
                 raise Damaged(folder / name, f"has {size:,} bytes, not {expected['bytes']:,}")
 
@@ -97,11 +93,12 @@ class Stored(Record):
             return {name.partition("/")[2]: (self.folder / name).read_bytes() for name in names}
 
     def source_tokenizers(self) -> Iterator[Tokenizer]:
-        return tokenizers_in(self.folder / SOURCE)
+        with downloaded(self.folder / SOURCE) as source:
+            yield from tokenizers_in(source)
 
     def tokenizers(self) -> Iterator[Tokenizer]:
         """Yield the run's tokenizer, unless it trained on bare token files."""
         if any(name.startswith(f"{TOKENIZER}/") for name in self.manifest.files):
-            with reading(self.folder / TOKENIZER):
-                tokenizer = load_tokenizer(self.folder / TOKENIZER, as_saved=True)
+            with reading(self.folder / TOKENIZER), downloaded(self.folder / TOKENIZER) as folder:
+                tokenizer = load_tokenizer(folder, as_saved=True)
             yield tokenizer

@@ -6,7 +6,6 @@ import pickle
 from collections import Counter
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +19,7 @@ from torchtitan_like.checkpoint.files import THREADS, Damaged, Sums, new_file, r
 from torchtitan_like.checkpoint.state import Shard
 from torchtitan_like.cluster.world import World
 from torchtitan_like.log import heartbeat
+from torchtitan_like.storage import Location, read_range
 
 METADATA = ".metadata"
 _FILE_BYTES = 2**30  # so that threads and ranks can share the work of writing and checking
@@ -43,8 +43,9 @@ class TensorWriter:
     the whole index. Its writer has no checksums, copies views, and loses its threads' errors.
     """
 
-    def __init__(self, world: World) -> None:
-        self.rank, self.exchange = world.rank, world.exchange
+    def __init__(self, world: World, suffix: str = "") -> None:
+        """`suffix` is added to the name of each file of tensors."""
+        self.rank, self.exchange, self.suffix = world.rank, world.exchange, suffix
         self._held: list[Piece] | None = None
         self._ours: list[int] = []  # which of those this rank writes
         self._written: list[Place] = []
@@ -66,13 +67,13 @@ class TensorWriter:
         self._ours = self.exchange.scatter(chosen) if self.exchange else chosen[0]
         self._held, self._places = held, None
 
-    def write(self, folder: Path, pieces: list[Shard], dtype: torch.dtype | None) -> Sums:
+    def write(self, folder: Location, pieces: list[Shard], dtype: torch.dtype | None) -> Sums:
         """Write this rank's files, and return their sums."""
         files: dict[str, list[int]] = {}
         written: Counter[str] = Counter()
         for index in self._ours:
             kind = pieces[index].kind
-            name = f"{kind}-{self.rank}-{written[kind] // _FILE_BYTES}.distcp"
+            name = f"{kind}-{self.rank}-{written[kind] // _FILE_BYTES}{self.suffix}.distcp"
             files.setdefault(name, []).append(index)
             written[kind] += pieces[index].values.nbytes
         sums: Sums = {}
@@ -85,13 +86,12 @@ class TensorWriter:
                     torch.save(_alone_on_host(pieces[index].values, dtype), file)  # type: ignore[arg-type]
                     places[index] = (name, start, file.size - start)
 
-        folder.mkdir(parents=True, exist_ok=True)
         with ThreadPoolExecutor(THREADS, "checkpoint") as pool:
             list(pool.map(write_file, files))
         self._written = [places[index] for index in self._ours]
         return sums
 
-    def finish(self, folder: Path, sums: Sums) -> Sums:
+    def finish(self, folder: Location, sums: Sums) -> Sums:
         """Have rank 0 write the index, and give it the sums of all files. All ranks call this."""
         report = (sums, None if self._written == self._places else self._written)
         self._places = self._written
@@ -180,7 +180,7 @@ class _Unpickler(pickle.Unpickler):
 class Reader:
     """Reads any region of a stored tensor, however it was cut when it was saved."""
 
-    def __init__(self, folder: Path, files: Collection[str]) -> None:
+    def __init__(self, folder: Location, files: Collection[str]) -> None:
         self.folder, path = folder, folder / METADATA
         with reading(path):
             content = path.read_bytes()
@@ -202,9 +202,8 @@ class Reader:
         for item in items:
             place = self._places[item.storage_index]
             path = self.folder / place.relative_path
-            with reading(path), path.open("rb") as file:
-                file.seek(place.offset)
-                content = io.BytesIO(file.read(place.length))
+            with reading(path):
+                content = io.BytesIO(read_range(path, place.offset, place.offset + place.length))
             try:
                 piece = torch.load(content, map_location="cpu", weights_only=True)
             except (pickle.UnpicklingError, RuntimeError, EOFError):

@@ -56,7 +56,12 @@ class Data(ChatKeys):
         below=1,
     )
     cache_folder: str | None = key(
-        None, "Where tokenized text is kept. Default: torchtitan_like in the user's cache folder."
+        None,
+        "Where tokenized text and data from URLs are kept. Default: torchtitan_like in the user's "
+        "cache folder.",
+    )
+    cache_gib: float = key(
+        16, "The most that is kept there of token stores that are read from URLs.", above=0
     )
     order_version: int = key(
         2,

@@ -13,6 +13,7 @@ from torchtitan_like.config.schema import DEFAULTS, KEYS, SIZE_KEYS, Config, key
 from torchtitan_like.config.values import as_toml
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
+from torchtitan_like.storage import exists, location, within
 
 if TYPE_CHECKING:
     from torchtitan_like.checkpoint.record import Record
@@ -56,7 +57,7 @@ _OF_CONSEQUENCE = (
 _OF_NO_CONSEQUENCE = (
     *_DATA,
     *_TOKENIZER,
-    *("model.name", "model.flavor", "data.cache_folder", "data.chat_template"),
+    *("model.name", "model.flavor", "data.cache_folder", "data.cache_gib", "data.chat_template"),
     "data.chat_date",
     *("training.steps", "training.epochs", "training.local_batch_size", "training.gc_freq"),
     *("training.loss_chunk_tokens", "training.varlen_kernel", "training.enable_cpu_offload"),
@@ -98,9 +99,9 @@ def with_inherited(preset: Values, own: Values, *, resume: bool) -> Values:
 
 
 def _resumed_record(asked: Values) -> "Record | None":
-    folder = Path(asked["job.dump_folder"], asked["checkpoint.folder"])
+    folder = within(asked["job.dump_folder"], asked["checkpoint.folder"])
     saves = asked["checkpoint.enable"] and asked["comm.mode"] == "default"
-    if not (saves and os.path.isdir(folder)):
+    if not (saves and exists(folder)):
         return None
     from torchtitan_like.checkpoint.record import readable_records, step_to_load
 
@@ -111,7 +112,7 @@ def _resumed_record(asked: Values) -> "Record | None":
 def _record_at(path: str) -> "Record | None":
     from torchtitan_like.checkpoint.record import Record, locate
 
-    found = locate(Path(os.path.expanduser(path)))
+    found = locate(location(path))
     return Record(found) if found else None
 
 

@@ -1,6 +1,7 @@
 """Turns a command line into a resolved and checked `Config`."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from torchtitan_like.config.keys import fill, values_of
 from torchtitan_like.config.schema import (
     KEYS,
     PATH_KEYS,
+    URL_KEYS,
     Config,
     key_named,
     make_shape,
@@ -22,9 +24,10 @@ from torchtitan_like.config.schema import (
 )
 from torchtitan_like.config.sources import Setting, find_config, read_file, read_flags, shorten
 from torchtitan_like.config.values import as_toml, typed_value
-from torchtitan_like.errors import UserError, did_you_mean, refuse_url
+from torchtitan_like.errors import UserError, did_you_mean, is_url, refuse_url
 from torchtitan_like.launcher import launched_world_size
 from torchtitan_like.log import log
+from torchtitan_like.storage import check_url
 
 # These say how to read a config, so they are not part of the one that results.
 _DIRECTIVES = ("job.config_file", "job.extends", "job.dry_run")
@@ -88,7 +91,9 @@ def _read_sources(argv: Sequence[str]) -> tuple[Values, Values]:
     for name in PATH_KEYS & given.keys():
         value = given[name].value or ()
         for path in [value] if isinstance(value, str) else value:
-            refuse_url(path, f"{name} in {given[name].origin}")
+            path = re.sub(r"^[^/]*=", "", path)  # a validation set's name
+            check = check_url if name in URL_KEYS and is_url(path) else refuse_url
+            check(path, f"{name} in {given[name].origin}")
     preset = {name: each.value for name, each in given.items() if not each.is_users}
     own = {name: each.value for name, each in given.items() if each.is_users}
     return preset, with_masked_flavor(own)

@@ -4,7 +4,6 @@ A setting that torchtitan v0.2.2 has keeps its name and meaning here; the defaul
 """
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from torchtitan_like.config.comm import Comm
@@ -13,6 +12,7 @@ from torchtitan_like.config.families import family_in, family_named, own_keys
 from torchtitan_like.config.keys import FROM_FLAVOR, Key, fill, key, keys_of
 from torchtitan_like.config.model import Model
 from torchtitan_like.config.tuning import Lora
+from torchtitan_like.storage import Location, within
 
 RUN_LOCK = ".run-id"  # in a run's folder, where a live job keeps it locked
 
@@ -446,7 +446,9 @@ class Checkpoint:
 
     enable: bool = key(True, "Save checkpoints, and resume from the latest when started again.")
     folder: str = key(
-        "checkpoint", "The checkpoints' folder, inside job.dump_folder. All ranks must see it."
+        "checkpoint",
+        "The checkpoints' folder, inside job.dump_folder, or an s3:// or gs:// URL. All ranks must "
+        "see it.",
     )
     interval: int = key(500, "Steps between saves. The last step is saved too.", at_least=1)
     interval_seconds: float | None = key(
@@ -688,8 +690,8 @@ class Config:
         return self.training.document_mask or bool(self.model.sliding_window)
 
     @property
-    def checkpoint_folder(self) -> Path:
-        return Path(self.job.dump_folder, self.checkpoint.folder)
+    def checkpoint_folder(self) -> Location:
+        return within(self.job.dump_folder, self.checkpoint.folder)
 
     def validates(self, step: int) -> bool:
         return self.validation.is_on and (
@@ -726,6 +728,11 @@ SIZE_KEYS = ("architecture", *(x for x in SHAPE_KEYS if not x.startswith(("rope_
 PATH_KEYS = {
     *(name for name in KEYS if name.endswith(("_path", "folder"))),
     *("training.dataset", "data.mixture", "data.chat_template", "validation.datasets"),
+}
+URL_KEYS = {  # those of them that may name object storage
+    *("checkpoint.folder", "checkpoint.initial_load_path", "checkpoint.base_path"),
+    *("model.hf_assets_path", "model.tokenizer_path"),
+    *("training.dataset_path", "data.mixture", "validation.dataset_path", "validation.datasets"),
 }
 
 

@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torchtitan_like.data.fetched import PieceCache
 from torchtitan_like.errors import UserError
+from torchtitan_like.storage import Location, Url
 
 BLOCK_BYTES = 2**12  # each block of a store has a checksum
 REDO = "Copy the store again, or delete it and prepare it again."
@@ -23,18 +25,20 @@ _OPEN_AT_ONCE = 128  # in the whole process, however many datasets and files the
 
 class Stamp(NamedTuple):
     size: int
-    modified: int
+    modified: int | str  # a file's time, or an object's version
     inode: int  # only tells open files apart: some network file systems renumber them
 
     @staticmethod
-    def of(file: Path | int) -> "Stamp":
+    def of(file: Location | int) -> "Stamp":
+        if isinstance(file, Url):
+            return Stamp(*file.stat(), 0)
         stat = os.stat(file)
         return Stamp(stat.st_size, stat.st_mtime_ns, stat.st_ino)
 
 
 @dataclass(frozen=True, slots=True)
 class TokenFile:
-    path: Path  # resolved, so that one file by two names compares equal
+    path: Location  # resolved, so that one file by two names compares equal
     dtype: np.dtype
     length: int
     offset: int = 0  # bytes of header
@@ -44,6 +48,7 @@ class TokenFile:
     stamp: Stamp | None = None  # from when the dataset was opened
     checksums: "TokenFile | None" = None  # a CRC-32 of each block, starting from `seed`
     seed: int = 0
+    cache: PieceCache | None = field(default=None, compare=False)  # for a file at a URL
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Read items `start` to `stop`, and check them by the checksums, or else by the stamp."""
@@ -66,11 +71,17 @@ class TokenFile:
         return int(_block(self, number)[within])
 
     def _bytes(self, start: int, stop: int, stamp: Stamp | None = None) -> bytes:
+        start, stop = self.offset + start, self.offset + stop
         try:
-            opened = _Descriptor(self.path, self.stamp)
-            content = os.pread(opened.number, stop - start, self.offset + start)
-            # Afterwards, since a write sets the file's time before it changes the bytes.
-            is_same = not stamp or Stamp.of(opened.number)[:2] == stamp[:2]
+            if isinstance(self.path, Url):  # of a store, whose checksums show any change
+                assert self.cache and self.stamp
+                size, version = self.stamp.size, str(self.stamp.modified)
+                content, is_same = self.cache.read(self.path, size, version, start, stop), True
+            else:
+                opened = _Descriptor(self.path, self.stamp)
+                content = os.pread(opened.number, stop - start, start)
+                # Afterwards, since a write sets the file's time before it changes the bytes.
+                is_same = not stamp or Stamp.of(opened.number)[:2] == stamp[:2]
             if is_same and len(content) == stop - start:
                 return content
         except OSError as error:

@@ -14,7 +14,7 @@ from torchtitan_like.config.keys import Auto
 from torchtitan_like.config.schema import Data, Model, Training, Validation
 from torchtitan_like.data import holdout
 from torchtitan_like.data.choose_tokenizer import configured_tokenizer
-from torchtitan_like.data.datasets import BUILTIN, Dataset, open_datasets
+from torchtitan_like.data.datasets import BUILTIN, Dataset, as_local, open_datasets
 from torchtitan_like.data.loader import Corpus
 from torchtitan_like.data.order import Place, whole_shares
 from torchtitan_like.data.packing import PackingRules
@@ -41,7 +41,7 @@ def open_corpus(
     """
     key, names = _named(model, training, data)
     validation = validation or Validation()
-    left_out, is_validated = _validation_files(validation, names)
+    left_out, is_validated = _validation_files(validation, names, data)
     datasets, tokenizer = open_datasets(
         key, names, configured_tokenizer(model), model, data, left_out, inherited
     )
@@ -95,7 +95,7 @@ def _content(dataset: Dataset, split: Split, seq_len: int) -> tuple:
 
 
 def _validation_files(
-    validation: Validation, names: Sequence[str | None]
+    validation: Validation, names: Sequence[str | None], data: Data
 ) -> tuple[set[str], list[bool]]:
     """List the files to leave out of training, and tell which datasets may hold a part out.
 
@@ -106,6 +106,7 @@ def _validation_files(
     named, shared = set(), set()
     for path in validation.paths.values():
         same = {name for name in names if name and is_same_path(name, path)}
+        path = as_local(path, data)
         files = _files_of(path, "validation")
         named |= same
         if same and files == _files_of(path, "training"):  # and not two splits in one folder

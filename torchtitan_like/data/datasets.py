@@ -4,18 +4,19 @@ import os
 import re
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from torchtitan_like.config.schema import Data, Model
 from torchtitan_like.data.choose_tokenizer import byte_tokenizer, shared_tokenizer
+from torchtitan_like.data.fetched import PieceCache
 from torchtitan_like.data.store import Store, digest, is_store, open_store
 from torchtitan_like.data.tokenizer import Tokenizer
 from torchtitan_like.data.tokens import Tokens
 from torchtitan_like.data.vocabulary import with_rows_for
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import log
+from torchtitan_like.storage import Url, location
 
 BUILTIN = "builtin"
 
@@ -49,9 +50,10 @@ def open_datasets(
     """
     stores: dict[str, Store] = {}
     known = {each for each in (tokenizer, inherited) if each}  # so that none is loaded twice
+    cache = PieceCache(data.cache, int(data.cache_gib * 2**30))
     for name in filter(None, names):
-        if is_store(folder := Path(os.path.expanduser(name))):
-            stores[name] = open_store(folder, known)
+        if is_store(folder := location(name)):
+            stores[name] = open_store(folder, known, cache)
             known.add(stores[name].tokenizer)
     tokenizer = shared_tokenizer(key, stores, tokenizer, inherited, model, data)
     model = with_rows_for(tokenizer, model)
@@ -67,6 +69,16 @@ def open_datasets(
             "mean different things. Set model.tokenizer_path to the one that wrote the token files."
         )
     return datasets, tokenizer or datasets[0].tokenizer
+
+
+def as_local(name: str, data: Data) -> str:
+    """Give the path of a dataset's files. Those at a URL are fetched, unless they are a store."""
+    place = location(name)
+    if not isinstance(place, Url) or is_store(place):
+        return name
+    from torchtitan_like.formats.mirror import mirror_data
+
+    return str(mirror_data(place, data.cache))
 
 
 def _from_store(name: str, store: Store, model: Model, *, prepared: bool) -> Dataset:
@@ -107,13 +119,14 @@ def _from_files(
             raise UserError("This Python has no library source. Set training.dataset_path.")
     else:
         is_training = key.startswith(("training.", "data."))
-        if not os.path.exists(name):
+        path = as_local(name, data)
+        if not os.path.exists(path):
             from torchtitan_like.formats.prepare.advice import KNOWN, PREFIX, not_on_disk
 
             if name.startswith(PREFIX) or name.lower() in KNOWN:
                 section = "training" if is_training else "validation"
                 raise not_on_disk(section, name, model, data.text_field)
-        found = find_files([name], key, validation, "training" if is_training else "validation")
+        found = find_files([path], key, validation, "training" if is_training else "validation")
         files = found.files
         for note in found.notes:
             (log.info if note.startswith("Skipped as") else log.warning)(note)

@@ -26,7 +26,7 @@ def spread(whole: Split, size: int) -> tuple[Split, Split]:
         held = edges[_runs_of_documents(len(edges) - 1, size / total)]
         return _parts(whole, held)
     runs = _runs_of_documents(whole.tokens.documents, size / total)
-    edges = np.array([whole.tokens.document_start(number) for number in runs.ravel().tolist()])
+    edges = np.array([*whole.tokens.each(whole.tokens.document_start, runs.ravel().tolist())])
     held = edges.astype(np.int64).reshape(-1, 2)
     if not size / 2 <= np.diff(held).sum() <= 2 * size:
         held = _runs(total, size, min(max(size // _LEAST_STRETCH, 1), _MOST_RUNS))

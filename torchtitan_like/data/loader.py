@@ -146,8 +146,9 @@ def _batch(
     tokens = np.zeros((rows, seq_len), np.int64)
     labels = np.full((rows, seq_len), IGNORE, np.int64)
     positions = np.full((rows, seq_len), PADDING, np.int64)
-    for number, (dataset, index) in enumerate(picks):
-        row = splits[dataset].row(index, seq_len)
+    slowest = max((split.tokens for split in splits), key=lambda tokens: tokens.is_remote)
+    read = slowest.each(lambda pick: splits[pick[0]].row(pick[1], seq_len), picks)
+    for number, row in enumerate(read):
         for whole, values in zip((tokens, labels, positions), row, strict=True):
             whole[number, : len(values)] = values
     masked = any(split.masked for split in splits)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -13,11 +12,13 @@ import numpy as np
 import pydantic
 
 from torchtitan_like.data.arrays import BLOCK_BYTES, REDO, Stamp, TokenFile, block_checksums
+from torchtitan_like.data.fetched import PieceCache
 from torchtitan_like.data.tokenizer import Tokenizer, write_atomically
 from torchtitan_like.data.tokens import Tokens
 from torchtitan_like.errors import UserError
 from torchtitan_like.formats.tokenizers import load_tokenizer
 from torchtitan_like.log import SlowWork
+from torchtitan_like.storage import Location, Url, downloaded, exists
 
 STORE_VERSION = 3
 MANIFEST = "token_store.json"  # written last: a folder without it is never trained on
@@ -96,14 +97,19 @@ def holdout_size(tokens: int, fraction: float) -> int:
     return min(int(tokens * fraction), MAX_HOLDOUT_TOKENS)
 
 
-def is_store(folder: Path) -> bool:
+def is_store(folder: Location) -> bool:
     # In this order, a store that is being finished at this moment is not missed.
-    return os.path.isfile(folder / UNFINISHED) or os.path.isfile(folder / MANIFEST)
+    return exists(folder / UNFINISHED) or exists(folder / MANIFEST)
 
 
-def open_store(folder: Path, known: Iterable[Tokenizer] = ()) -> Store:
-    """Open a store. If one of the `known` tokenizers is the store's, it is not loaded again."""
-    store = _open(folder, known)
+def open_store(
+    folder: Location, known: Iterable[Tokenizer] = (), cache: PieceCache | None = None
+) -> Store:
+    """Open a store. If one of the `known` tokenizers is the store's, it is not loaded again.
+
+    A store at a URL is read through the `cache`.
+    """
+    store = _open(folder, known, cache)
     if store.manifest.version == 1:  # it has no checksums by which to check a block when it is read
         _check_whole(store)
     return store
@@ -111,14 +117,20 @@ def open_store(folder: Path, known: Iterable[Tokenizer] = ()) -> Store:
 
 def check_store(folder: Path) -> Manifest:
     """Read a whole store, and compare it with all that its manifest and checksums say."""
-    _check_whole(store := _open(folder, ()))
+    _check_whole(store := _open(folder, (), None))
     return store.manifest
 
 
-def _open(folder: Path, known: Iterable[Tokenizer]) -> Store:
+def _open(folder: Location, known: Iterable[Tokenizer], cache: PieceCache | None) -> Store:
     manifest = read_manifest(folder)
-    files = _checked_arrays(folder, manifest)
-    tokenizer = load_tokenizer(folder / TOKENIZER, known, as_saved=True)
+    if isinstance(folder, Url) and manifest.version == 1:
+        raise UserError(
+            f"{folder} is a token store of version 1, which has no checksums by which to check its "
+            "parts as they are fetched. Copy it to a disk, or prepare it again."
+        )
+    files = _checked_arrays(folder, manifest, cache)
+    with downloaded(folder / TOKENIZER) as local:
+        tokenizer = load_tokenizer(local, known, as_saved=True)
     if tokenizer.fingerprint != manifest.tokenizer:
         raise UserError(f"{folder / TOKENIZER} is not the tokenizer that made the store. {REDO}")
     tokens = Tokens([replace(files[TOKENS], index=(files[DOCUMENTS],))])
@@ -177,19 +189,25 @@ def _arrays(manifest: Manifest) -> dict[str, tuple[np.dtype, int]]:
     return arrays
 
 
-def _array(path: Path, dtype: np.dtype, length: int) -> TokenFile:
+def _array(
+    path: Location, dtype: np.dtype, length: int, cache: PieceCache | None = None
+) -> TokenFile:
     stamp, expected = Stamp.of(path) if path.is_file() else Stamp(0, 0, 0), length * dtype.itemsize
     if stamp.size != expected:
         raise UserError(f"{path} has {stamp.size:,} bytes, not {expected:,}. {REDO}")
-    return TokenFile(path.resolve(), dtype, length, stamp=stamp)
+    return TokenFile(path.resolve(), dtype, length, stamp=stamp, cache=cache)
 
 
-def _checked_arrays(folder: Path, manifest: Manifest) -> dict[str, TokenFile]:
-    files = {name: _array(folder / name, *shape) for name, shape in _arrays(manifest).items()}
+def _checked_arrays(
+    folder: Location, manifest: Manifest, cache: PieceCache | None
+) -> dict[str, TokenFile]:
+    files = {
+        name: _array(folder / name, *shape, cache) for name, shape in _arrays(manifest).items()
+    }
     if manifest.version == 1:
         return files
     blocks = [-(-file.length * file.dtype.itemsize // BLOCK_BYTES) for file in files.values()]
-    table = _array(folder / CHECKSUMS, np.dtype("<u4"), sum(blocks))
+    table = _array(folder / CHECKSUMS, np.dtype("<u4"), sum(blocks), cache)
     return {
         name: replace(
             file, checksums=replace(table, offset=4 * sum(blocks[:n])), seed=manifest.seed
@@ -205,7 +223,7 @@ def _whole(file: TokenFile) -> Iterator[np.ndarray]:
         yield file.read(start, min(start + _READ_ITEMS, file.length))
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST
     if not path.exists():
         raise UserError(

@@ -3,17 +3,24 @@
 import bisect
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 
 from torchtitan_like.data.arrays import TokenFile
 from torchtitan_like.errors import UserError
 from torchtitan_like.log import heartbeat
+from torchtitan_like.storage import Url
 
 _SURVEY_BLOCKS, _SURVEY_BLOCK_TOKENS = 64, 4096
 _SURVEY_ALL_UP_TO = 2**24
+_REQUESTS_AT_ONCE = 10  # the connections that an S3 client keeps
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class Tokens:
@@ -22,6 +29,18 @@ class Tokens:
     def __init__(self, files: Sequence[TokenFile]) -> None:
         self.files = [file for file in files if file.length]
         self.starts = [0, *itertools.accumulate(file.length for file in self.files)]
+
+    @cached_property
+    def is_remote(self) -> bool:
+        return any(isinstance(file.path, Url) for file in self.files)
+
+    def each(self, read: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+        """Map a function that reads these tokens. Over a network, many reads wait at once."""
+        if not self.is_remote:
+            yield from map(read, items)
+            return
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            yield from pool.map(read, items)
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -75,8 +94,9 @@ class Tokens:
         """Check and hash the ids: all of a small corpus, evenly spread blocks of a large one."""
         digest = hashlib.sha256(str(len(self)).encode())
         zeroed = None
-        for start, stop in self._survey_blocks():
-            ids = self.read(start, stop, vocab_size)
+        blocks = list(self._survey_blocks())
+        read = self.each(lambda block: self.read(*block, vocab_size), blocks)
+        for (_, stop), ids in zip(blocks, read, strict=True):
             digest.update(ids.astype("<u4").tobytes())
             if len(ids) >= _SURVEY_BLOCK_TOKENS and not ids[-_SURVEY_BLOCK_TOKENS:].any():
                 zeroed = self.files[bisect.bisect_left(self.starts, stop) - 1]

@@ -1,7 +1,7 @@
 """Ends a run whose steps are not finite, and says which checkpoint to go back to."""
 
-from torchtitan_like.checkpoint.folder import last_good_step
-from torchtitan_like.checkpoint.record import Progress, step_folder
+from torchtitan_like.checkpoint.prune import last_good_step
+from torchtitan_like.checkpoint.record import Progress, saved_steps, step_folder
 from torchtitan_like.checkpoint.save import Saver
 from torchtitan_like.errors import UserError
 
@@ -14,7 +14,8 @@ def check_divergence(saver: Saver, progress: Progress, *, has_ended: bool = Fals
         return
     saver.wait()
     healthy = saver.history.healthy_step
-    good = saver.world.gather(last_good_step(saver.folder, healthy) if saver.enabled else None)[0]
+    steps = saved_steps(saver.folder) if saver.enabled else []
+    good = saver.world.gather(last_good_step(steps, healthy))[0]
     way_back = (
         f"{step_folder(saver.folder, good)} is the last checkpoint from before that: start again "
         f"with --checkpoint.load_step {good}"

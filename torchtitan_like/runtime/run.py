@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
+from torchtitan_like.checkpoint.bucket import Bucket, hold_bucket
 from torchtitan_like.checkpoint.compatible import check_steps
 from torchtitan_like.checkpoint.folder import lock_folder
 from torchtitan_like.checkpoint.resume import Start, find_start, go_on, with_adapter_keys
@@ -42,6 +43,7 @@ from torchtitan_like.runtime.datasets import (
 )
 from torchtitan_like.runtime.profiling import check_profiling
 from torchtitan_like.runtime.starts import note_start
+from torchtitan_like.storage import Url
 
 if TYPE_CHECKING:
     from torchtitan_like.runtime.tasks import Tasks
@@ -75,6 +77,7 @@ def open_run(config: Config) -> Iterator[Run]:
             from torchtitan_like.runtime.lone_rank import refuse_a_real_runs_folder
 
             refuse_a_real_runs_folder(config)
+        bucket = _hold_bucket(config, world, stack)
         config = with_adapter_keys(with_pinned_names(config, world), world)
         _introduce(config, world)
         # Another job could change the checkpoints. A new folder is made once all is in order.
@@ -87,7 +90,8 @@ def open_run(config: Config) -> Iterator[Run]:
         _describe_length(config)
         config = _fit_machine(config, world)
         run_id = _lock(config, world, stack) if is_new else run_id
-        saver = stack.enter_context(open_saver(config, start, corpus, run_id))
+        run_id = bucket.run_id if bucket else run_id  # a new node has a new folder
+        saver = stack.enter_context(open_saver(config, start, corpus, run_id, bucket))
         if start.progress.step < config.training.steps:  # a finished run's folder stays as it is
             _note_start(config, start, corpus)
         try:
@@ -176,10 +180,24 @@ def _lock(config: Config, world: World, stack: ExitStack) -> str:
     with world.sync_errors():
         if world.is_first:
             run_id = stack.enter_context(lock_folder(folder, "job.dump_folder"))
-            elsewhere = not checkpoints.resolve().is_relative_to(folder.resolve())
-            if elsewhere and config.checkpoint.enable and not world.fake:
-                stack.enter_context(lock_folder(checkpoints, "checkpoint.folder"))
+            if isinstance(checkpoints, Path) and config.checkpoint.enable and not world.fake:
+                is_inside = checkpoints.resolve().is_relative_to(folder.resolve())
+                if not is_inside:
+                    stack.enter_context(lock_folder(checkpoints, "checkpoint.folder"))
     return world.gather(run_id)[0]
+
+
+def _hold_bucket(config: Config, world: World, stack: ExitStack) -> Bucket | None:
+    """Keep other jobs out of a checkpoints' folder in object storage, until `stack` closes."""
+    folder, bucket = config.checkpoint_folder, None
+    if isinstance(folder, Url) and config.checkpoint.enable and not world.fake:
+        with world.sync_errors():
+            if world.rank == 0:
+                timeout = config.comm.train_timeout_seconds
+                bucket = stack.enter_context(
+                    hold_bucket(folder, Path(config.job.dump_folder), timeout)
+                )
+    return bucket
 
 
 def _check_ranks_agree(config: Config, world: World) -> None:

@@ -21,6 +21,7 @@ from torchtitan_like.data.order import Place
 from torchtitan_like.data.splits import ChatSplit, Row
 from torchtitan_like.errors import UserError
 from torchtitan_like.runtime.starts import start_before
+from torchtitan_like.storage import downloaded, location
 from torchtitan_like.tools.arguments import Parser, split_flags
 
 
@@ -82,8 +83,9 @@ def _as_it_ran(folder: Path, step: int, start: dict, flags: list[str]) -> tuple[
 def _inherited_tokenizer(config: Config) -> Tokenizer | None:
     """Load the tokenizer of the checkpoint that the job would start from, if there is one."""
     for path in filter(None, [config.checkpoint_folder, config.initial_load_path]):
-        if (found := locate(Path(os.path.expanduser(path)))) and (found / TOKENIZER).is_dir():
-            return load_tokenizer(found / TOKENIZER, as_saved=True)
+        if (found := locate(location(path))) and (found / TOKENIZER).is_dir():
+            with downloaded(found / TOKENIZER) as folder:
+                return load_tokenizer(folder, as_saved=True)
     return None
 
 

@@ -20,12 +20,13 @@ from torchtitan_like.config.keys import values_of
 from torchtitan_like.config.load import as_flags, read_config
 from torchtitan_like.config.schema import Model, Training, Tuning
 from torchtitan_like.data import Tokenizer, load_tokenizer
-from torchtitan_like.errors import UserError, refuse_url
+from torchtitan_like.errors import UserError
 from torchtitan_like.formats.hugging_face.adapter import AdapterFolder
 from torchtitan_like.formats.hugging_face.config import text_config
-from torchtitan_like.formats.hugging_face.hub import is_adapter_folder, local_path
+from torchtitan_like.formats.hugging_face.hub import is_adapter_folder, local_path, place_of
 from torchtitan_like.formats.hugging_face.weights import HuggingFaceFolder
 from torchtitan_like.log import log
+from torchtitan_like.storage import Location
 from torchtitan_like.tools.arguments import Parser
 
 # The keys under which a model's loss is that of its training. An export has them in a file.
@@ -122,12 +123,12 @@ def _read_trained_with(path: Path) -> dict[str, Any]:
     return {name: typed[name] for name in TRAINED_WITH}
 
 
-def _open(given: str | Path, base: str | None) -> Source:
-    refuse_url(given, "The model")
+def _open(given: str | Location, base: str | None) -> Source:
     path = local_path(str(given), weights=True)
     if is_adapter_folder(path):
         return AdapterFolder(path, base)
-    source = HuggingFaceFolder(path) if (path / "config.json").is_file() else _open_checkpoint(path)
+    is_theirs = (path / "config.json").is_file()
+    source = HuggingFaceFolder(path) if is_theirs else _open_checkpoint(place_of(str(given)))
     if isinstance(source, Stored) and source.manifest.base:
         return with_base(source, base)
     if base:
@@ -135,7 +136,7 @@ def _open(given: str | Path, base: str | None) -> Source:
     return source
 
 
-def _open_checkpoint(path: Path) -> Stored:
+def _open_checkpoint(path: Location) -> Stored:
     if (folder := locate(path)) is None:
         has = f"has no {MANIFEST}, step-N folder or config.json"
         raise UserError(

@@ -1,5 +1,6 @@
 """Turns a name on the Hugging Face Hub, OWNER/MODEL[@REVISION], into a folder of its cache."""
 
+import glob
 import os
 import re
 import threading
@@ -11,9 +12,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from torchtitan_like.config.schema import Config
-from torchtitan_like.errors import UserError
+from torchtitan_like.config.schema import Config, Data
+from torchtitan_like.errors import UserError, is_url
 from torchtitan_like.log import heartbeat, log
+from torchtitan_like.storage import Location, Url, exists, location
 
 # What decides a model's shape, and how its text is tokenized, templated, sampled and stopped.
 SMALL_FILES = (
@@ -33,8 +35,8 @@ def is_hub_name(given: str) -> bool:
     return bool(_NAME.fullmatch(given)) and not os.path.exists(given.partition("/")[0])
 
 
-def is_adapter_folder(folder: Path) -> bool:
-    return os.path.isfile(folder / ADAPTER_CONFIG)
+def is_adapter_folder(folder: Location) -> bool:
+    return exists(folder / ADAPTER_CONFIG)
 
 
 def pinned_names(config: Config, earlier: Iterable[Any]) -> dict[str, str]:
@@ -63,13 +65,33 @@ def with_revisions(config: Config, pinned: dict[str, str]) -> Config:
 def local_path(given: str, weights: bool = False) -> Path:
     """Return the path that the user gave, or fetch the model that they named."""
     if not is_hub_name(given):
-        return Path(os.path.expanduser(given))
+        place = location(given)
+        return _mirrored(place, weights) if isinstance(place, Url) else place
     folder = _fetch(given, (*SMALL_FILES, ADAPTER_CONFIG))
     pinned = f"{given.partition('@')[0]}@{folder.name}"
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model")):
         _fetch(pinned, ("original/tokenizer.model",))
     for pattern in WEIGHT_FILES if weights else ():
         if any(_fetch(pinned, (pattern,)).glob(pattern)):
+            break
+    return folder
+
+
+def place_of(given: str) -> Location:
+    """Return where a checkpoint of ours would be. One in object storage is read from there."""
+    return location(given) if is_url(given) else local_path(given)
+
+
+def _mirrored(url: Url, weights: bool) -> Path:
+    """Fetch those of the files at a URL that a Hugging Face model or a tokenizer has."""
+    from torchtitan_like.formats.mirror import mirror
+
+    cache, small = Data().cache, (*SMALL_FILES, "original/tokenizer.model")
+    if url.is_file():
+        return mirror(url.parent, (*small, glob.escape(url.name)), cache, deep=False) / url.name
+    folder = mirror(url, small, cache)
+    for pattern in WEIGHT_FILES if weights else ():
+        if any(mirror(url, [pattern], cache).glob(pattern)):
             break
     return folder
 

@@ -2,10 +2,6 @@
 
 import json
 import math
-import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,16 +10,16 @@ import torch
 from tqdm import tqdm
 
 from torchtitan_like.checkpoint.base import merged
-from torchtitan_like.checkpoint.folder import clear_scratch, scratch_path
 from torchtitan_like.checkpoint.state import buffer_names
-from torchtitan_like.errors import UserError, refuse_url, writing
+from torchtitan_like.errors import UserError
 from torchtitan_like.formats.hugging_face.config import describe_model
 from torchtitan_like.formats.hugging_face.files import INDEX, WEIGHTS
-from torchtitan_like.formats.hugging_face.hub import ADAPTER_CONFIG
 from torchtitan_like.formats.hugging_face.weights import TheirTensor, their_tensors
+from torchtitan_like.storage import Location, location
 from torchtitan_like.tools.export_hf import remote_code
 from torchtitan_like.tools.export_hf.adapter import write_adapter
 from torchtitan_like.tools.export_hf.check import check_export
+from torchtitan_like.tools.export_hf.output import check_is_empty, new_folder
 from torchtitan_like.tools.export_hf.settings import write_json, write_settings
 from torchtitan_like.tools.trained import Trained, open_trained, parser_for_checkpoint
 
@@ -49,16 +45,11 @@ def main(argv: list[str]) -> None:
         parser.error(
             "the mean of several adapters is none of their rank: drop --average or --adapter"
         )
-    refuse_url(args.output, "OUTPUT_DIR")
-    output = Path(os.path.expanduser(args.output))
-    with writing(output):
-        if output.exists():
-            clear_scratch(output)
-            if any(output.iterdir()):
-                raise UserError(f"{output} is not empty. Give a new folder, or empty this one.")
+    output = location(args.output)
+    check_is_empty(output)
     trained = open_trained(args.checkpoint, args.tokenizer, average=args.average, base=args.base)
     if args.adapter:
-        with _new_folder(output) as scratch:
+        with new_folder(output) as scratch:
             write_adapter(trained, scratch, args.dtype)
     else:
         export(trained, output, args.dtype, with_code=args.remote_code)
@@ -68,7 +59,7 @@ def main(argv: list[str]) -> None:
 
 def export(
     trained: Trained,
-    output: Path,
+    output: Location,
     dtype: str,
     file_bytes: int = FILE_BYTES,
     with_code: bool = False,
@@ -80,7 +71,7 @@ def export(
     else:
         tensors = their_tensors(model, describe_model(model)["model_type"])
         check_export(model, trained.seq_len)
-    with _new_folder(output) as scratch:
+    with new_folder(output) as scratch:
         write_settings(
             trained, scratch, dtype, remote_code.own_config(model) if with_code else None
         )
@@ -88,22 +79,6 @@ def export(
             remote_code.write_code(model, scratch)
         plain = replace(trained, stored=merged(trained.stored))
         _write_weights(plain, tensors, scratch, dtype, file_bytes)
-
-
-@contextmanager
-def _new_folder(output: Path) -> Iterator[Path]:
-    """Give a hidden folder to write into, and move its files to `output` once they are whole."""
-    scratch = scratch_path(output)
-    try:
-        with writing(output):
-            scratch.mkdir(parents=True)
-            yield scratch
-            # The config goes last: without it, nothing takes the folder for a model.
-            last = ("config.json", ADAPTER_CONFIG)
-            for path in sorted(scratch.iterdir(), key=lambda path: path.name in last):
-                path.rename(output / path.name)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _write_weights(
