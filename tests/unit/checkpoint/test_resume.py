@@ -23,6 +23,7 @@ from tests.unit.checkpoint.helpers import (
     same,
     truncate,
 )
+from torchtitan_like.checkpoint import prune
 from torchtitan_like.checkpoint.folder import lock_folder
 from torchtitan_like.checkpoint.tensors import TensorWriter
 from torchtitan_like.cluster import machine
@@ -245,9 +246,19 @@ def test_a_failed_run_leaves_no_lock_thread_or_handler(job):
     assert run(job).optimizer.updates == 6
 
 
-def test_a_fake_backend_neither_reads_nor_writes(saved):
+def test_a_save_does_not_open_every_checkpoint_that_is_kept(tmp_path, monkeypatch):
+    opened, open_one = [], prune.Stored
+    monkeypatch.setattr(prune, "Stored", lambda path: opened.append(path) or open_one(path))
+    job = small_job(tmp_path, keys(model__n_layers=1, checkpoint__enable=True, training__steps=12))
+    run(job, checkpoint__interval=1, checkpoint__keep_latest_k=6)
+    assert sorted(listing(job)) == sorted(f"step-{step}" for step in range(7, 13))
+    assert max(map(opened.count, opened)) == 2  # when it is first counted, and before it goes
+
+
+def test_a_fake_backend_neither_reads_nor_writes(saved, tmp_path):
     before = contents(checkpoints(saved))
     job = saved | keys(comm__mode="fake_backend", batch=4, training__steps=8)
+    job |= keys(checkpoint__folder=checkpoints(saved), job__dump_folder=tmp_path / "fake")
     done = run_python("train.py", *flags(job), env={"WORLD_SIZE": "2"})
     assert done.returncode == 0 and "no checkpoint is read or written" in done.stderr
     assert "step 1/8" in done.stderr and contents(checkpoints(saved)) == before
