@@ -11,7 +11,7 @@ import torch
 
 import train as entry
 from tests import faults
-from tests.support import flags, keys, read_metrics, run_python, write_tokens
+from tests.support import flags, keys, read_metrics, run_python, small_job, write_tokens
 from tests.unit.checkpoint.helpers import (
     checkpoints,
     contents,
