@@ -137,7 +137,7 @@ def _report(harness: "Harness", encoder: Encoder) -> None:
     log.info(f"{len(harness.tasks)} task(s) make {requests:,} requests.")
     if encoder.cut_requests:
         log.warning(
-            f"{encoder.cut_requests:,} of them exceed the context of {encoder.context:,} tokens, "
+            f"{encoder.cut_requests:,} requests exceed the context of {encoder.context:,} tokens, "
             "and lose their first tokens, as in lm-eval. If the model can read more, raise "
             "validation.seq_len."
         )
