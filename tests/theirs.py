@@ -74,16 +74,20 @@ def their_loss(model, batch):
 
 
 def their_loss_and_gradients(model, batch):
-    """The gradients get our names as weights do, by being saved as a model and read back."""
     model.zero_grad()
     (loss := their_loss(model, batch)).backward()
+    return loss.item(), gradients_by_our_names(model)
+
+
+def gradients_by_our_names(model):
+    """The gradients get our names as weights do, by being saved as a model and read back."""
     of_gradients = deepcopy(model)
     for copy, parameter in zip(of_gradients.parameters(), model.parameters(), strict=True):
         copy.data = torch.zeros_like(copy) if parameter.grad is None else parameter.grad.clone()
     with TemporaryDirectory() as folder:
         of_gradients.save_pretrained(folder)
         gradients = weights_in(Path(folder))
-    return loss.item(), {name: x for name, x in gradients.items() if not name.endswith("moe.bias")}
+    return {name: x for name, x in gradients.items() if not name.endswith("moe.bias")}
 
 
 def weights_in(folder):
