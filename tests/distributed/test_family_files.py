@@ -9,7 +9,16 @@ import pytest
 import torch
 
 from tests.families import MODELS, SPARSE, their_family
-from tests.support import Case, assert_ran, keys, launch, relative_error, small_job, write_documents
+from tests.support import (
+    Case,
+    assert_ran,
+    assert_same_training,
+    keys,
+    launch,
+    relative_error,
+    small_job,
+    write_documents,
+)
 from tests.theirs import GRADIENT_ONLY, batch_of, importing, their_loss_and_gradients
 from torchtitan_like.tools import export_hf, generate
 from torchtitan_like.tools.trained import open_trained
@@ -31,11 +40,15 @@ LAYOUTS = {
     "cp-compiled": (2, keys(cp=2) | COMPILED),
     "tp-ep-compiled-masked": (2, MASKED | COMPILED | keys(tp=2, recompute="full")),
     "fsdp-offload": (2, keys(batch=2, optimizer__offload="cpu")),
+    "zero-bubble": (2, keys(pp=2, microbatch=2, schedule="ZBVZeroBubble")),
 }
 CASES = [(name, layout) for name in MODELS for layout in LAYOUTS]
-if os.environ.get("FAMILY_LAYOUTS") != "all":
-    CASES = [(name, layout) for name, layout in CASES if layout in list(LAYOUTS)[:4]]
-    CASES += [("gpt-oss", "compiled-masked"), ("qwen3.5", "compiled-masked")]
+IS_THOROUGH = os.environ.get("FAMILY_LAYOUTS") == "all"
+if not IS_THOROUGH:
+    MAIN = ("smollm3", "olmo3", "gemma3", "deepseek", "gpt-oss", "qwen3.5-moe")
+    CASES = [(name, layout) for name in MODELS for layout in ("one", "masked")]
+    CASES += [(name, layout) for name in MAIN for layout in ("tp-cp-masked", "pp-fsdp-ep")]
+    CASES += [("gpt-oss", "zero-bubble")]  # its biases' gradients are not contiguous
 
 
 def settings_of(name, layout):
@@ -109,3 +122,52 @@ def test_greedy_sampling_gives_their_tokens(runs, name):
     everything = type("Tokenizer", (), {"vocab_size": 257, "eos_id": None})
     samples = generate.sample(ours, prompt, everything, 0, 0, 0)
     assert [next(samples) for _ in range(15)] == theirs[0, 15:].tolist()
+
+
+# Sizes that FP8 takes, on two ranks too
+TINY = keys(model__n_layers=4, model__head_dim=32, training__steps=2, optimizer__eps=1e-4)
+EXPERTS = keys(model__n_experts=4, model__experts_per_token=2, model__expert_ffn_dim=32)
+OWN = {
+    "smollm3": {},
+    "olmo": keys(model__sliding_window=5),
+    "gemma3": keys(model__sliding_window=5, model__window_layers="0,2"),
+    "deepseek_v3": EXPERTS
+    | keys(model__n_kv_heads=4, model__deepseek_v3__rope_dim=16, model__deepseek_v3__value_dim=16)
+    | keys(model__deepseek_v3__expert_groups=2, model__deepseek_v3__groups_per_token=1),
+    "gpt_oss": EXPERTS | keys(model__sliding_window=5),
+    "qwen3_5": EXPERTS | keys(model__norm_eps=1e-3),
+}
+MUON, FP8 = keys(optimizer__name="Muon"), keys(fp8__enable=True, fp8__emulate=True)
+# name -> (what is trained, the layout on two ranks)
+TECHNIQUES = {
+    "muon-tp": (MUON, keys(tp=2)),
+    "muon-fsdp": (MUON, keys(batch=4)),
+    "zero-bubble": ({}, LAYOUTS["zero-bubble"][1]),
+    "fp8-tp": ({}, FP8 | keys(tp=2)),
+}
+
+
+@pytest.mark.skipif(not IS_THOROUGH, reason="takes minutes; set FAMILY_LAYOUTS=all")
+@pytest.mark.parametrize("family", OWN)
+def test_training_from_scratch_with_each_technique_matches_one_process(family, tmp_path):
+    def case(name, settings):
+        return Case(
+            small_job(tmp_path / name, TINY | OWN[family] | {"model.name": family} | settings)
+        )
+
+    splits = keys(ep=2) if "model.n_experts" in OWN[family] else {}
+    alone = {"AdamW": case("AdamW", {}), "Muon": case("Muon", MUON)}
+    alone = launch(1, alone, tmp_path / "on 1")
+    cases = {
+        name: case(name, trained | layout | (splits if name == "muon-tp" else {}))
+        for name, (trained, layout) in TECHNIQUES.items()
+    }
+    for name, outcome in launch(2, cases, tmp_path / "on 2").items():
+        reference = alone["Muon" if "muon" in name else "AdamW"]
+        if "fp8" not in name:
+            assert_same_training(outcome, reference)
+            continue
+        assert_ran(outcome)
+        found, exact = (x.metrics[0] for x in (outcome, reference))
+        assert 0 < abs(found["loss"] - exact["loss"]) < 0.02
+        assert found["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.05)

@@ -74,4 +74,4 @@ def test_the_gradients_of_the_first_four_layers_as_a_model(name, tmp_path):
     F.cross_entropy(logits[0, :-1], ids[0, 1:]).backward()
     errors = {key: relative_error(x.grad, expected[key]) for key, x in ours.named_parameters()}
     print(f"{name}: gradients within {max(errors.values()):.1e}")
-    assert max(errors.values()) < 1e-5
+    assert all(error < 1e-5 for error in errors.values())

@@ -138,6 +138,11 @@ class _Runner(PipelineStage):
     def backward_weight_one_chunk(self, chunk: int, last_backward: bool = False) -> None:  # type: ignore[override]
         super().backward_weight_one_chunk(chunk, last_backward)
         self._graphs.pop(chunk, None)
+        # This backward stores each gradient with whatever strides it has, and the fused AdamW would
+        # then silently read other elements. autograd's own accumulation makes them contiguous.
+        for weight in self.submod.parameters():
+            if weight.grad is not None and not local(weight.grad).is_contiguous():
+                weight.grad = weight.grad.clone(memory_format=torch.contiguous_format)
 
 
 def make_schedule(
