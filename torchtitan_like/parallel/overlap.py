@@ -20,6 +20,7 @@ import torch
 from torch._inductor import custom_graph_pass
 from torch._inductor.dependencies import WeakDep
 from torch.fx import Graph, Node
+from torch.utils._pytree import arg_tree_leaves
 
 # Costs are in BF16 FLOPs. They only place the waits, so an error in them changes no result.
 _FLOPS_PER_BYTE = 1700  # what an H100 computes while NVLink moves a byte, with NCCL on its SMs
@@ -28,14 +29,18 @@ _ROUTED_ROWS = 32768  # stands for a size that only the routing decides
 _LINK_SLOWDOWNS = (1, 1.25, 1.5, 2, 3)  # other GPUs, small messages and networks
 
 _COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter", "exchange_")
-_MATMULS = ("mm", "addmm", "bmm", "_scaled_mm", "grouped_mm", "fp32_linear")
+_MATMULS = ("mm", "addmm", "bmm", "_scaled_mm", "_scaled_mm_v2", "grouped_mm", "fp32_linear")
 
 # For each node, the tasks on which it depends with no other task in between.
 Needs = dict[Node, set[Node]]
 
 
 def inductor_options() -> dict[str, Any]:
-    return {"post_grad_custom_post_pass": _Reorder(), "_pre_fusion_custom_pass": _KeepOrder()}
+    return {
+        "joint_custom_post_pass": _AssertOnce(),
+        "post_grad_custom_post_pass": _Reorder(),
+        "_pre_fusion_custom_pass": _KeepOrder(),
+    }
 
 
 def _name(node: Node) -> str:
@@ -63,7 +68,9 @@ def _size(sizes: Iterable[int | torch.SymInt]) -> int:
 
 def _cost(node: Node) -> float:
     """Estimate the time of a collective, a matmul or attention."""
-    values = (x.meta.get("val") for x in node.args if isinstance(x, Node))
+    values = (
+        x.meta.get("val") for x in arg_tree_leaves(*node.args, **node.kwargs) if isinstance(x, Node)
+    )
     operands, result = [x for x in values if isinstance(x, torch.Tensor)], node.meta["val"]
     if _is_collective(node):
         if not isinstance(result, torch.Tensor):  # the experts' exchange waits by itself
@@ -188,6 +195,18 @@ class _CachedPass:
     def uuid(self) -> bytes:
         """Name this code in the keys of Inductor's cache."""
         return custom_graph_pass.get_hash_for_files((__file__,))
+
+
+class _AssertOnce(_CachedPass, custom_graph_pass.CustomGraphPass):
+    """Leaves the assertions about expert_once.py's sizes out of a block's recomputation.
+
+    torch 2.11 would pass their conditions to the backward, and then fail on such an input.
+    """
+
+    def __call__(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            if _name(node) == "_assert_scalar":
+                node.meta.pop("recompute", None)
 
 
 class _Reorder(_CachedPass, custom_graph_pass.CustomGraphPass):

@@ -1,0 +1,184 @@
+"""`parallelism.overlap` trains the same model, and all ranks issue their collectives in one order.
+
+Compiling takes most of a case's time, and the halves and the dispatch do not depend on it. So most
+cases leave the compiler out. Two go through Inductor as far as its order of kernels, and then run
+its graph. tests/gpu/test_overlap.py runs its generated code.
+"""
+
+from contextlib import contextmanager
+from functools import cache
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import train
+from tests.distributed.test_layouts import BY_OP, with_data
+from tests.faults import idle_experts
+from tests.support import Case, assert_ran, assert_same_training, keys, launch
+from torchtitan_like.emulation.calls import intercepting
+from torchtitan_like.runtime.axes import Axes
+from torchtitan_like.runtime.step import Step
+
+pytestmark = pytest.mark.slow
+
+SHORT = keys(model__n_layers=2, training__steps=2, training__global_batch_size=4, batch=4)
+SHORT |= keys(validation__enable=False)
+COMPILED = keys(compile__enable=True, compile__components="model")
+REORDER, HALVES = COMPILED | keys(overlap="reorder"), COMPILED | keys(overlap="halves")
+FULL = keys(recompute="full")
+KEPT = keys(parallelism__fsdp_kept_blocks=1, batch=1)
+
+# ranks -> name -> (job, layout, the context manager that it runs in)
+LAYOUTS = {
+    2: {
+        "tp-plain": ("tied", HALVES | keys(tp=2, sp=False), "uncompiled"),
+        "tp-one-sample": ("options", HALVES | BY_OP | keys(tp=2, batch=1), "uncompiled"),
+        "ep-tp": ("aux", HALVES | keys(ep=2, tp=2), "uncompiled"),
+        "ep-idle-rank": ("bias", REORDER | keys(ep=2, batch=2), "uncompiled_with_idle_experts"),
+        "kept": ("tied", KEPT | keys(optimizer__offload="cpu"), "uncompiled"),
+        "tp-inductor": ("tied", HALVES | keys(tp=2), "scheduled"),
+        # The graphs of these two ranks differ, and Inductor must not order them differently.
+        "ep-cp-inductor": ("aux", COMPILED | FULL | keys(ep=2, cp=2), "scheduled"),
+    },
+    4: {
+        "tp-pp": ("tied", HALVES | FULL | keys(tp=2, pp=2, microbatch=2), "uncompiled"),
+        "ep-cp-tp": ("aux", HALVES | FULL | keys(ep=4, tp=2, cp=2), "uncompiled"),
+        "ep-kept": (
+            "aux",
+            REORDER | KEPT | keys(ep=2, training__global_batch_size=4),
+            "uncompiled",
+        ),
+    },
+}
+CASES = [(ranks, name) for ranks, layouts in LAYOUTS.items() for name in layouts]
+
+
+@contextmanager
+def recording():
+    """Note the steps' collectives in order, as (axis, op, the shape of a row)."""
+    notes, forward_backward = {"calls": [], "graphs": []}, Step.forward_backward
+
+    def recorded(self, batch):
+        axes = Axes(self.world)
+
+        def note(call):
+            if call.peer is None:
+                notes["calls"].append((axes.of(call), call.op, tuple(call.inputs[0].shape[1:])))
+
+        with intercepting(note):
+            return forward_backward(self, batch)
+
+    with patch.object(Step, "forward_backward", recorded):
+        yield notes
+
+
+@contextmanager
+def uncompiled():
+    with patch.object(train, "apply_compile", lambda *_: None), recording() as notes:
+        yield notes
+
+
+@contextmanager
+def uncompiled_with_idle_experts():
+    with idle_experts(), uncompiled() as notes:
+        yield notes
+
+
+@contextmanager
+def scheduled():
+    """Also note each graph's calls in Inductor's final order, as (op, result, first input)."""
+    from torch._inductor.graph import GraphLowering
+
+    from torchtitan_like.parallel import overlap
+
+    def without_generating_code(graph):
+        graph._update_scheduler()
+        calls = [each.node for each in graph.scheduler.nodes if each.is_extern()]
+        notes["graphs"].append(
+            [
+                (str(call.op_overload), call.get_name(), call.inputs[0].get_name())
+                for call in calls
+                if call.op_overload
+            ]
+        )
+        return SimpleNamespace(call=lambda inputs: graph.module(*inputs))
+
+    with (
+        recording() as notes,
+        patch.object(GraphLowering, "compile_to_module", without_generating_code),
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        # At these costs, this narrow model's matmuls and collectives compare as a large model's do.
+        patch.multiple(overlap, _FLOPS_PER_BYTE=8, _ATTENDED_KEYS=16),
+    ):
+        yield notes
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    references = {
+        (job, around): (job, {}, around)
+        for layouts in LAYOUTS.values()
+        for job, _, around in layouts.values()
+        if around != "scheduled"
+    }
+
+    @cache
+    def on(ranks):
+        folder = tmp_path_factory.mktemp(f"overlap{ranks}")
+        cases = {
+            name: Case(with_data(folder / str(index), job, SHORT | layout), f"{__name__}:{around}")
+            for index, (name, (job, layout, around)) in enumerate(
+                LAYOUTS.get(ranks, references).items()
+            )
+        }
+        return launch(ranks, cases, folder)
+
+    return on
+
+
+@pytest.mark.parametrize(("ranks", "name"), CASES)
+def test_matches_one_process(outcomes, ranks, name):
+    job, _, around = LAYOUTS[ranks][name]
+    reference = outcomes(1)[job, around.replace("scheduled", "uncompiled")]
+    assert_same_training(outcomes(ranks)[name], reference)
+
+
+@pytest.mark.parametrize(("ranks", "name"), CASES)
+def test_all_ranks_of_a_stage_issue_their_collectives_in_one_order(outcomes, ranks, name):
+    assert_ran(outcome := outcomes(ranks)[name])
+    in_stage = ranks // LAYOUTS[ranks][name][1].get("parallelism.pipeline_parallel_degree", 1)
+    for rank, notes in enumerate(outcome.notes):
+        assert len(notes["calls"]) > 10
+        assert notes["calls"] == outcome.notes[rank - rank % in_stage]["calls"]
+
+
+def matmuls_beside_each_collective(calls):
+    """For each all-gather and reduce-scatter, count the matmuls between its start and its wait."""
+    waits = {source: index for index, (op, _, source) in enumerate(calls) if "wait_tensor" in op}
+    return [
+        sum("mm" in between for between, _, _ in calls[start : waits[result]])
+        for start, (op, result, _) in enumerate(calls)
+        if "all_gather" in op or "reduce_scatter" in op
+    ]
+
+
+def test_only_a_blocks_first_and_last_collectives_run_beside_no_matmul(outcomes):
+    assert_ran(outcome := outcomes(2)["tp-inductor"])
+    forward, backward = map(matmuls_beside_each_collective, outcome.notes[0]["graphs"])
+    assert len(forward) == 2 * 4 and all(forward[1:-1]), forward
+    # The backward has two more for each half, since it gathers the two regions' inputs again.
+    assert len(backward) == 2 * 6 and all(backward[1:]), backward
+
+
+def test_inductor_keeps_the_order_of_the_experts_all_to_alls(outcomes):
+    """It numbers results in the traced order. Two of these have one shape, so a swap is silent."""
+    assert_ran(outcome := outcomes(2)["ep-cp-inductor"])
+    for notes in outcome.notes:
+        for calls, count in zip(notes["graphs"], (3, 5), strict=True):
+            order = [
+                int(result.removeprefix("buf")) for op, result, _ in calls if "all_to_all" in op
+            ]
+            assert len(order) == count and order == sorted(order)
