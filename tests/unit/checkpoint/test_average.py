@@ -64,8 +64,11 @@ def test_what_cannot_be_averaged_is_refused(saved):
 
 def test_a_lora_runs_mean_is_that_of_its_merged_weights(job, finished):
     adapters = keys(lora__rank=2, optimizer__lr=0.05, checkpoint__initial_load_path=finished[0])
-    run(job | adapters)
+    scale = run(job | adapters).config.lora.scale
     each = [weights(checkpoints(job) / f"step-{step}") for step in (2, 4, 6)]
+    for own in each:
+        for layer in [name.removesuffix("lora_a") for name in own if name.endswith("lora_a")]:
+            own[f"{layer}weight"] += scale * own.pop(f"{layer}lora_b") @ own.pop(f"{layer}lora_a")
     assert_is_the_mean(mean := weights(checkpoints(job), average=3), each)
     assert mean["norm.weight"].equal(finished[1]["norm.weight"])
     # The product of the adapters' means would have the adapters' rank.
