@@ -5,6 +5,7 @@ cases leave the compiler out. Two go through Inductor as far as its order of ker
 its graph. tests/gpu/test_overlap.py runs its generated code.
 """
 
+from collections import Counter
 from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
@@ -16,10 +17,13 @@ import torch
 import train
 from tests.distributed.test_layouts import BY_OP, with_data
 from tests.faults import idle_experts
-from tests.support import Case, assert_ran, assert_same_training, keys, launch
+from tests.support import Case, assert_ran, assert_same_training, flags, keys, launch
+from torchtitan_like.config import load_config
 from torchtitan_like.emulation.calls import intercepting
+from torchtitan_like.estimate.rank_plan import plan_rank
 from torchtitan_like.runtime.axes import Axes
 from torchtitan_like.runtime.step import Step
+from torchtitan_like.tools.plan.traffic import traffic
 
 pytestmark = pytest.mark.slow
 
@@ -29,6 +33,7 @@ COMPILED = keys(compile__enable=True, compile__components="model")
 REORDER, HALVES = COMPILED | keys(overlap="reorder"), COMPILED | keys(overlap="halves")
 FULL = keys(recompute="full")
 KEPT = keys(parallelism__fsdp_kept_blocks=1, batch=1)
+KEPT |= keys(parallelism__fsdp_reduce_scatter="microbatch")
 
 # ranks -> name -> (job, layout, the context manager that it runs in)
 LAYOUTS = {
@@ -57,8 +62,8 @@ CASES = [(ranks, name) for ranks, layouts in LAYOUTS.items() for name in layouts
 
 @contextmanager
 def recording():
-    """Note the steps' collectives in order, as (axis, op, the shape of a row)."""
-    notes, forward_backward = {"calls": [], "graphs": []}, Step.forward_backward
+    """Note the steps' collectives in order, as (axis, op, the shape of a row), and their sizes."""
+    notes, forward_backward = {"calls": [], "bytes": [], "graphs": []}, Step.forward_backward
 
     def recorded(self, batch):
         axes = Axes(self.world)
@@ -66,6 +71,7 @@ def recording():
         def note(call):
             if call.peer is None:
                 notes["calls"].append((axes.of(call), call.op, tuple(call.inputs[0].shape[1:])))
+                notes["bytes"].append(call.size)
 
         with intercepting(note):
             return forward_backward(self, batch)
@@ -153,6 +159,28 @@ def test_all_ranks_of_a_stage_issue_their_collectives_in_one_order(outcomes, ran
     for rank, notes in enumerate(outcome.notes):
         assert len(notes["calls"]) > 10
         assert notes["calls"] == outcome.notes[rank - rank % in_stage]["calls"]
+
+
+@pytest.mark.parametrize(("ranks", "name"), [(2, "tp-inductor"), (2, "kept"), (4, "ep-kept")])
+def test_the_planner_predicts_the_calls_and_their_bytes(outcomes, tmp_path, ranks, name):
+    assert_ran(outcome := outcomes(ranks)[name])
+    job, layout, _ = LAYOUTS[ranks][name]
+    config = load_config(flags(with_data(tmp_path, job, SHORT | layout)), ranks)
+    calls, sizes = Counter(), Counter()
+    for notes in outcome.notes:
+        for (axis, op, _), size in zip(notes["calls"], notes["bytes"], strict=True):
+            calls[axis, op] += 1
+            sizes[axis, op] += size
+    del calls["other", "all_reduce"]  # the count of tokens, and the loss
+    predicted_calls, predicted_sizes = Counter(), Counter()
+    for axis, op, count, size in traffic(plan_rank(config, 4, 0)):
+        predicted_calls[axis, op] += count * ranks * config.training.steps
+        predicted_sizes[axis, op] += count * ranks * config.training.steps * size
+    assert predicted_calls == calls
+    for key, size in predicted_sizes.items():
+        # How many ranks a token goes to depends on the router. Here it would be 1.6 times as many
+        # bytes if each of its rows went by itself.
+        assert size == pytest.approx(sizes[key], rel=0.1 if key[1] == "all_to_all" else 0), key
 
 
 def matmuls_beside_each_collective(calls):

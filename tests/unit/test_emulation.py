@@ -1,14 +1,17 @@
 """The link model, its files, and the arithmetic on an emulated run's times."""
 
+import math
 import random
 
 import pytest
+import torch
 
 from torchtitan_like.emulation.links import MIB, Span
 from torchtitan_like.emulation.preset_files import SHIPPED, as_toml, preset_for, read_links
 from torchtitan_like.emulation.replay import BACKWARD, FORWARD, Action, replay
 from torchtitan_like.emulation.timeline import Interval, link_times
 from torchtitan_like.errors import UserError
+from torchtitan_like.runtime.lone_rank import _at_random
 from torchtitan_like.tools.ablate.observed import covered
 
 H100, NODE, GIB = read_links("h100"), Span(8, 8), 1024 * MIB
@@ -152,3 +155,10 @@ def test_the_kernels_time_is_the_union_of_theirs():
     for _ in range(50):
         spans = [sorted(rng.sample(range(60), 2)) for _ in range(rng.randrange(6))]
         assert covered(spans) == len({tick for span in spans for tick in range(*span)})
+
+
+def test_emulated_tokens_reach_as_many_ranks_as_evenly_routed_ones():
+    picks = _at_random(8, torch.empty(8192, 128))
+    reached = torch.zeros(8192, 8).scatter(1, picks // 16, 1).sum(dim=1).mean()
+    assert reached == pytest.approx(8 * (1 - math.comb(112, 8) / math.comb(128, 8)), rel=0.01)
+    assert picks.flatten().bincount().tolist() == pytest.approx([512] * 128, rel=0.2)

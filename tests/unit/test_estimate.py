@@ -16,6 +16,7 @@ from tests.support import flags, keys, small_job
 from torchtitan_like import estimate
 from torchtitan_like.cluster import machine
 from torchtitan_like.config import load_config
+from torchtitan_like.config.keys import Auto
 from torchtitan_like.config.schema import ActivationCheckpoint
 from torchtitan_like.errors import UserError
 from torchtitan_like.estimate import GIB, activations
@@ -204,6 +205,28 @@ def test_auto_reduces_once_a_step_where_that_fits_and_saves_traffic(ranks, job, 
     auto = keys(parallelism__fsdp_reduce_scatter="auto", training__global_batch_size=32)
     fitted = estimate.fit_memory(llama_8b(ranks, **auto | job), 2, H100.memory)
     assert fitted.parallelism.fsdp_reduce_scatter == chosen
+
+
+def test_a_kept_block_costs_its_gathered_weights():
+    few, more = (llama_8b(8, parallelism__fsdp_kept_blocks=count) for count in (1, 11))
+    few, more = (estimate.peak_memory(job, 2, 0, 0).buffers for job in (few, more))
+    assert more - few == 10 * 2 * (2 * 4096 * (4096 + 1024) + 3 * 4096 * 14336)
+
+
+def test_auto_keeps_as_many_blocks_as_fit_and_only_then_gradients():
+    job = keys(parallelism__fsdp_kept_blocks=Auto(0), parallelism__fsdp_reduce_scatter="auto")
+    job = llama_8b(8, training__global_batch_size=32, **job)
+    layouts = [estimate.fit_memory(job, 2, gib * GIB).parallelism for gib in (40, 72, 100, 141)]
+    none, some, every, spacious = (each.fsdp_kept_blocks for each in layouts)
+    assert 0 == none < some < every == spacious == 32
+    assert [each.fsdp_reduce_scatter for each in layouts] == [*["microbatch"] * 3, "step"]
+
+
+@pytest.mark.parametrize(("ranks", "graphs", "offload"), [(1, False, "auto"), (16, "auto", "none")])
+def test_auto_takes_cuda_graphs_where_nothing_has_to_be_offloaded(ranks, graphs, offload):
+    job = keys(compile__cuda_graphs="auto", optimizer__offload="auto", validation__enable=True)
+    fitted = estimate.fit_memory(llama_8b(ranks, recompute="auto", **job), 2, H100.memory)
+    assert (fitted.compile.cuda_graphs, fitted.optimizer.offload) == (graphs, offload)
 
 
 def test_the_advice_takes_back_reducing_once_a_step():

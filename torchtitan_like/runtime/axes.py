@@ -1,6 +1,7 @@
 """Names the axis of the mesh that a collective runs on, for counts and for emulated link times."""
 
 import inspect
+from collections.abc import Callable
 
 import torch.distributed as dist
 
@@ -31,19 +32,22 @@ class Axes:
 
     def of(self, call: Call) -> str:
         """Tell axes apart by their calls too, since all that span the world share one group."""
-        if call.op == "all_reduce" and call.group is dist.group.WORLD and _is_inside_a_sum():
+        if call.op == "all_reduce" and call.group is dist.group.WORLD and _is_inside(World.sum):
             return "other"
-        if call.op == "all_to_all":
-            # Muon's exchanges are asynchronous, and the experts' are not.
-            return "ep" if call.group in self._experts and not call.is_async else "optimizer"
+        if call.op == "all_to_all" and _is_inside(inspect.unwrap(dist.all_to_all_single)):
+            return "optimizer"  # Muon's exchanges. The model's use the functional op.
         if call.name.endswith("_base_") and call.group in self._sharding:  # the ops of FSDP
             return self._sharding[call.group]
-        return self._by_group.get(call.group) or described_axis(call)
+        axis = self._by_group.get(call.group)
+        sends_gates = call.op in ("all_gather", "reduce_scatter") and axis not in ("tp", "cp")
+        if call.group in self._experts and (call.op == "all_to_all" or sends_gates):
+            return "ep"
+        return axis or described_axis(call)
 
 
-def _is_inside_a_sum() -> bool:
-    """Tell whether the call is one of the step's sums over all ranks."""
+def _is_inside(function: Callable) -> bool:
+    """Tell whether the collective was called from that function."""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not World.sum.__code__:
+    while frame is not None and frame.f_code is not function.__code__:
         frame = frame.f_back
     return frame is not None

@@ -27,16 +27,24 @@ def refuse_a_real_runs_folder(config: Config) -> None:
 
 
 def even_out_routing(parts: Iterable[nn.Module], config: Config) -> None:
-    """Deal the tokens to the experts in turn, where no all-to-all lets the emulator do that.
+    """Spread the tokens over the experts, where no exchange of counts lets the emulator do that.
 
     A gathered router is copies of this rank's rows, and would pick the same few experts.
     """
-    if config.comm.even_routing and config.parallelism.expert_parallel_degree == 1:
+    is_split = config.parallelism.expert_parallel_degree > 1
+    if config.comm.even_routing and not (is_split and config.parallelism.overlap == "none"):
         for module in (module for part in parts for module in part.modules()):
             if isinstance(module, MoE):
-                module.pick = partial(_in_turn, module.k)
+                module.pick = partial(_at_random if is_split else _in_turn, module.k)
 
 
 def _in_turn(k: int, scores: Tensor) -> Tensor:
     tokens, experts = scores.shape
     return torch.arange(tokens * k, device=scores.device).view(tokens, k) % experts
+
+
+def _at_random(k: int, scores: Tensor) -> Tensor:
+    """Pick by a hash. Dealt in turn, a token's experts would share a rank, and be sent as one."""
+    prime, places = 2**31 - 1, torch.arange(scores.numel(), device=scores.device)
+    squares = places * places % prime * 48271 % prime
+    return (squares * squares % prime).view(scores.shape).topk(k).indices
