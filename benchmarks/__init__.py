@@ -80,12 +80,20 @@ _OTHERS = "emulation", "folding", "saving", "scaling", "tasks", "time-to-loss"
 EMULATION, FOLDING, SAVING, SCALING, TASKS, TIME_TO_LOSS = _OTHERS
 
 _SHIPPED_FP8 = "--fp8.enable --fp8.where_possible output,params --training.loss_chunk_tokens 1024"
+_OVERLAP = "--parallelism.no-enable_async_tensor_parallel --parallelism.overlap"
+_KEPT = "--parallelism.fsdp_kept_blocks auto"
 VARIANTS = {
     "bf16": "",
     "fp8": _SHIPPED_FP8,
     "graphs": "--compile.cuda_graphs",
     "fp8-graphs": f"{_SHIPPED_FP8} --compile.cuda_graphs",
     "fp8-storage": "--training.frozen_dtype float8",
+    "reorder": f"{_OVERLAP} reorder",
+    "halves": f"{_OVERLAP} halves",
+    "fp8-halves": f"{_SHIPPED_FP8} {_OVERLAP} halves",
+    "kept": _KEPT,
+    "fp8-kept": f"{_SHIPPED_FP8} {_KEPT}",
+    "fp8-kept-graphs": f"{_SHIPPED_FP8} {_KEPT} --compile.cuda_graphs",
     "muon": "--optimizer.name Muon",
     "offload": "--optimizer.offload cpu",
     "offload-prefetch": "--optimizer.offload cpu --optimizer.offload_prefetch 22",
