@@ -39,6 +39,7 @@ LAYOUTS = {
     "tp-cp-ep-unfolded": (4, keys(tp=2, cp=2, fold=False) | BY_OP),
     "cp-compiled": (2, keys(cp=2) | COMPILED),
     "tp-ep-compiled-masked": (2, MASKED | COMPILED | keys(tp=2, recompute="full")),
+    "tp-ep-halves": (2, COMPILED | keys(tp=2, parallelism__overlap="halves")),
     "fsdp-offload": (2, keys(batch=2, optimizer__offload="cpu")),
     "zero-bubble": (2, keys(pp=2, microbatch=2, schedule="ZBVZeroBubble")),
 }
@@ -138,12 +139,15 @@ OWN = {
     "qwen3_5": EXPERTS | keys(model__norm_eps=1e-3),
 }
 MUON, FP8 = keys(optimizer__name="Muon"), keys(fp8__enable=True, fp8__emulate=True)
+TRAINED = {"AdamW": {}, "Muon": MUON, "LoRA": keys(lora__rank=4)}
 # name -> (what is trained, the layout on two ranks)
 TECHNIQUES = {
-    "muon-tp": (MUON, keys(tp=2)),
-    "muon-fsdp": (MUON, keys(batch=4)),
-    "zero-bubble": ({}, LAYOUTS["zero-bubble"][1]),
-    "fp8-tp": ({}, FP8 | keys(tp=2)),
+    "muon-tp": ("Muon", keys(tp=2)),
+    "muon-fsdp": ("Muon", keys(batch=4)),
+    "lora-tp": ("LoRA", keys(tp=2)),
+    "lora-cp": ("LoRA", keys(cp=2)),
+    "zero-bubble": ("AdamW", LAYOUTS["zero-bubble"][1]),
+    "fp8-tp": ("AdamW", FP8 | keys(tp=2)),
 }
 
 
@@ -156,14 +160,15 @@ def test_training_from_scratch_with_each_technique_matches_one_process(family, t
         )
 
     splits = keys(ep=2) if "model.n_experts" in OWN[family] else {}
-    alone = {"AdamW": case("AdamW", {}), "Muon": case("Muon", MUON)}
-    alone = launch(1, alone, tmp_path / "on 1")
+    alone = launch(1, {name: case(name, each) for name, each in TRAINED.items()}, tmp_path / "on 1")
     cases = {
-        name: case(name, trained | layout | (splits if name == "muon-tp" else {}))
+        name: case(
+            name, TRAINED[trained] | layout | (splits if name in ("muon-tp", "lora-tp") else {})
+        )
         for name, (trained, layout) in TECHNIQUES.items()
     }
     for name, outcome in launch(2, cases, tmp_path / "on 2").items():
-        reference = alone["Muon" if "muon" in name else "AdamW"]
+        reference = alone[TECHNIQUES[name][0]]
         if "fp8" not in name:
             assert_same_training(outcome, reference)
             continue

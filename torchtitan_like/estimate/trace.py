@@ -157,7 +157,9 @@ class _Trace(TorchFunctionMode):
 
         for value in self.kept:
             if not is_cheap(value):
-                kept.append(value)
+                # Of a tensor that is only widened to fp32, the narrow one is enough.
+                kept.append(value.sources[0] if value.made_by is Tensor.float else value)
+                at_hand.add(kept[-1])
             at_hand.add(value)
         return kept
 

@@ -1,10 +1,12 @@
 """PEFT's folder for a LoRA adapter: its names, and reading one together with its base."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -15,12 +17,12 @@ from torchtitan_like.config.tuning import is_adapter
 from torchtitan_like.data import Tokenizer
 from torchtitan_like.errors import UserError
 from torchtitan_like.formats.hugging_face.adapter_config import read_adapter_config
-from torchtitan_like.formats.hugging_face.config import describe_model
+from torchtitan_like.formats.hugging_face.config import describe_model, without_tower_prefix
 from torchtitan_like.formats.hugging_face.hub import (
     ADAPTER_WEIGHTS,
     small_files,
 )
-from torchtitan_like.formats.hugging_face.weights import HuggingFaceFolder, their_parts
+from torchtitan_like.formats.hugging_face.weights import HuggingFaceFolder, their_joined, their_parts
 from torchtitan_like.formats.tokenizers import tokenizers_in
 from torchtitan_like.model.description import describe
 
@@ -46,6 +48,47 @@ def module_of(peft_name: str) -> str:
     """Return the path, in `transformers`' model, of the module that has one of PEFT's tensors."""
     path = peft_name.removeprefix(_PREFIX).rpartition(".")[0]
     return path.removesuffix(".lora_A").removesuffix(".lora_B")
+
+
+def _stacked_modules(model: Model) -> dict[str, dict[str, range]]:
+    """Find their linear layers that stack several of ours, with each one's rows, in PEFT's names."""
+    return {
+        _PREFIX + name.removesuffix(".weight"): {
+            _PREFIX + part.removesuffix(".weight"): cut.rows for part, cut in cuts.items()
+        }
+        for name, (shape, cuts) in their_joined(model).items()
+        if name.endswith(".weight") and len(shape) == 2 and cuts
+    }
+
+
+def join_adapters(tensors: dict[str, Tensor], model: Model) -> None:
+    """Replace the adapters of a stacked layer's parts by one, whose rank is the sum of theirs."""
+    for module, parts in _stacked_modules(model).items():
+        height, downs, ups = sum(map(len, parts.values())), [], []
+        for part, rows in parts.items():
+            if f"{part}.lora_A.weight" in tensors:
+                downs.append(tensors.pop(f"{part}.lora_A.weight"))
+                up = tensors.pop(f"{part}.lora_B.weight")
+                ups.append(F.pad(up, (0, 0, rows.start, height - rows.stop)))
+        if downs:
+            tensors[f"{module}.lora_A.weight"] = torch.cat(downs)
+            tensors[f"{module}.lora_B.weight"] = torch.cat(ups, dim=1)
+
+
+def _split_adapters(tensors: dict[str, Tensor], model: Model) -> None:
+    """Give each part of a stacked layer its rows of that layer's adapter."""
+    for module, parts in _stacked_modules(model).items():
+        names = f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+        if all(name in tensors for name in names):
+            down, up = map(tensors.pop, names)
+            for part, rows in parts.items():
+                tensors[f"{part}.lora_A.weight"] = down
+                tensors[f"{part}.lora_B.weight"] = up[rows.start : rows.stop]
+
+
+def with_tower_prefix(name: str) -> str:
+    """Spell a name of PEFT's or a module's path as it is in a loaded multimodal model."""
+    return re.sub(r"model\.(?=layers\.|embed_tokens|norm)", "model.language_model.", name, count=1)
 
 
 class AdapterFolder(HuggingFaceFolder):
@@ -96,6 +139,8 @@ def _read_tensors(path: Path, model: Model) -> dict[str, Tensor]:
         raise UserError(f"{path} cannot be read: {str(error)[:200]}. Download it again.") from None
     # An adapted layer's own bias or weight is saved under the wrapper's name for that layer.
     theirs = {name.replace(".base_layer.", "."): values for name, values in theirs.items()}
+    theirs = {without_tower_prefix(name): values for name, values in theirs.items()}
+    _split_adapters(theirs, model)
     ours = {}
     for name, parts in peft_parts(model).items():
         if (
