@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -16,7 +17,9 @@ from torchtitan_like.estimate import memory_floor, peak_memory
 from torchtitan_like.estimate.activations import block_bytes
 from torchtitan_like.estimate.rank_plan import plan_rank
 from torchtitan_like.model import Llama
+from torchtitan_like.model.tuning import apply_tuning
 from torchtitan_like.optim import Optimizer
+from torchtitan_like.parallel.compile import _recomputing_inputs
 
 pytestmark = pytest.mark.slow
 
@@ -31,12 +34,14 @@ JOB = keys(
 )
 TWICE = keys(batch=4, training__global_batch_size=16)
 SPARSE = keys(model__n_experts=8, model__expert_ffn_dim=128, model__dense_layers=0)
+LORA = keys(lora__rank=8)
 LAUNCHES = {
     1: {
         "plain": {},
         "whole-logits-tied": keys(training__loss_chunk_tokens=4096, model__tie_embeddings=True),
         "bf16-accumulated": keys(precision="bfloat16", batch=1, training__global_batch_size=2),
         "experts": SPARSE,
+        "lora-fp8-storage": LORA | SPARSE | keys(training__frozen_dtype="float8"),
         "recompute-full": keys(recompute="full"),
         "recompute-by-op": keys(
             recompute="selective", activation_checkpoint__selective_ac_option="op"
@@ -45,6 +50,7 @@ LAUNCHES = {
     2: {
         "fsdp": TWICE,
         "fsdp-once": TWICE | keys(parallelism__fsdp_reduce_scatter="step"),
+        "fsdp-lora": TWICE | LORA,
         "tp": keys(tp=2),
         "ep": SPARSE | TWICE | keys(ep=2),
         "cp": keys(cp=2, training__global_batch_size=16),
@@ -113,15 +119,23 @@ def test_the_estimate_is_near_the_real_peak_and_the_floor_below_it(ranks, tmp_pa
     if hasattr(PipelineStage, "release_fwd_send_outputs"):  # the estimate keeps a stage's outputs
         loose.add("interleaved")
     for (name, _), ratio in ratios.items():
-        assert abs(ratio - 1) < (0.15 if name.removesuffix("-once") in loose else 0.1), ratios
+        assert abs(ratio - 1) < (0.15 if name.partition("-")[0] in loose else 0.1), ratios
 
 
-@pytest.mark.parametrize("settings", [keys(model__qk_norm=True), keys(model__n_experts=8)])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        keys(model__qk_norm=True),
+        keys(model__n_experts=8),
+        LORA,
+        LORA | keys(fp8__enable=True, fp8__emulate=True),
+    ],
+)
 def test_a_compiled_block_keeps_what_is_estimated(settings):
     """Against the partitioner that Inductor uses, which decides what a compiled block keeps."""
     job = JOB | keys(model__n_layers=1, compile__enable=True) | settings
     config = load_config(flags(BASE_JOB | job))
-    model, saved = Llama(config.model), {}
+    model, saved = apply_tuning(Llama(config.model), config.tuning), {}
     block, context = model.layers["0"], model.make_context(torch.arange(64).expand(8, 64))
 
     def keep(tensor):
@@ -129,6 +143,8 @@ def test_a_compiled_block_keeps_what_is_estimated(settings):
         return tensor
 
     compiled = torch.compile(block, backend="aot_eager_decomp_partition", fullgraph=True)
+    if config.lora.rank:
+        compiled = partial(_recomputing_inputs, compiled)
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         result = compiled(torch.randn(8 * 64, 128, requires_grad=True), context)
     assert result.stream.requires_grad

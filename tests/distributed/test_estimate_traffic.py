@@ -22,6 +22,7 @@ LAYOUTS = {
     "ep-fsdp": SPARSE | keys(ep=2, batch=1, recompute="selective"),
     "ep-tp-cp": SPARSE | keys(ep=4, tp=2, cp=2) | BY_OP,
     "ep-replicas": SPARSE | keys(ep=2, replicate=2, batch=1),
+    "lora-fsdp-tp": keys(tp=2, batch=2, lora__rank=4, training__frozen_dtype="float8"),
     "fsdp-padded": keys(batch=1, model__vocab_size=257, model__ffn_dim=90),
     "hsdp-once": keys(batch=1, replicate=2, parallelism__fsdp_reduce_scatter="step"),
     "fsdp-bf16-tied": keys(batch=2, precision="bfloat16", model__tie_embeddings=True),

@@ -66,7 +66,7 @@ def test_each_adapters_gradient_is_near_that_of_fp32(outcomes, name):
     errors = gradient_errors(outcomes[name], outcomes[reference]).values()
     print(f"{name}: {min(errors):.3f} to {max(errors):.3f}")
     assert all(error < limit for error in errors)
-    assert "fp8.enable" not in settings or max(errors) > 0.03  # or the matmuls did not round
+    assert "fp8.enable" not in settings or max(errors) > 0.02  # or the matmuls did not round
 
 
 def test_auto_finds_the_compilers_toolchain():

@@ -12,6 +12,7 @@ import random
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -251,8 +252,35 @@ def record_chat_upgrade(release):
     release.write_json("context.json", {"flags": flags, "resumed": resumed})
 
 
+# 0.2.0
+
+LORA = TUNING | {
+    "job.config_file": "lora_tuning.toml",
+    "job.dump_folder": "lora-run",
+    "training.dataset_path": "chat.jsonl",
+    "training.steps": 8,
+    "lora.rank": 2,
+    "lora.train_in_full": "norm",
+    "training.frozen_dtype": "float8",
+}
+
+
+def record_lora(release):
+    """Record checkpoint 3, which names 0804229's `pretrained` as its base, at a path now gone."""
+    home = release.folder
+    with tempfile.TemporaryDirectory() as scratch:
+        release.folder = shutil.copytree(HERE / "0804229", Path(scratch, "copy"))
+        lines = release.train(LORA)
+        release.keep_only_step("lora-run", SAVED_STEP)
+        sample = release.script("generate", "lora-run", *SAMPLING)
+        shutil.copytree(release.folder / "lora-run/checkpoint", home / "lora-run/checkpoint")
+    release.folder = home
+    resumed = [line for line in lines if line["step"] > SAVED_STEP]
+    release.write_json("lora.json", {"resumed": resumed, "sample": sample})
+
+
 if __name__ == "__main__":
     name, checkout = sys.argv[1:]
     release = Release(name, checkout)
-    {"b5615ec": record_b5615ec, "0804229": record_0804229}[name](release)
+    {"b5615ec": record_b5615ec, "0804229": record_0804229, "0.2.0": record_lora}[name](release)
     release.clean()

@@ -207,6 +207,16 @@ def test_the_formats_of_0_2_0_resume_export_and_sample(tmp_path, monkeypatch, ca
     assert_same_figures(lines, json.loads(Path("run.json").read_text())["resumed"])
 
 
+def test_a_lora_checkpoint_of_0_2_0_resumes_and_samples_on_its_moved_base(second, capsys):
+    release = Path(__file__).parent / "0.2.0"
+    record = json.loads((release / "lora.json").read_text())
+    shutil.copytree(release / "lora-run", "lora-run")
+    generate.main(["lora-run", "--base=pretrained", *SAMPLING])
+    assert capsys.readouterr().out == record["sample"]
+    lines = run(keys(job__dump_folder="lora-run", checkpoint__base_path="pretrained"))
+    assert_same_figures(lines, record["resumed"])
+
+
 def test_the_first_releases_state_was_written_by_its_one_rule():
     assert Record(FIRST / "checkpoint/step-20").rules["norm.weight"] == "AdamW"
 

@@ -97,7 +97,7 @@ def test_the_matmuls_that_run_are_those_that_the_mfu_counts(settings):
     step, ids = build(config).step, torch.randint(256, (8, 32))
     ops = torch.ops.torchtitan_like
     counts = {
-        ops.adapted_linear: lambda x, w, a, b, low, **_: 2 * x[0] * w[0] * (x[1] + low[1]),
+        ops.adapted_linear: lambda x, w, a, b, low, *_, **__: 2 * x[0] * w[0] * (x[1] + low[1]),
         ops.widened_mm: lambda x, w, *_, **__: 2 * x[0] * w[0] * w[1],
         ops.grouped_mm: lambda a, b, *_, **__: 2 * a[0] * a[1] * b[-1],
         ops.fp32_linear: lambda x, w, **_: 2 * x[0] * w[0] * w[1],
@@ -144,6 +144,21 @@ def test_an_fp8_layer_is_the_rounded_one_and_keeps_no_copy(multiplies, least, mo
     gradients = [torch.autograd.grad(out, x, grad)[0] for out in (ours, exact)]
     assert least <= relative_error(ours, exact) < most
     assert least <= relative_error(*gradients) < most
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family", ["smollm3", "olmo", "gemma3", "deepseek_v3", "gpt_oss", "qwen3_5"]
+)
+def test_each_family_computes_its_merged_model(family):
+    words = [f"--model.name={family}", "--lora.rank=2", "--training.frozen_dtype=float8"]
+    config = load_config(words, 1, resume=False)
+    weights = describe(config.model, config.tuning).weights
+    matrices = [
+        name for name, x in weights.items() if x.kind in ("matrix", "expert") and not x.trainable
+    ]
+    assert matrices and all(name.replace(".weight", ".lora_b") in weights for name in matrices)
+    check_tuned_model(config.model, config.tuning, CPU)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchtitan_like.checkpoint.compatible import Source
 from torchtitan_like.checkpoint.files import THREADS, reading, sum_of
-from torchtitan_like.checkpoint.origin import weight_files, weights_digest
+from torchtitan_like.checkpoint.origin import weights_digest
 from torchtitan_like.checkpoint.record import MANIFEST, Base
 from torchtitan_like.checkpoint.state import Tensors, frozen_names
 from torchtitan_like.checkpoint.stored import Stored, weights_among
@@ -100,6 +100,8 @@ def checksum_of(base: Source) -> str:
     if isinstance(base, Stored):
         base.verify(weights_only=True)
         return weights_digest(base)
+    from torchtitan_like.formats.hugging_face.files import weight_files
+
     with reading(base.folder), ThreadPoolExecutor(THREADS, "checkpoint") as pool:
         sums = list(pool.map(sum_of, weight_files(base.folder)))
     return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()

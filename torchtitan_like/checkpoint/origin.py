@@ -11,7 +11,7 @@ from torchtitan_like.checkpoint.record import Record, locate
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.config import Config
 from torchtitan_like.errors import UserError
-from torchtitan_like.formats.hugging_face.hub import WEIGHT_FILES, is_adapter_folder, is_hub_name
+from torchtitan_like.formats.hugging_face.hub import is_adapter_folder, is_hub_name, weight_patterns
 from torchtitan_like.log import heartbeat
 from torchtitan_like.storage import Location, exists, location
 
@@ -49,7 +49,7 @@ def check_same_origin(stored: Stored, config: Config) -> None:
 def _digest_at(path: Location) -> str | None:
     """Hash the weights at a path, or return None if they have been removed."""
     if exists(path / "config.json") or is_adapter_folder(path):
-        return _digest_of(path) if weight_files(path) else None
+        return _digest_of(path) if _weight_files(path) else None
     checkpoint = locate(path)
     return _digest_of_record(Record(checkpoint)) if checkpoint else None
 
@@ -59,8 +59,8 @@ def _digest_of_record(record: Record) -> str:
     return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
 
 
-def weight_files(folder: Location) -> list[Location]:
-    for pattern in WEIGHT_FILES:
+def _weight_files(folder: Location) -> list[Location]:
+    for pattern in weight_patterns(folder):
         if files := list[Location](folder.glob(pattern)):
             return sorted(files, key=str)
     return []
@@ -68,7 +68,7 @@ def weight_files(folder: Location) -> list[Location]:
 
 def _digest_of(folder: Location) -> str:
     digest = hashlib.sha256()
-    for path in weight_files(folder):
+    for path in _weight_files(folder):
         with reading(path), path.open("rb") as file:
             size = path.stat().st_size
             for offset in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):

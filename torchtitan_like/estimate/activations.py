@@ -3,6 +3,7 @@
 A block's sizes are measured in `trace.py`. Here they are combined by how the block is run.
 """
 
+from torchtitan_like.config.tuning import is_adapter
 from torchtitan_like.estimate.rank_plan import BlockKind, RankPlan
 from torchtitan_like.estimate.trace import BlockBytes, Degrees, measure_block
 
@@ -25,7 +26,10 @@ def block_bytes(share: RankPlan, kind: BlockKind) -> float:
         kept += (inputs + block.queries) / size if kind.fp8 else inputs
     elif not share.compiled:
         kept = block.eager
-    elif not kind.fp8 or config.lora.rank:  # an adapter keeps its input as it is
+    elif _has_adapters(kind):
+        # The compiler makes the matmuls' inputs again, unless a collective made them.
+        kept += block.gathered_inputs if layout.token_shards > 1 else 0
+    elif not kind.fp8:
         kept += block.linear_inputs
         if config.regathers_inputs(kind.fp8) and not kind.recomputed:
             kept -= block.gathered_inputs * (1 - 1 / layout.token_shards)
@@ -41,6 +45,10 @@ def block_bytes(share: RankPlan, kind: BlockKind) -> float:
     is_alone = config.data_parallel_degree * cp * layout.pipeline_parallel_degree == 1
     copies = weight_copy_bytes(share, kind.fp8) if share.te and is_alone else 0
     return share.tokens * kept + copies
+
+
+def _has_adapters(kind: BlockKind) -> bool:
+    return any(is_adapter(weight.name) for weight in kind.block.weights)
 
 
 def _gathered_keys(share: RankPlan, block: BlockBytes) -> float:
@@ -64,6 +72,8 @@ def kept_bytes(share: RankPlan, kind: BlockKind) -> float:
     if share.config.activation_checkpoint.by_op:
         block = measured(share, kind)
         scatters = block.regions if share.config.parallelism.token_shards > 1 else 0
+        if _has_adapters(kind) and not (kind.fp8 or kind.sparse):  # it keeps no frozen matmul
+            block = block._replace(by_op=block.queries, by_op_unread=0)
         kept += block.by_op + scatters * stream
         if share.compiled:  # it sees that no backward reads the block's last sum
             kept -= block.by_op_unread + min(scatters, 1) * stream

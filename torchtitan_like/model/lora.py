@@ -51,30 +51,32 @@ def change_of(a: Tensor, b: Tensor, lora: Lora) -> Tensor:
 
 
 def _beside_forward(module: Any, forward: Callable, x: Tensor) -> Tensor:
-    low = F.linear(x, module.lora_a)  # [*tokens, rank]
-    return forward(module, x) + F.linear(low, module.lora_b * module.lora_scale)
+    low = F.linear(x, module.lora_a) * module.lora_scale  # [*tokens, rank]
+    return forward(module, x) + F.linear(low, module.lora_b)
 
 
 def _beside_experts(module: Any, forward: Callable, rows: Tensor, ends: Tensor) -> Tensor:
-    b = (module.lora_b * module.lora_scale).unflatten(0, (-1, module.outputs))
+    b = module.lora_b.unflatten(0, (-1, module.outputs))
     a = module.lora_a.unflatten(0, (b.shape[0], -1))
     if padding := -b.shape[2] % _GROUPED_MULTIPLE:
         a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
-    low = grouped_mm(rows, a.mT, ends)  # [rows, rank]
+    low = grouped_mm(rows, a.mT, ends) * module.lora_scale  # [rows, rank]
     return forward(module, rows, ends) + grouped_mm(low, b.mT, ends)
 
 
 def _in_one_matmul(module: Any, _forward: Callable, x: Tensor) -> Tensor:
-    tokens, a, bias = x.flatten(0, -2), module.lora_a, module.bias
-    low = tokens.detach() @ a.detach().T
-    out = adapted_linear(tokens, module.weight, a, module.lora_b * module.lora_scale, low)
+    tokens, a, scale, bias = x.flatten(0, -2), module.lora_a, module.lora_scale, module.bias
+    low = tokens.detach() @ a.detach().T * scale
+    out = adapted_linear(tokens, module.weight, a, module.lora_b, low, scale)
     out = out.unflatten(0, x.shape[:-1])
     return out if bias is None else out + bias
 
 
 @torch.library.custom_op("torchtitan_like::adapted_linear", mutates_args=())
-def adapted_linear(x: Tensor, weight: Tensor, a: Tensor, b: Tensor, low: Tensor) -> Tensor:
-    """Return `x @ (weight + b @ a).T` for a frozen `weight`, given `low = x @ a.T`.
+def adapted_linear(
+    x: Tensor, weight: Tensor, a: Tensor, b: Tensor, low: Tensor, scale: float
+) -> Tensor:
+    """Return `x @ (weight + scale * b @ a).T` for a frozen `weight`, given `low = scale * x @ a.T`.
 
     An adapter costs memory traffic, and hardly any arithmetic. Here the large matmul adds its
     result onto the adapter's, which saves a pass over the result, and in the backward one over the
@@ -84,15 +86,16 @@ def adapted_linear(x: Tensor, weight: Tensor, a: Tensor, b: Tensor, low: Tensor)
 
 
 def _save_inputs(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+    *tensors, ctx.scale = inputs
+    ctx.save_for_backward(*tensors)
 
 
 def _adapted_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, a, b, low = ctx.saved_tensors
-    low_grad, x_grad = grad @ b, None
+    low_grad, x_grad = grad @ b * ctx.scale, None
     if ctx.needs_input_grad[0]:
-        x_grad = adapted_linear(grad, weight.T, b.T, a.T, low_grad)
-    return x_grad, None, low_grad.T @ x, grad.T @ low, None
+        x_grad = adapted_linear(grad, weight.T, b.T, a.T, low_grad, ctx.scale)
+    return x_grad, None, low_grad.T @ x, grad.T @ low, None, None
 
 
 adapted_linear.register_fake(lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[0])))

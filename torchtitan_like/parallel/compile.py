@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._functorch import config as functorch_config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.distributed import _symmetric_memory
 
 from torchtitan_like.cluster.shards import local
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config.schema import Compile, Parallelism
+from torchtitan_like.config.tuning import is_adapter
 from torchtitan_like.log import log
 from torchtitan_like.model import Llama
 from torchtitan_like.parallel import native_blocks, send_rows
@@ -39,8 +41,20 @@ def apply_compile(model: Llama, world: World, settings: Compile, layout: Paralle
         forward = torch.compile(
             block.forward, backend=settings.backend, options=options, fullgraph=True, dynamic=False
         )
+        if any(is_adapter(name) for name, _ in block.named_parameters()):
+            forward = partial(_recomputing_inputs, forward)
         split = world.tp.size() * layout.expert_parallel_degree > 1
         block.forward = partial(_on_shards, block, forward) if split else forward
+
+
+def _recomputing_inputs(forward: Callable, *inputs: Any) -> Any:
+    """Let the compiler make a matmul's input again in the backward, if elementwise ops give it.
+
+    Beside a frozen matrix only the adapter's small gradient reads that input. Those of the norms
+    and of SwiGLU are a third of what a block keeps.
+    """
+    with functorch_config.patch(ban_recompute_materialized_backward=False):
+        return forward(*inputs)
 
 
 def _overlap_options(world: World, layout: Parallelism) -> dict[str, Any]:

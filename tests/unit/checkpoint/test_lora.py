@@ -9,7 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import Case, assert_same_training, keys, launch, read_metrics, small_job
+from tests.families import their_family
+from tests.support import Case, assert_ran, keys, launch, read_metrics, small_job
 from tests.theirs import GRADIENT_ONLY, batch_of, importing, their_loss, their_model
 from tests.unit.checkpoint.helpers import SAVING, checkpoints, masters, run, same
 from torchtitan_like.checkpoint.stored import Stored
@@ -147,14 +148,17 @@ def test_a_checkpoint_has_only_what_was_trained_and_resumes_exactly(tuning, tmp_
 def test_a_run_resumes_on_other_layouts(tuning, tmp_path):
     job = tuning | keys(optimizer__eps=1e-3, optimizer__lr=1e-3, training__frozen_dtype="float8")
     run(job, training__steps=2)
-    layouts = {"one": {}, "tp": keys(tp=2), "fsdp": keys(batch=4), "pp": keys(pp=2)}
+    layouts = {"tp": keys(tp=2), "fsdp": keys(batch=4), "pp": keys(pp=2, microbatch=4)}
     cases = {}
     for name, layout in layouts.items():
         folder = shutil.copytree(job["job.dump_folder"], tmp_path / name)
         cases[name] = Case(job | layout | keys(job__dump_folder=str(folder)))
-    reference = launch(1, {"one": cases.pop("one")}, tmp_path / "1")["one"]
-    for outcome in launch(2, cases, tmp_path / "2").values():
-        assert_same_training(outcome, reference)
+    expected = masters(run(job))
+    for outcome in launch(2, cases, tmp_path / "ranks").values():
+        assert_ran(outcome)
+        torch.testing.assert_close(
+            outcome.tensors["master"], expected, atol=1e-5, rtol=0, check_dtype=False
+        )
 
 
 def test_a_changed_or_missing_base_is_refused_and_a_moved_one_can_be_named(tuning, tmp_path):
@@ -232,6 +236,13 @@ def test_only_the_weights_that_are_not_loaded_are_drawn(tuning):
         run(tuning, training__steps=1)
     names = [call.kwargs["name"] for call in draw.call_args_list]
     assert len(names) == 2 * 7 * 2 and all(".lora_" in name for name in names)
+
+
+def test_an_adapter_on_a_part_of_their_tensor_is_not_exported_for_peft(job, tmp_path):
+    their_family(tmp_path / "base", "gpt-oss")
+    run(importing(job, tmp_path / "base") | LORA, training__steps=1)
+    with pytest.raises(UserError, match=r"w1\.lora_a is for only a part of .*gate_up_proj"):
+        export_hf.main([job["job.dump_folder"], str(tmp_path / "out"), "--adapter"])
 
 
 def test_new_rows_are_not_left_frozen(tuning):

@@ -22,7 +22,11 @@ from torchtitan_like.formats.hugging_face.hub import (
     ADAPTER_WEIGHTS,
     small_files,
 )
-from torchtitan_like.formats.hugging_face.weights import HuggingFaceFolder, their_joined, their_parts
+from torchtitan_like.formats.hugging_face.weights import (
+    HuggingFaceFolder,
+    their_joined,
+    their_parts,
+)
 from torchtitan_like.formats.tokenizers import tokenizers_in
 from torchtitan_like.model.description import describe
 

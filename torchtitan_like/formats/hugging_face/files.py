@@ -34,7 +34,7 @@ class _Stored(NamedTuple):
 class TensorFiles:
     def __init__(self, folder: Path, quantization: dict[str, Any]) -> None:
         """`quantization` is the config's quantization_config, or empty."""
-        self._stored = {name: x for path in _weight_files(folder) for name, x in _tensors_in(path)}
+        self._stored = {name: x for path in weight_files(folder) for name, x in _tensors_in(path)}
         self._fp8_block = quantization.get("weight_block_size")
         self._mxfp4: set[str] = set()
         self._fp8: set[str] = set()
@@ -93,7 +93,7 @@ class TensorFiles:
             return tensors[name][box]
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     for name in (WEIGHTS, INDEX, _PICKLED, f"{_PICKLED}.index.json"):
         if not (path := folder / name).exists():
             continue

@@ -25,8 +25,7 @@ SMALL_FILES = (
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # PEFT's
-# The first that the model has
-WEIGHT_FILES = (ADAPTER_WEIGHTS, "model*.safetensors*", "pytorch_model*.bin*")
+_WEIGHT_FILES = ("model*.safetensors*", "pytorch_model*.bin*")
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?")
 
 
@@ -37,6 +36,11 @@ def is_hub_name(given: str) -> bool:
 
 def is_adapter_folder(folder: Location) -> bool:
     return exists(folder / ADAPTER_CONFIG)
+
+
+def weight_patterns(folder: Location) -> tuple[str, ...]:
+    """List the patterns of a folder's weights. The first that matches any file counts."""
+    return (ADAPTER_WEIGHTS,) if is_adapter_folder(folder) else _WEIGHT_FILES
 
 
 def pinned_names(config: Config, earlier: Iterable[Any]) -> dict[str, str]:
@@ -71,7 +75,7 @@ def local_path(given: str, weights: bool = False) -> Path:
     pinned = f"{given.partition('@')[0]}@{folder.name}"
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model")):
         _fetch(pinned, ("original/tokenizer.model",))
-    for pattern in WEIGHT_FILES if weights else ():
+    for pattern in weight_patterns(folder) if weights else ():
         if any(_fetch(pinned, (pattern,)).glob(pattern)):
             break
     return folder
@@ -86,11 +90,11 @@ def _mirrored(url: Url, weights: bool) -> Path:
     """Fetch those of the files at a URL that a Hugging Face model or a tokenizer has."""
     from torchtitan_like.formats.mirror import mirror
 
-    cache, small = Data().cache, (*SMALL_FILES, "original/tokenizer.model")
+    cache, small = Data().cache, (*SMALL_FILES, ADAPTER_CONFIG, "original/tokenizer.model")
     if url.is_file():
         return mirror(url.parent, (*small, glob.escape(url.name)), cache, deep=False) / url.name
     folder = mirror(url, small, cache)
-    for pattern in WEIGHT_FILES if weights else ():
+    for pattern in weight_patterns(folder) if weights else ():
         if any(mirror(url, [pattern], cache).glob(pattern)):
             break
     return folder

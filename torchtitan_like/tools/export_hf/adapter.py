@@ -16,7 +16,9 @@ from torchtitan_like.config.schema import Model, Tuning
 from torchtitan_like.config.tuning import Lora, is_adapter
 from torchtitan_like.errors import UserError
 from torchtitan_like.formats.hugging_face.adapter import module_of, peft_parts
+from torchtitan_like.formats.hugging_face.config import describe_model
 from torchtitan_like.formats.hugging_face.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_hub_name
+from torchtitan_like.formats.hugging_face.weights import their_joined
 from torchtitan_like.log import log
 from torchtitan_like.model.narrow import narrow_shape, random_model
 from torchtitan_like.tools.export_hf.check import SHORT, difference_between, in_transformers
@@ -80,6 +82,14 @@ def _write(
     parts = peft_parts(model)
     if unnamed := [name for name in names if name not in parts]:
         raise UserError(f"{unnamed[0]} has no name in Hugging Face's model. {_OR_MERGE}")
+    joined = their_joined(model, describe_model(model)["model_type"])
+    homes = {module_of(part): home for home, (_, cuts) in joined.items() for part in cuts}
+    for name in names:
+        if home := homes.get(module_of(parts[name][0])):
+            raise UserError(
+                f"{name} is for only a part of `transformers`' {home}, which PEFT cannot express. "
+                f"{_OR_MERGE} Or train with lora.targets that leave that matrix out."
+            )
     whole_modules = {module_of(parts[name][0]) for name in names if not is_adapter(name)}
     if model.tie_embeddings:  # PEFT unties the tables, so each gets the same trained values
         parts["tok_embeddings.weight"] += parts.pop("output.weight")
