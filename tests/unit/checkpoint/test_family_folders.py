@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.families import MODELS, their_family
-from tests.support import flags, keys, small_job
+from tests.support import flags, keys, relative_error, small_job
 from tests.theirs import SHAPE, importing, weights_in
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
@@ -99,21 +99,52 @@ def test_fp8_in_blocks_is_decoded_and_the_prediction_layer_is_named(tmp_path, ca
 
 
 TOWER = dict(hidden_size=16, intermediate_size=16)
-TOWERS = {
-    "gemma3": TOWER | dict(num_hidden_layers=1, num_attention_heads=2, image_size=32),
-    "qwen3.5-moe": TOWER | dict(depth=1, num_heads=2, out_hidden_size=48),
-}
+GEMMAS_TOWER = TOWER | dict(num_hidden_layers=1, num_attention_heads=2, image_size=32)
+QWENS_TOWER = TOWER | dict(depth=1, num_heads=2, out_hidden_size=48)
 
 
-@pytest.mark.parametrize("name", TOWERS)
-@torch.no_grad()
-def test_the_text_model_comes_out_of_a_multimodal_folder(name, tmp_path, caplog):
+def multimodal(folder, name):
     architecture, own = MODELS[name]
     model_class = getattr(transformers, f"{architecture}ForConditionalGeneration")
     text = SHAPE | json.loads(json.dumps(own)) | {"initializer_range": 0.15}
-    theirs = model_class(model_class.config_class(text_config=text, vision_config=TOWERS[name]))
-    theirs.eval().save_pretrained(tmp_path / "both")
-    expected = theirs(input_ids=IDS).logits
+    tower, is_tied = GEMMAS_TOWER if name == "gemma3" else QWENS_TOWER, name != "qwen3.5-moe"
+    torch.manual_seed(0)
+    theirs = model_class(
+        model_class.config_class(text_config=text, vision_config=tower, tie_word_embeddings=is_tied)
+    )
+    theirs.eval().save_pretrained(folder)
+    return theirs
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
+def test_an_adapter_for_a_multimodal_base_goes_to_peft_and_comes_from_it(name, tmp_path):
+    peft = pytest.importorskip("peft")
+    theirs = multimodal(base := tmp_path / "base", name)
+    job = importing(small_job(tmp_path), base) | keys(
+        lora__rank=4, lora__alpha=12, optimizer__lr=0.02
+    )
+    train(load_config(flags(job | keys(checkpoint__enable=True))))
+    export_hf.main([str(tmp_path / "run"), str(tmp_path / "ours"), "--adapter"])
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(base)
+    expected = our_logits(tmp_path / "run")
+    assert relative_error(loaded(input_ids=IDS).logits, expected) > 0.1
+    found = peft.PeftModel.from_pretrained(loaded, tmp_path / "ours")(input_ids=IDS).logits
+    assert relative_error(found, expected) < 1e-5
+
+    targets = r".*language_model.*\.(in_proj_qkv|q_proj)"
+    theirs = peft.get_peft_model(
+        theirs, peft.LoraConfig(target_modules=targets, init_lora_weights=False)
+    )
+    theirs.peft_config["default"].base_model_name_or_path = str(base)
+    theirs.save_pretrained(tmp_path / "theirs")
+    assert relative_error(our_logits(tmp_path / "theirs"), theirs(input_ids=IDS).logits) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5-moe"])
+@torch.no_grad()
+def test_the_text_model_comes_out_of_a_multimodal_folder(name, tmp_path, caplog):
+    architecture, _ = MODELS[name]
+    expected = multimodal(tmp_path / "both", name)(input_ids=IDS).logits
     with caplog.at_level(logging.WARNING):
         torch.testing.assert_close(our_logits(tmp_path / "both"), expected, atol=1e-5, rtol=1e-5)
         export_hf.export(open_trained(tmp_path / "both"), tmp_path / "export", "float32")

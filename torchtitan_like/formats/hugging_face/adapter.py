@@ -55,7 +55,7 @@ def module_of(peft_name: str) -> str:
 
 
 def _stacked_modules(model: Model) -> dict[str, dict[str, range]]:
-    """Find their linear layers that stack several of ours, with each one's rows, in PEFT's names."""
+    """Map each linear layer of theirs that stacks several of ours to those, with their rows."""
     return {
         _PREFIX + name.removesuffix(".weight"): {
             _PREFIX + part.removesuffix(".weight"): cut.rows for part, cut in cuts.items()

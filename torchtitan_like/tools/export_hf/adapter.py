@@ -1,5 +1,6 @@
 """Writes a LoRA run as the folder that PEFT loads onto the base model."""
 
+import json
 from collections.abc import Callable, Collection
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,12 +11,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from torchtitan_like.checkpoint.base import OnBase
-from torchtitan_like.checkpoint.compatible import check_weights
+from torchtitan_like.checkpoint.compatible import Source, check_weights
 from torchtitan_like.checkpoint.state import Tensors, buffer_names
 from torchtitan_like.config.schema import Model, Tuning
 from torchtitan_like.config.tuning import Lora, is_adapter
 from torchtitan_like.errors import UserError
-from torchtitan_like.formats.hugging_face.adapter import module_of, peft_parts
+from torchtitan_like.formats.hugging_face.adapter import (
+    join_adapters,
+    module_of,
+    peft_parts,
+    with_tower_prefix,
+)
 from torchtitan_like.formats.hugging_face.config import describe_model
 from torchtitan_like.formats.hugging_face.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_hub_name
 from torchtitan_like.formats.hugging_face.weights import their_joined
@@ -57,11 +63,19 @@ def write_adapter(trained: Trained, folder: Path, dtype: str) -> None:
 
     write_settings(trained, folder, dtype)
     (folder / CONFIG).unlink()  # which would describe a whole model
-    _write(folder, model, lora, names, read, tensors.base_name)
+    _write(folder, model, lora, names, read, tensors.base_name, _loads_with_tower(tensors.base))
     if model.vocab_size != tensors.base.shape["vocab_size"]:
         log.info(
             f"Call resize_token_embeddings({model.vocab_size}) on the base before loading this."
         )
+
+
+def _loads_with_tower(base: Source) -> bool:
+    """Tell whether `AutoModelForCausalLM` loads the base as a multimodal model, as for Gemma 3."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    model_type = json.loads(base.source_files().get(CONFIG, b"{}")).get("model_type")
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type, "").endswith("ConditionalGeneration")
 
 
 def _whole(tensors: Tensors, name: str) -> Tensor:
@@ -77,13 +91,19 @@ def _write(
     names: Collection[str],
     read: Callable[[str], Tensor],
     base_name: str,
+    in_tower: bool = False,
 ) -> None:
     """Write the adapters among `names`, and the whole module of each other weight there."""
     parts = peft_parts(model)
     if unnamed := [name for name in names if name not in parts]:
         raise UserError(f"{unnamed[0]} has no name in Hugging Face's model. {_OR_MERGE}")
     joined = their_joined(model, describe_model(model)["model_type"])
-    homes = {module_of(part): home for home, (_, cuts) in joined.items() for part in cuts}
+    homes = {
+        module_of(part): home
+        for home, (_, cuts) in joined.items()
+        for part, cut in cuts.items()
+        if cut.expert is not None  # `join_adapters` handles those of a linear layer
+    }
     for name in names:
         if home := homes.get(module_of(parts[name][0])):
             raise UserError(
@@ -100,15 +120,19 @@ def _write(
             is_tied = name == "tok_embeddings.weight" and model.tie_embeddings
             pieces = (values, values) if is_tied else values.chunk(len(theirs))
             tensors |= {part: piece.clone() for part, piece in zip(theirs, pieces, strict=True)}
+    join_adapters(tensors, model)
+    if in_tower:
+        tensors = {with_tower_prefix(name): values for name, values in tensors.items()}
     save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
 
     adapted = {module_of(name) for name in tensors if ".lora_" in name}
     others = {module_of(name) for theirs in parts.values() for name in theirs} - adapted
     targets = {path.rpartition(".")[2] for path in adapted}
-    if any(path.rpartition(".")[2] in targets for path in others):  # a short name would match more
+    if in_tower or any(path.rpartition(".")[2] in targets for path in others):
+        # A short name would match more modules.
         targets = adapted
     repo, _, revision = base_name.partition("@") if is_hub_name(base_name) else (base_name, "", "")
-    settings = {
+    settings: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": repo,
@@ -118,6 +142,10 @@ def _write(
         "target_modules": sorted(targets),
         "modules_to_save": sorted({module_of(x) for x in tensors if ".lora_" not in x}) or None,
     }
+    ranks = {module_of(name): len(x) for name, x in tensors.items() if ".lora_A." in name}
+    if wider := {path: rank for path, rank in ranks.items() if rank != lora.rank}:
+        settings["rank_pattern"] = wider
+        settings["alpha_pattern"] = {path: lora.scale * rank for path, rank in wider.items()}
     write_json(folder / ADAPTER_CONFIG, settings)
 
 
