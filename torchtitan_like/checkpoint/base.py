@@ -8,6 +8,7 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from torchtitan_like.checkpoint.compatible import Source
 from torchtitan_like.checkpoint.files import THREADS, reading, sum_of
 from torchtitan_like.checkpoint.origin import weights_digest
-from torchtitan_like.checkpoint.record import MANIFEST, Base
+from torchtitan_like.checkpoint.record import MANIFEST, Base, is_torchtitans
 from torchtitan_like.checkpoint.state import Tensors, frozen_names
 from torchtitan_like.checkpoint.stored import Stored, weights_among
 from torchtitan_like.config import Config
@@ -102,6 +103,7 @@ def checksum_of(base: Source) -> str:
         return weights_digest(base)
     from torchtitan_like.formats.hugging_face.files import weight_files
 
+    assert isinstance(base.folder, Path)  # a Hugging Face model is read from a local copy
     with reading(base.folder), ThreadPoolExecutor(THREADS, "checkpoint") as pool:
         sums = list(pool.map(sum_of, weight_files(base.folder)))
     return hashlib.sha256(json.dumps(sums, sort_keys=True).encode()).hexdigest()
@@ -113,8 +115,8 @@ def choose_base(
     """Return the base that a run's checkpoints name, and the weights that they leave to it."""
     base, name, unchanged = _base_of(source, config.initial_load_path or "")
     in_base = frozenset(frozen_names(config) & unchanged)
-    if not in_base:
-        return None, in_base
+    if not in_base or is_torchtitans(base.folder):  # which cannot be opened without a config
+        return None, frozenset()
     is_direct = base.folder == source.folder
     if is_direct and isinstance(base, Stored) and (resumes or not base.manifest.is_final):
         log.info(f"Checkpoints hold the frozen weights too, since {name} may be removed.")

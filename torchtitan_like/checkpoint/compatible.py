@@ -22,8 +22,9 @@ from torchtitan_like.optim.rule import FROZEN
 
 if TYPE_CHECKING:
     from torchtitan_like.formats.hugging_face.weights import HuggingFaceFolder
+    from torchtitan_like.formats.torchtitan.checkpoint import TorchtitanCheckpoint
 
-Source = Union[Stored, "HuggingFaceFolder"]
+Source = Union[Stored, "HuggingFaceFolder", "TorchtitanCheckpoint"]
 
 # These keys of [model] steer training, and leave what given weights compute as it is.
 _BALANCING_KEYS = ("balance", "aux_loss_weight", "bias_rate")

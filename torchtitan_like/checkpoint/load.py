@@ -37,6 +37,9 @@ def load_tensors(
         shards += _stored_moments(source, state)
         if _extras_fit(source, state, world):
             shards += extra_shards(state, world.rank)
+    elif updates := updates_in_torchtitans(source):
+        state.optimizer.updates = updates
+        shards += optimizer_shards(state)
     with world.sync_errors():
         # `check_weights` lets a vocabulary grow, and adapters or a router's bias be new.
         for weight in (each for each in state.weights if each.name in source.tensors.shapes):
@@ -55,6 +58,11 @@ def load_tensors(
                 )
             heartbeat.tick()
     state.optimizer.refresh_copies()
+
+
+def updates_in_torchtitans(source: Source) -> int | None:
+    """Count the updates of a checkpoint of torchtitan whose optimizer the run takes over."""
+    return getattr(source, "updates", None)
 
 
 @torch.no_grad()

@@ -7,8 +7,9 @@ import re
 
 from torchtitan_like.checkpoint.compatible import Source
 from torchtitan_like.checkpoint.files import reading
-from torchtitan_like.checkpoint.record import Record, locate
+from torchtitan_like.checkpoint.record import Record, is_torchtitans, locate
 from torchtitan_like.checkpoint.stored import Stored
+from torchtitan_like.checkpoint.tensors import METADATA
 from torchtitan_like.config import Config
 from torchtitan_like.errors import UserError
 from torchtitan_like.formats.hugging_face.hub import is_adapter_folder, is_hub_name, weight_patterns
@@ -51,6 +52,8 @@ def _digest_at(path: Location) -> str | None:
     if exists(path / "config.json") or is_adapter_folder(path):
         return _digest_of(path) if _weight_files(path) else None
     checkpoint = locate(path)
+    if checkpoint and is_torchtitans(checkpoint):
+        return _digest_of(checkpoint)
     return _digest_of_record(Record(checkpoint)) if checkpoint else None
 
 
@@ -68,7 +71,8 @@ def _weight_files(folder: Location) -> list[Location]:
 
 def _digest_of(folder: Location) -> str:
     digest = hashlib.sha256()
-    for path in _weight_files(folder):
+    # torchtitan's index has an id that is new for each save.
+    for path in [folder / METADATA] if is_torchtitans(folder) else _weight_files(folder):
         with reading(path), path.open("rb") as file:
             size = path.stat().st_size
             for offset in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):

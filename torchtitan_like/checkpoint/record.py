@@ -158,12 +158,16 @@ def saved_steps(folder: Location) -> list[int]:
 
 def locate(path: Location) -> Location | None:
     """Find the checkpoint that a user means: this one, or the latest in this folder or run."""
-    if exists(path / MANIFEST):
+    if exists(path / MANIFEST) or is_torchtitans(path):
         return path
     for folder in (path, path / "checkpoint"):
         for step in saved_steps(folder):
             return step_folder(folder, step)
     return None
+
+
+def is_torchtitans(checkpoint: Location) -> bool:
+    return exists(checkpoint / "__0_0.distcp")  # DCP's own writer names its files so
 
 
 def readable_records(folder: Location, load_step: int = -1) -> Iterator[Record]:

@@ -9,12 +9,18 @@ from torchtitan_like.checkpoint.compatible import Source
 from torchtitan_like.checkpoint.files import Damaged
 from torchtitan_like.checkpoint.folder import check_shared, set_aside
 from torchtitan_like.checkpoint.history import History
-from torchtitan_like.checkpoint.load import TABLES, load_tensors, untrained_rows
+from torchtitan_like.checkpoint.load import (
+    TABLES,
+    load_tensors,
+    untrained_rows,
+    updates_in_torchtitans,
+)
 from torchtitan_like.checkpoint.origin import check_same_origin, weights_digest
 from torchtitan_like.checkpoint.record import (
     MANIFEST,
     Base,
     Progress,
+    is_torchtitans,
     locate,
     saved_steps,
     step_folder,
@@ -196,7 +202,10 @@ def _from_other_weights(source: Source, config: Config, world: World) -> Start:
     elif isinstance(source, Stored):
         history = source.history.of_weights()
     history.origin, history.origin_digest = config.initial_load_path, world.gather(digest)[0]
-    return Start(world, source, resumed, history=history)
+    progress = Progress(step=updates_in_torchtitans(source) or 0)
+    if progress.step:
+        log.info(f"Going on after step {progress.step}, from the beginning of the data.")
+    return Start(world, source, resumed, progress, history)
 
 
 def go_on(start: Start, config: Config, corpus: Corpus) -> tuple[Start, Corpus]:
@@ -260,6 +269,12 @@ def _own_checkpoint(
             continue
         log.info(f"Checking {path}.")
         with world.sync_errors():
+            if is_torchtitans(path):
+                raise UserError(
+                    f"{path} is a checkpoint of torchtitan. To go on from it, give it as "
+                    "checkpoint.initial_load_path, with checkpoint.initial_load_model_only = false "
+                    "and a new job.dump_folder."
+                )
             try:
                 stored = Stored(path)
                 stored.verify(world.rank, world.size)
@@ -301,6 +316,10 @@ def _initial_source(config: Config, world: World) -> Source:
             f"checkpoint.initial_load_path is {place}, which {cause}. Give the folder of a "
             "checkpoint of this trainer, or a Hugging Face model."
         )
+    if is_torchtitans(found):
+        from torchtitan_like.formats.torchtitan.checkpoint import TorchtitanCheckpoint
+
+        return TorchtitanCheckpoint(found, config)
     stored = Stored(found)
     stored.verify(world.rank, world.size, weights_only=settings.initial_load_model_only)
     return _with_base(stored, config, world)

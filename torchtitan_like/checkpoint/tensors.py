@@ -155,12 +155,15 @@ def _alone_on_host(values: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 _HARMLESS = {
     "torch": {"Size", *(k for k, v in vars(torch).items() if isinstance(v, torch.dtype))},
+    "pathlib": {"PosixPath"},  # torchtitan's metadata has the folder that it was saved in
     "torch.serialization": {"_get_layout"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata",
         "ChunkStorageMetadata",
         "Metadata",
         "MetadataIndex",
+        "StorageMeta",
         "TensorProperties",
         "TensorStorageMetadata",
         "_MEM_FORMAT_ENCODING",
@@ -172,6 +175,7 @@ class _Unpickler(pickle.Unpickler):
     """DCP's metadata is a pickle, and an unrestricted pickle can call anything."""
 
     def find_class(self, module: str, name: str) -> Any:
+        module = module.removesuffix("._local")  # where Python 3.13 keeps pathlib's classes
         if name not in _HARMLESS.get(module, ()):
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}, which is not allowed")
         return super().find_class(module, name)
@@ -187,7 +191,11 @@ class Reader:
         try:
             metadata = _Unpickler(io.BytesIO(content)).load()
             self._entries, self._places = metadata.state_dict_metadata, metadata.storage_data
-            self.shapes = {name: tuple(entry.size) for name, entry in self._entries.items()}
+            self.shapes = {
+                name: tuple(entry.size)
+                for name, entry in self._entries.items()
+                if isinstance(entry, dcp.TensorStorageMetadata)  # the others are pickles
+            }
             if any(place.relative_path not in files for place in self._places.values()):
                 raise ValueError("it points to files that are not the checkpoint's")
         except Exception as error:  # a pickle can raise anything
@@ -206,7 +214,7 @@ class Reader:
                 content = io.BytesIO(read_range(path, place.offset, place.offset + place.length))
             try:
                 piece = torch.load(content, map_location="cpu", weights_only=True)
-            except (pickle.UnpicklingError, RuntimeError, EOFError):
+            except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError):
                 raise Damaged(path, f"holds something other than a tensor for {name}") from None
             heartbeat.tick()
             wanted = piece[_box(item.storage_offsets, item.lengths)]

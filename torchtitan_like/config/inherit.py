@@ -87,6 +87,12 @@ def with_inherited(preset: Values, own: Values, *, resume: bool) -> Values:
         initial = asked["model.hf_assets_path"]
     if not initial:
         return _for_new_weights(preset, own) | own
+    if _is_torchtitans(initial):  # it does not say what model it holds, so the config does
+        preset = _for_new_weights(preset, own)
+        if not asked["checkpoint.initial_load_model_only"]:
+            return preset | own
+        model = {name: value for name, value in preset.items() if name.startswith("model.")}
+        return _tuned({}, preset, model | own)
     record = _record_at(initial)
     if record and not asked["checkpoint.initial_load_model_only"]:
         return _resumed(record, preset, own)
@@ -107,6 +113,13 @@ def _resumed_record(asked: Values) -> "Record | None":
 
     load_step = step_to_load(folder, asked["checkpoint.load_step"])
     return next(readable_records(folder, load_step), None)
+
+
+def _is_torchtitans(path: str) -> bool:
+    from torchtitan_like.checkpoint.record import is_torchtitans, locate
+
+    found = locate(location(path))
+    return found is not None and is_torchtitans(found)
 
 
 def _record_at(path: str) -> "Record | None":

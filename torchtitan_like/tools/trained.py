@@ -12,7 +12,13 @@ import pydantic
 from torchtitan_like.checkpoint.average import averaged, earlier_folders
 from torchtitan_like.checkpoint.base import merged, with_base
 from torchtitan_like.checkpoint.compatible import Source, check_weights
-from torchtitan_like.checkpoint.record import CONFIG, MANIFEST, locate, typed_settings
+from torchtitan_like.checkpoint.record import (
+    CONFIG,
+    MANIFEST,
+    is_torchtitans,
+    locate,
+    typed_settings,
+)
 from torchtitan_like.checkpoint.state import parameter_shapes
 from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.config import load_config
@@ -110,7 +116,7 @@ def open_trained(
     return Trained(stored, model, shapes, seq_len, tokenizer, tuple(ours), settings, config.tuning)
 
 
-def _read_trained_with(path: Path) -> dict[str, Any]:
+def _read_trained_with(path: Location) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:
@@ -142,6 +148,11 @@ def _open_checkpoint(path: Location) -> Stored:
         raise UserError(
             f"{path} {has if path.exists() else 'does not exist'}. Give a checkpoint, the folder "
             "of a run, or a Hugging Face model."
+        )
+    if is_torchtitans(folder):
+        raise UserError(
+            f"{folder} is a checkpoint of torchtitan, which does not say what model it holds. "
+            "Start a run from it with checkpoint.initial_load_path, and give that run."
         )
     log.info(f"Checking {folder}.")
     stored = Stored(folder)
