@@ -141,8 +141,11 @@ class Url:
             yield fsspec.filesystem(self.text.partition(":")[0], use_listings_cache=False)
         except UserError:
             raise
-        except FileNotFoundError:
-            raise FileNotFoundError(errno.ENOENT, "No such bucket or object", self.text) from None
+        except FileNotFoundError as error:
+            if "bucket does not exist" in str(error):
+                message = f"The bucket of {self} does not exist. Create it, or check its name."
+                raise StorageError(message) from None
+            raise FileNotFoundError(errno.ENOENT, "No such object", self.text) from None
         except Exception as error:  # the clients' errors have no common base
             cause = _USER_INFO.sub("", " ".join(str(error).split())) or type(error).__name__
             message = f"{self} cannot be reached: {cause[:300].rstrip('.')}."
@@ -190,6 +193,11 @@ def check_url(given: str, name: str) -> None:
             f"{name} is not of the form {scheme}://BUCKET/PATH. A URL is written to logs and "
             "checkpoints, so it may hold no credentials or options: give those in the client's "
             "environment variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL."
+        )
+    if {"", ".", ".."} & {*given.rstrip("/").split("/")[2:]}:
+        raise UserError(
+            f"{name} has // or a . or .. between two slashes, which a bucket takes for part of a "
+            "name. Remove that, and check that no variable in it is empty."
         )
     package, extra = _CLIENTS[scheme]
     if not importlib.util.find_spec(package):

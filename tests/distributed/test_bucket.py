@@ -15,15 +15,16 @@ from hypothesis import strategies as st
 
 from tests.bucket import SECRET, serving
 from tests.soak import soak
-from tests.support import flags, keys, read_metrics, small_job
+from tests.support import ROOT, flags, keys, read_metrics, small_job
 from torchtitan_like.checkpoint.bucket import hold_bucket
 from torchtitan_like.checkpoint.record import saved_steps
 from torchtitan_like.checkpoint.tensors import TensorWriter
 from torchtitan_like.config import load_config
 from torchtitan_like.data import fetched, open_corpus
 from torchtitan_like.errors import UserError
+from torchtitan_like.formats.mirror import mirror_data
 from torchtitan_like.storage import Url
-from torchtitan_like.tools import evaluate, export_hf, prepare_data
+from torchtitan_like.tools import ablate, evaluate, export_hf, prepare_data, show_samples
 from torchtitan_like.train import train
 
 pytestmark = pytest.mark.slow
@@ -228,12 +229,55 @@ def test_a_second_rank_fetches_nothing_that_the_first_has(server, an_object, tmp
         "--validation.datasets=name=s3://key:hidden@bucket/text",
         "--data.mixture=simplecache::s3://key:hidden@bucket/text",
         "--job.dump_folder=s3://bucket/hidden",
+        "--job.config_file=s3://key:hidden@bucket/job.toml",
+        "--validation.tasks=s3://key:hidden@bucket/task",
     ],
 )
 def test_a_url_that_may_hold_a_secret_is_refused_and_not_repeated(flag):
     with pytest.raises(UserError, match="URL") as caught:
         load_config([flag])
     assert "hidden" not in str(caught.value)
+
+
+@pytest.mark.parametrize("tool", [prepare_data, show_samples, ablate, evaluate])
+def test_no_command_repeats_such_a_url(tool, tmp_path):
+    rest = {prepare_data: ["--output", tmp_path], ablate: ["--output", tmp_path], evaluate: ["a"]}
+    with pytest.raises(UserError, match="URL") as caught:
+        tool.main(["s3://key:hidden@bucket/x", *map(str, rest.get(tool, []))])
+    assert "hidden" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"),
+    [("{}//run", "no variable in it is empty"), ("s3://absent/run", "bucket of .* does not exist")],
+)
+def test_a_folder_that_could_not_be_found_again_is_refused(bucket, tmp_path, folder, message):
+    with pytest.raises(UserError, match=message):
+        run(small_job(tmp_path, SAVING), checkpoint__folder=folder.format(bucket))
+
+
+def test_a_file_that_goes_during_a_save_costs_no_checkpoint_and_no_metrics(
+    server, bucket, tmp_path
+):
+    folder = Url(f"{bucket}/run")
+
+    def robbed(writer, scratch, sums, finish=TensorWriter.finish):
+        if scratch.name == "step-4":
+            (scratch / next(iter(sums))).unlink()
+        return finish(writer, scratch, sums)
+
+    job = small_job(tmp_path, SAVING | keys(checkpoint__folder=folder, checkpoint__keep_latest_k=1))
+    with patch.object(TensorWriter, "finish", robbed), pytest.raises(UserError, match="removed"):
+        run(job)
+    assert saved_steps(folder) == [2]
+    assert len((folder / "metrics.jsonl").read_bytes().splitlines()) == 4
+
+
+@pytest.mark.parametrize("name", ["uint16", "uint16.bin", "u*.bin", "u*.idx"])
+def test_either_name_of_megatrons_pair_fetches_both(server, bucket, tmp_path, name):
+    url = server.upload(ROOT / "tests/unit/data/megatron", f"{bucket}/tokens")
+    local = mirror_data(Url(f"{url}/{name}"), tmp_path)
+    assert sorted(os.listdir(local.parent)) == ["uint16.bin", "uint16.idx"]
 
 
 def test_a_slice_of_the_soak(server, tmp_path):

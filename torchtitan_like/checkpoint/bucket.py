@@ -15,7 +15,7 @@ from typing import Literal
 
 import pydantic
 
-from torchtitan_like.checkpoint.files import THREADS
+from torchtitan_like.checkpoint.files import THREADS, Sums
 from torchtitan_like.checkpoint.record import MANIFEST, UNFINISHED
 from torchtitan_like.cluster.world import World
 from torchtitan_like.errors import UserError, writing
@@ -60,6 +60,15 @@ class Bucket:
                 "Run one job at a time, or give each another checkpoint.folder."
             )
 
+    def check_arrived(self, checkpoint: Url, files: Sums) -> None:
+        """Refuse to commit a checkpoint from which a file has gone since its rank wrote it."""
+        sizes = {name: entry.st_size for name, entry in checkpoint.files().items()}
+        for name in (name for name in files if sizes.get(name) != files[name]["bytes"]):
+            raise UserError(
+                f"{checkpoint / name} was removed or changed during the save. Earlier checkpoints "
+                "are intact. Stop whatever else writes there, and start the same command again."
+            )
+
     def close(self, *, release: bool) -> None:
         """Stop renewing. After a `release`, the next job need not wait for the lease to lapse."""
         self._has_ended.set()
@@ -72,6 +81,20 @@ class Bucket:
     def upload_logs(self) -> None:
         for path in filter(Path.exists, (self.run_folder / name for name in LOGS)):
             (self.folder / path.name).write_bytes(path.read_bytes())
+
+    @contextmanager
+    def keeping_logs(self) -> Iterator[None]:
+        """Upload the logs at the end, also after an error, which their last lines may explain."""
+        try:
+            yield
+        except Exception as error:
+            if not _is_outage(error):
+                with suppress(UserError):
+                    self.check()
+                    self.upload_logs()
+            raise
+        self.check()
+        self.upload_logs()
 
     def download_logs(self) -> None:
         """Give the run's folder the bucket's logs. It may be on a new node, or be out of date."""
@@ -130,11 +153,18 @@ def hold_bucket(folder: Url, run_folder: Path, timeout: float) -> Iterator[Bucke
     bucket, is_reachable = Bucket(folder, run_folder, timeout), True
     try:
         yield bucket
-    except UserError as error:  # ranks pass errors on as text, so the type does not tell
-        is_reachable = StorageError.ADVICE not in str(error)
+    except UserError as error:
+        is_reachable = not _is_outage(error)
+        if "job.dump_folder" in str(error):  # the advice to start over
+            raise UserError(f"{error} A new run needs another checkpoint.folder too.") from None
         raise
     finally:
         bucket.close(release=is_reachable)
+
+
+def _is_outage(error: Exception) -> bool:
+    """Tell whether further requests would only wait for their retries to fail too."""
+    return StorageError.ADVICE in str(error)  # ranks pass an error on as its text
 
 
 def check_shared(folder: Url, world: World) -> None:

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field, replace
 
 from torchtitan_like.checkpoint import compatible
+from torchtitan_like.checkpoint.bucket import Bucket
 from torchtitan_like.checkpoint.compatible import Source
 from torchtitan_like.checkpoint.files import Damaged
 from torchtitan_like.checkpoint.folder import check_shared, set_aside
@@ -56,6 +57,7 @@ class Start:
     new_tokens: dict[str, int] = field(default_factory=dict)  # the source may never have seen them
     base: Base | None = None
     in_base: frozenset[str] = frozenset()  # the frozen weights, which checkpoints leave to the base
+    bucket: Bucket | None = None  # on rank 0, if the run's checkpoints are in object storage
 
     @property
     def weight_names(self) -> frozenset[str]:
@@ -69,6 +71,8 @@ class Start:
         load_tensors(source, state, world, self.new_tokens, resumes=self.resumed is not None)
         with world.sync_errors():
             for path, why in self.passed_over.items() if world.rank == 0 else ():
+                if self.bucket:
+                    self.bucket.check()
                 with writing(path):
                     set_aside(path, why)
         log.info(f"Loaded {source.folder} in {time.perf_counter() - began:.1f} s.")

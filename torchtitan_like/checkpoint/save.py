@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from torchtitan_like.checkpoint.bucket import Bucket
 from torchtitan_like.checkpoint.history import History
 from torchtitan_like.checkpoint.prune import Pruner
 from torchtitan_like.checkpoint.record import Manifest, Progress
@@ -43,9 +42,7 @@ class _Requests(NamedTuple):
 class Saver:
     """All ranks call its methods at the same steps."""
 
-    def __init__(
-        self, config: Config, start: Start, corpus: Corpus, run_id: str, bucket: Bucket | None
-    ) -> None:
+    def __init__(self, config: Config, start: Start, corpus: Corpus, run_id: str) -> None:
         world = start.world
         self.config, self.world, self.corpus, self.run_id = config, world, corpus, run_id
         self.settings, self.folder = config.checkpoint, config.checkpoint_folder
@@ -53,7 +50,7 @@ class Saver:
         self.stopping = False  # a signal has come, so the checkpoint that is due is the last
         self.signal: str | None = None  # the one that this rank has received
         self.history, self._base, self._in_base = start.history, start.base, start.in_base
-        self._writer = Writer(config, world, corpus, start.source_files(config), bucket)
+        self._writer = Writer(config, world, corpus, start.source_files(config), start.bucket)
         self._pruner = Pruner(self.folder, run_id, self.settings.keep_latest_k)
         self._last_save = time.monotonic()
         self._unproven: int | None = None  # the last save, until a healthy step has followed it
@@ -158,6 +155,8 @@ class Saver:
 
     def _prune(self, step: int, healthy_step: int | None) -> None:
         if self.world.rank == 0 and self.settings.keep_latest_k:
+            if self._writer.bucket:
+                self._writer.bucket.check()
             self._pruner.prune(step, healthy_step)
 
     def _why_no_copy(self, pieces: list[Shard], state: State) -> str | None:
@@ -172,28 +171,21 @@ class Saver:
 
 
 @contextmanager
-def open_saver(
-    config: Config, start: Start, corpus: Corpus, run_id: str, bucket: Bucket | None
-) -> Iterator[Saver]:
-    """Open a run's saver. Leaving the context waits for the last save.
-
-    Rank 0 has a `bucket` if the checkpoints are in object storage.
-    """
-    saver = Saver(config, start, corpus, run_id, bucket)
+def open_saver(config: Config, start: Start, corpus: Corpus, run_id: str) -> Iterator[Saver]:
+    """Open a run's saver. Leaving the context waits for the last save."""
+    saver, bucket = Saver(config, start, corpus, run_id), start.bucket
     with start.world.sync_errors():
         if bucket and start.resumed and start.resumed.folder.parent == bucket.folder:
             bucket.download_logs()
     with ExitStack() as stack:
+        if bucket:
+            stack.enter_context(bucket.keeping_logs())
         if saver.enabled and start.progress.step < config.training.steps:
-            check_folder(config, start.world, start.in_base)
+            check_folder(config, start.world, start.in_base, bucket)
             stack.enter_context(_noting_signals(saver))
         stack.callback(saver.close)
         yield saver
         saver.wait()
-        with start.world.sync_errors():
-            if bucket:  # a validation may have followed the last save
-                bucket.check()
-                bucket.upload_logs()
     if saver.signal == "SIGINT":  # a script that was interrupted must not go on to its next command
         raise KeyboardInterrupt
 

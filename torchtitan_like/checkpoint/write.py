@@ -95,8 +95,9 @@ class Writer:
     def _commit(
         self, scratch: Location, target: Location, manifest: Manifest, history: History
     ) -> None:
-        if self.bucket:
+        if self.bucket and isinstance(target, Url):
             self.bucket.check()
+            self.bucket.check_arrived(target, manifest.files)
             self.bucket.upload_logs()
         self._write_small_files(scratch, manifest, history)
         if isinstance(target, Url):
@@ -126,12 +127,15 @@ def _saving(target: Location) -> Iterator[None]:
         ) from None
 
 
-def check_folder(config: Config, world: World, in_base: Collection[str]) -> None:
+def check_folder(
+    config: Config, world: World, in_base: Collection[str], bucket: Bucket | None
+) -> None:
     """Find out now what the first save would, hours from now."""
     folder = config.checkpoint_folder
     with world.sync_errors(), writing(folder):
-        if world.rank == 0 and isinstance(folder, Url):
-            clear_unfinished(folder)
+        if bucket:
+            bucket.check()
+            clear_unfinished(bucket.folder)
         elif world.rank == 0 and isinstance(folder, Path):
             folder.mkdir(parents=True, exist_ok=True)
             clear_scratch(folder)

@@ -728,6 +728,7 @@ SIZE_KEYS = ("architecture", *(x for x in SHAPE_KEYS if not x.startswith(("rope_
 PATH_KEYS = {
     *(name for name in KEYS if name.endswith(("_path", "folder"))),
     *("training.dataset", "data.mixture", "data.chat_template", "validation.datasets"),
+    "validation.tasks",
 }
 URL_KEYS = {  # those of them that may name object storage
     *("checkpoint.folder", "checkpoint.initial_load_path", "checkpoint.base_path"),

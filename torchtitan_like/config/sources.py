@@ -8,7 +8,7 @@ from typing import Any
 
 import tomli
 
-from torchtitan_like.errors import UserError, did_you_mean
+from torchtitan_like.errors import UserError, did_you_mean, refuse_url
 
 MAX_FILE_BYTES = 2**20
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -57,6 +57,7 @@ def read_flags(argv: list[str]) -> dict[str, Setting]:
 
 def find_config(name: str, beside: Path, key: str) -> Path:
     """Find the file that `key` names: relative to `beside`, or among the shipped configs."""
+    refuse_url(name, key)
     if os.path.exists(path := beside / os.path.expanduser(name)):
         return path
     if os.sep not in name and os.path.exists(SHIPPED_CONFIGS / name):

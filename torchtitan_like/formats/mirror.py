@@ -23,10 +23,9 @@ _THREADS, _BLOCK_BYTES = 8, 2**24
 
 def mirror_data(url: Url, cache: Path) -> Path:
     """Fetch what a file, folder or glob names, and return the local path that stands for it."""
-    if url.is_file():
-        is_pair = url.name.endswith((".bin", ".idx"))  # either names both files of Megatron's
-        names = [url.name[:-4] + suffix for suffix in (".bin", ".idx")] if is_pair else [url.name]
-        return mirror(url.parent, [*map(glob.escape, names)], cache, deep=False) / url.name
+    if url.is_file() or Url(f"{url}.idx").is_file():  # Megatron names a pair by its prefix
+        wanted = _with_companions(glob.escape(url.name))
+        return mirror(url.parent, wanted, cache, deep=False) / url.name
     folder = url
     while glob.has_magic(folder.text) and not folder.exists():
         folder = folder.parent
@@ -35,7 +34,13 @@ def mirror_data(url: Url, cache: Path) -> Path:
     pattern = url.text.removeprefix(folder.text).lstrip("/")
     # This matches at least what the readers' own glob will, since here a * crosses folders too.
     wide = pattern.replace("**/", "*") or "*"
-    return mirror(folder, [wide, f"{wide}/*"], cache) / pattern
+    return mirror(folder, [*_with_companions(wide), f"{wide}/*"], cache) / pattern
+
+
+def _with_companions(pattern: str) -> list[str]:
+    """Add the files that the readers look for beside those that are named."""
+    stem = pattern.removesuffix(".bin").removesuffix(".idx")
+    return [pattern, f"{stem}.bin", f"{stem}.idx", "*state.json", "*token_store.*"]
 
 
 def mirror(folder: Url, patterns: Sequence[str], cache: Path, *, deep: bool = True) -> Path:

@@ -4,7 +4,7 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -83,7 +83,7 @@ def open_run(config: Config) -> Iterator[Run]:
         # Another job could change the checkpoints. A new folder is made once all is in order.
         is_new = not world.gather(os.path.exists(folder))[0]
         run_id = "" if is_new else _lock(config, world, stack)
-        start = find_start(config, world)
+        start = replace(find_start(config, world), bucket=bucket)
         _check_ranks_agree(config, world)
         config, start, corpus, validations = _with_data(config, start)
         tasks = _open_tasks(config, start, corpus) if config.validation.tasks else None
@@ -91,7 +91,7 @@ def open_run(config: Config) -> Iterator[Run]:
         config = _fit_machine(config, world)
         run_id = _lock(config, world, stack) if is_new else run_id
         run_id = bucket.run_id if bucket else run_id  # a new node has a new folder
-        saver = stack.enter_context(open_saver(config, start, corpus, run_id, bucket))
+        saver = stack.enter_context(open_saver(config, start, corpus, run_id))
         if start.progress.step < config.training.steps:  # a finished run's folder stays as it is
             _note_start(config, start, corpus)
         try:

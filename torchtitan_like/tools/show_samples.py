@@ -19,7 +19,7 @@ from torchtitan_like.config.sources import dotted, read_toml
 from torchtitan_like.data import IGNORE, Corpus, Tokenizer, load_tokenizer, open_corpus
 from torchtitan_like.data.order import Place
 from torchtitan_like.data.splits import ChatSplit, Row
-from torchtitan_like.errors import UserError
+from torchtitan_like.errors import UserError, refuse_url
 from torchtitan_like.runtime.starts import start_before
 from torchtitan_like.storage import downloaded, location
 from torchtitan_like.tools.arguments import Parser, split_flags
@@ -44,6 +44,7 @@ def main(argv: list[str]) -> None:
     if args.run is None:
         config = load_config(flags)
     else:
+        refuse_url(args.run, "RUN")
         start, config = _as_it_ran(Path(os.path.expanduser(args.run)), args.step, start, flags)
     corpus = open_corpus(
         config.model,

@@ -24,7 +24,7 @@ from torchtitan_like.config.sources import (
     shorten,
 )
 from torchtitan_like.config.values import typed_value
-from torchtitan_like.errors import UserError, did_you_mean
+from torchtitan_like.errors import UserError, did_you_mean, is_url, refuse_url
 from torchtitan_like.estimate.advice import Changes
 from torchtitan_like.formats.torchtitan import present_name
 from torchtitan_like.formats.torchtitan.keys import ACCEPTED, SECTIONS
@@ -199,6 +199,7 @@ def _is_higher_better(options: Options, variants: list[Variant], path: Path) -> 
 
 
 def _find(name: str) -> Path:
+    refuse_url(name, "The study")
     for path in (Path(os.path.expanduser(name)), SHIPPED_STUDIES / name):
         if os.path.exists(path):
             return path
@@ -355,9 +356,18 @@ def _with_job(variant: Variant, common: list[str]) -> Variant:
     flags = (*common, *as_flags(variant.changes))
     try:
         config = load_config(flags, variant.ranks, resume=False)
+        if config.checkpoint.enable and not _is_inside(config.checkpoint.folder):
+            raise UserError(
+                "checkpoint.folder lies outside the variant's own folder, so all variants would "
+                "share it. Give a relative path."
+            )
         return replace(variant, flags=flags, config=config)
     except UserError as error:
         return replace(variant, refusal=str(error))
+
+
+def _is_inside(folder: str) -> bool:
+    return not (is_url(folder) or os.path.isabs(folder) or ".." in Path(folder).parts)
 
 
 def _seeded(variant: Variant, number: int) -> Variant:

@@ -11,6 +11,7 @@ from torchtitan_like.config.schema import Data
 from torchtitan_like.data.store import MANIFEST, Manifest, check_store, digest, is_store
 from torchtitan_like.data.tokenizer import Bytes, Tokenizer
 from torchtitan_like.errors import UserError, refuse_url
+from torchtitan_like.formats.prepare.advice import PREFIX
 from torchtitan_like.formats.prepare.cache import file_states
 from torchtitan_like.formats.prepare.writer import (
     Job,
@@ -37,6 +38,9 @@ _DATA_KEYS = (
 
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
+    for name in args.inputs:
+        if not name.startswith(PREFIX):
+            refuse_url(name, "An input")
     if args.check:
         if args != _parser().parse_args(["--check", "--", *args.inputs]):
             raise UserError("--check takes stores, and no other option. Drop the others.")
