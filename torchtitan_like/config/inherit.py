@@ -249,7 +249,9 @@ def _model_of_adapter(name: str, base_path: str | None) -> Values:
 
     if not is_adapter_folder(folder := local_path(name)):
         return {}
-    lora, base, _ = read_adapter_config(folder, base_path)
+    lora, base, _, dropout = read_adapter_config(folder, base_path)
+    if dropout:
+        log.warning(f"{name} has a lora_dropout of {dropout}, but this run trains without dropout.")
     record = _record_at(base)
     model = _model_of_record(record) if record else _model_of_hugging_face(base)
     # The tokenizer comes with the weights, since the adapter may have its own.

@@ -99,7 +99,7 @@ class AdapterFolder(HuggingFaceFolder):
     """To a run that starts from it, this looks like a LoRA run's checkpoint with only weights."""
 
     def __init__(self, folder: Path, base_path: str | None) -> None:
-        lora, base_name, is_tied = read_adapter_config(folder, base_path)
+        lora, base_name, is_tied, _ = read_adapter_config(folder, base_path)
         self.folder, self.base = folder, open_base(base_name, folder)
         model = make_shape(self.base.shape)
         own = _read_tensors(folder / ADAPTER_WEIGHTS, model)

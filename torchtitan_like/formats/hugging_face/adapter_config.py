@@ -30,6 +30,7 @@ class AdapterConfig(NamedTuple):
     lora: Lora  # with the rank and alpha. Only the tensors say which weights are trained.
     base_name: str
     ties_tables: bool  # whether a trained embedding is also the output layer
+    dropout: Any
 
 
 def read_adapter_config(folder: Path, base_path: str | None) -> AdapterConfig:
@@ -43,7 +44,9 @@ def read_adapter_config(folder: Path, base_path: str | None) -> AdapterConfig:
     if settings.get("use_rslora"):  # which divides alpha by the rank's square root
         alpha *= math.sqrt(rank)
     ties_tables = bool(settings.get("ensure_weight_tying"))
-    return AdapterConfig(Lora(rank=rank, alpha=alpha), base_name, ties_tables)
+    return AdapterConfig(
+        Lora(rank=rank, alpha=alpha), base_name, ties_tables, settings.get("lora_dropout")
+    )
 
 
 def _read_settings(path: Path) -> dict[str, Any]:

@@ -121,9 +121,12 @@ def _tensor(share: RankPlan) -> Iterator[Transfer]:
                 yield Transfer("tp", "all_reduce", runs, spec.size() * size)
         ends = passes * (stage.first + stage.last)
         if layout.sequence_parallel:
-            yield Transfer("tp", "all_gather", ends * pieces, whole / pieces)
+            weights = describe(config.model, config.tuning).weights
+            gathers = ends if weights["tok_embeddings.weight"].trainable else passes * stage.last
+            yield Transfer("tp", "all_gather", gathers * pieces, whole / pieces)
             yield Transfer("tp", "reduce_scatter", ends * pieces, whole / pieces)
-            yield Transfer("tp", "all_reduce", passes * stage.last, dim * size)
+            if weights["norm.weight"].trainable:
+                yield Transfer("tp", "all_reduce", passes * stage.last, dim * size)
         else:
             yield Transfer("tp", "all_reduce", ends, whole)
         if stage.last:
