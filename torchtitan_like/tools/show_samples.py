@@ -63,7 +63,7 @@ def main(argv: list[str]) -> None:
     corpus = (
         corpus.going_on_from({key: Place(*at) for key, at in places.items()}) if places else corpus
     )
-    size = config.training.global_batch_size
+    size = corpus.global_batch_size
     first = start["samples"] + (args.step - 1 - start["step"]) * size  # type: ignore[operator]
     for row, (dataset, index) in enumerate(corpus.picks(first, min(args.samples or size, size))):
         name = corpus.training[dataset].name
