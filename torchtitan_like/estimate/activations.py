@@ -31,11 +31,11 @@ def block_bytes(share: RankPlan, kind: BlockKind) -> float:
         kept += block.gathered_inputs if layout.token_shards > 1 else 0
     elif not kind.fp8:
         kept += block.linear_inputs
-        if config.regathers_inputs(kind.fp8) and not kind.recomputed:
-            kept -= block.gathered_inputs * (1 - 1 / layout.token_shards)
     elif layout.token_shards > 1:
         # Inductor casts a matmul's input to FP8 again, unless a collective made it.
         kept += block.gathered_inputs / size
+    if _regathers_inputs(share, kind):
+        kept -= block.gathered_inputs * (1 - 1 / layout.token_shards)
     if kind.sparse:  # the balance's fp32 copy of the routing
         kept += 4 * config.model.n_experts / layout.token_shards
     # Other ranks' keys and values, and attention's result again in one piece. TE's ring has none.
@@ -45,6 +45,10 @@ def block_bytes(share: RankPlan, kind: BlockKind) -> float:
     is_alone = config.data_parallel_degree * cp * layout.pipeline_parallel_degree == 1
     copies = weight_copy_bytes(share, kind.fp8) if share.te and is_alone else 0
     return share.tokens * kept + copies
+
+
+def _regathers_inputs(share: RankPlan, kind: BlockKind) -> bool:
+    return share.config.regathers_inputs(kind.fp8) and not kind.recomputed
 
 
 def _has_adapters(kind: BlockKind) -> bool:
@@ -88,6 +92,7 @@ def backward_bytes(share: RankPlan, kind: BlockKind) -> float:
     # The rows' gradient from w1 and from w3, or one of them on its way to another rank.
     routed = share.of(kind).rows * (2 * config.model.dim + wide * config.model.expert_dim)
     gathered = _gathered_keys(share, block) if config.regathers else 0
+    gathered += block.gathered_inputs if _regathers_inputs(share, kind) else 0
     each = wide * block.widest + share.itemsize * (config.model.dim + routed) + gathered
     return share.tokens * each + copies
 
