@@ -13,9 +13,11 @@ from tests.support import (
     Case,
     assert_ran,
     assert_same_training,
+    flags,
     keys,
     launch,
     relative_error,
+    run_python,
     small_job,
     write_documents,
 )
@@ -123,6 +125,16 @@ def test_greedy_sampling_gives_their_tokens(runs, name):
     everything = type("Tokenizer", (), {"vocab_size": 257, "eos_id": None})
     samples = generate.sample(ours, prompt, everything, 0, 0, 0)
     assert [next(samples) for _ in range(15)] == theirs[0, 15:].tolist()
+
+
+def test_a_run_imports_only_its_own_familys_file(tmp_path):
+    (tmp_path / "listing.py").write_text(
+        "import runpy, sys\nrunpy.run_path('train.py', run_name='__main__')\nprint(*sys.modules)"
+    )
+    job = small_job(tmp_path, keys(model__name="olmo", model__n_layers=1, training__steps=1))
+    done = run_python(tmp_path / "listing.py", *flags(job))
+    files = {name.rpartition(".")[2] for name in done.stdout.split() if "like.families." in name}
+    assert files == {"olmo", "shared"}, done.stderr
 
 
 # Sizes that FP8 takes, on two ranks too

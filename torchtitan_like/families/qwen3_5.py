@@ -76,7 +76,7 @@ class GatedAttention(Attention):
 
 
 class Gate(nn.Linear):
-    """A few numbers for each token. As no `matrix`, it is left out of FP8, Muon and LoRA."""
+    """A linear layer with few outputs. FP8, Muon and LoRA leave it out."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, bias=False)

@@ -1,5 +1,6 @@
 """Where a config is silent, our default holds. This says where torchtitan's would have differed."""
 
+from torchtitan_like.config.families import FAMILIES
 from torchtitan_like.config.values import as_toml
 from torchtitan_like.formats.torchtitan.keys import JULY, V010, V022
 from torchtitan_like.formats.torchtitan.layers import Layers
@@ -52,6 +53,11 @@ def differences(layers: Layers, version: int) -> list[str]:
 
 def _flavor_differences(layers: Layers, july: bool) -> list[str]:
     flavor = layers["model.flavor"].lower()
+    if layers["model.name"] in FAMILIES and flavor != "hf":
+        return [
+            "model.flavor has the shape of docs/families.md, and masks documents only with "
+            "training.document_mask (there: a shape and a mask of its own)"
+        ]
     if layers["model.name"] != "llama3" or flavor == "hf":
         return []
     rows = [
