@@ -21,6 +21,8 @@ from tests.support import Case, assert_ran, assert_same_training, flags, keys, l
 from torchtitan_like.config import load_config
 from torchtitan_like.emulation.calls import intercepting
 from torchtitan_like.estimate.rank_plan import plan_rank
+from torchtitan_like.model import Llama
+from torchtitan_like.model.context import ContextBuilder
 from torchtitan_like.runtime.axes import Axes
 from torchtitan_like.runtime.step import Step
 from torchtitan_like.tools.plan.traffic import traffic
@@ -93,6 +95,23 @@ def uncompiled_with_idle_experts():
 
 
 @contextmanager
+def with_attention_outside_its_block():
+    """That layer would gather the two halves' tokens in the wrong order."""
+
+    def predict(self, hidden, labels):
+        block = next(iter(self.layers.values()))
+        return plain(self, hidden + block.attention(hidden, contexts[-1]), labels)
+
+    def build(self, *arguments):
+        contexts.append(build_plain(self, *arguments))
+        return contexts[-1]
+
+    plain, build_plain, contexts = Llama.predict, ContextBuilder.forward, []
+    with patch.object(Llama, "predict", predict), patch.object(ContextBuilder, "forward", build):
+        yield
+
+
+@contextmanager
 def scheduled():
     """Also note each graph's calls in Inductor's final order, as (op, result, first input)."""
     from torch._inductor.graph import GraphLowering
@@ -140,6 +159,9 @@ def outcomes(tmp_path_factory):
                 LAYOUTS.get(ranks, references).items()
             )
         }
+        if ranks == 2:
+            job = with_data(folder / "fork", "tied", SHORT | HALVES | keys(tp=2))
+            cases["fork"] = Case(job, f"{__name__}:with_attention_outside_its_block")
         return launch(ranks, cases, folder)
 
     return on
@@ -181,6 +203,10 @@ def test_the_planner_predicts_the_calls_and_their_bytes(outcomes, tmp_path, rank
         # How many ranks a token goes to depends on the router. Here it would be 1.6 times as many
         # bytes if each of its rows went by itself.
         assert size == pytest.approx(sizes[key], rel=0.1 if key[1] == "all_to_all" else 0), key
+
+
+def test_a_region_that_runs_outside_its_block_is_refused(outcomes):
+    assert "would change this model's gradients" in outcomes(2)["fork"].refusal
 
 
 def matmuls_beside_each_collective(calls):

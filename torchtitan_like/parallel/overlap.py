@@ -59,6 +59,7 @@ def _is_compute(node: Node) -> bool:
 
 
 def _is_task(node: Node) -> bool:
+    """Tell whether the schedule places a node. Any other goes with the task that needs it."""
     return _is_collective(node) or _is_compute(node)
 
 
@@ -68,16 +69,14 @@ def _size(sizes: Iterable[int | torch.SymInt]) -> int:
 
 def _cost(node: Node) -> float:
     """Estimate the time of a collective, a matmul or attention."""
-    values = (
-        x.meta.get("val") for x in arg_tree_leaves(*node.args, **node.kwargs) if isinstance(x, Node)
-    )
+    arguments = arg_tree_leaves(*node.args, **node.kwargs)
+    values = (x.meta.get("val") for x in arguments if isinstance(x, Node))
     operands, result = [x for x in values if isinstance(x, torch.Tensor)], node.meta["val"]
     if _is_collective(node):
         if not isinstance(result, torch.Tensor):  # the experts' exchange waits by itself
             return 0
-        return (
-            _FLOPS_PER_BYTE * result.itemsize * max(_size(operands[0].shape), _size(result.shape))
-        )
+        values_moved = max(_size(operands[0].shape), _size(result.shape))
+        return _FLOPS_PER_BYTE * result.itemsize * values_moved
     if _name(node) in _MATMULS:
         operand = operands[1 if _name(node) == "addmm" else 0]
         speedup = 2 if operand.itemsize == 1 else 1
@@ -185,9 +184,8 @@ def reorder(graph: Graph) -> None:
     """Sort the graph's nodes. A wait comes just before the first task that reads its result."""
     nodes = list(graph.nodes)
     inputs = [node for node in nodes if node.op == "placeholder"]
-    for node, following in pairwise(
-        _after_their_inputs([*inputs, *_order_tasks(nodes), *nodes], nodes)
-    ):
+    in_order = _after_their_inputs([*inputs, *_order_tasks(nodes), *nodes], nodes)
+    for node, following in pairwise(in_order):
         node.append(following)
 
 

@@ -19,7 +19,8 @@ from torchtitan_like.model.context import Context
 from torchtitan_like.model.moe import Routing
 from torchtitan_like.model.styles import Region, locate
 from torchtitan_like.parallel import native_blocks
-from torchtitan_like.parallel.expert import AllToAllDispatch, SendOnceDispatch
+from torchtitan_like.parallel.expert import AllToAllDispatch
+from torchtitan_like.parallel.expert_once import SendOnceDispatch
 
 _aten = torch.ops.aten
 _MATMULS = {_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default}

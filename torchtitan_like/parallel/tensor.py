@@ -28,7 +28,7 @@ from torchtitan_like.model.narrow import (
     random_model,
 )
 from torchtitan_like.model.styles import Colwise, Edges, Gathered, Rowwise, locate
-from torchtitan_like.parallel.halves import HalvedEdges
+from torchtitan_like.parallel.halves import HalvedEdges, apply_halves
 
 _OR_TURN_OFF = "(docs/forking.md), or set parallelism.tensor_parallel_degree = 1."
 
@@ -41,7 +41,7 @@ def edges_of(mesh: DeviceMesh, layout: Parallelism) -> Edges:
 def apply_tensor_parallel(model: Llama, mesh: DeviceMesh, layout: Parallelism) -> None:
     if mesh.size() == 1:
         return
-    inside = outside = edges_of(mesh, layout)  # the blocks
+    inside = outside = edges_of(mesh, layout)  # for the modules inside the blocks, and the others
     if layout.overlap == "halves" and layout.sequence_parallel:
         outside = HalvedEdges(inside.group, inside.token_dim)
     plan = {
@@ -93,6 +93,8 @@ def check_split_model(
     whole.loss = _LinearLoss(whole.shape)
     split = deepcopy(whole)
     apply_tensor_parallel(split, mesh, layout)
+    if is_halved := layout.overlap == "halves":
+        apply_halves(split)
     edges = edges_of(mesh, layout)
     split.loss.summed_over = edges.group  # type: ignore[assignment]
     inputs = Sample.random(whole, 2, 4 * mesh.size()).as_inputs(layout.fold_batch_sequence)
@@ -111,7 +113,9 @@ def check_split_model(
             ) from None
 
     findings = []
-    for (path, result), (_, target) in zip(found.results, expected.results, strict=True):
+    # A halved block's layers each have two results, so only the gradients and the loss compare.
+    results = [] if is_halved else zip(found.results, expected.results, strict=True)
+    for (path, result), (_, target) in results:
         if edges.token_dim is not None and result.shape != target.shape:
             target = target.chunk(edges.group.size, edges.token_dim)[edges.group.rank]
         findings.append((f"the result of {path}", differs(result, target)))

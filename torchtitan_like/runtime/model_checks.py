@@ -62,3 +62,13 @@ def check_model(config: Config, world: World) -> None:
         with world.sync_errors():
             in_one_piece = replace(layout, overlap="none")
             check_split_model(shape, tuning, world.tp, in_one_piece, world.device)
+    if world.tp.size() > 1 and not world.fake and layout.overlap == "halves":
+        with world.sync_errors():
+            try:
+                check_split_model(shape, tuning, world.tp, layout, world.device)
+            except UserError:
+                raise UserError(
+                    'parallelism.overlap = "halves" would change this model\'s gradients. Only a '
+                    "block's forward may call the block's Regions, and it may call no others. "
+                    'Change the model, or set the key to "reorder".'
+                ) from None
