@@ -51,6 +51,7 @@ LAUNCHES = {
         "fsdp": TWICE,
         "fsdp-once": TWICE | keys(parallelism__fsdp_reduce_scatter="step"),
         "fsdp-lora": TWICE | LORA,
+        "fsdp-kept": TWICE | keys(parallelism__fsdp_kept_blocks=3),
         "tp": keys(tp=2),
         "ep": SPARSE | TWICE | keys(ep=2),
         "cp": keys(cp=2, training__global_batch_size=16),

@@ -125,6 +125,7 @@ LAYOUTS = {
         "tp-compile-recompute": ("vocab257", keys(tp=2, recompute="full") | COMPILE),
         "tp-traced": ("vocab257", keys(tp=2) | TRACED),
         "tp-plain-traced": ("vocab257", keys(tp=2, sp=False) | WHOLE_LOGITS | TRACED),
+        "tp-halves": ("documents", keys(tp=2, overlap="halves") | TRACED),
         "tp-biases": ("biases", keys(tp=2)),
         "tp-plain-biases": ("biases", keys(tp=2, sp=False)),
         "pp-documents": ("documents", keys(pp=2, microbatch=2, recompute="full")),

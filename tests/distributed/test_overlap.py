@@ -205,6 +205,12 @@ def test_the_planner_predicts_the_calls_and_their_bytes(outcomes, tmp_path, rank
         assert size == pytest.approx(sizes[key], rel=0.1 if key[1] == "all_to_all" else 0), key
 
 
+def test_the_experts_calls_are_told_from_fsdps_on_the_same_ranks(outcomes):
+    calls = outcomes(2)["ep-idle-rank"].notes[0]["calls"]
+    assert {axis for axis, op, _ in calls if op == "all_to_all"} == {"ep"}
+    assert {axis for axis, op, _ in calls if op == "all_gather"} == {"ep", "fsdp"}
+
+
 def test_a_region_that_runs_outside_its_block_is_refused(outcomes):
     assert "would change this model's gradients" in outcomes(2)["fork"].refusal
 

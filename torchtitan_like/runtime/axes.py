@@ -9,6 +9,8 @@ from torchtitan_like.cluster.world import World
 from torchtitan_like.emulation.calls import Call
 from torchtitan_like.emulation.emulator import described_axis
 
+_FSDP_OPS = ("_allgather_base_", "_reduce_scatter_base_")
+
 
 class Axes:
     """Make it after the model is built, so that the experts' groups exist."""
@@ -36,11 +38,13 @@ class Axes:
             return "other"
         if call.op == "all_to_all" and _is_inside(inspect.unwrap(dist.all_to_all_single)):
             return "optimizer"  # Muon's exchanges. The model's use the functional op.
-        if call.name.endswith("_base_") and call.group in self._sharding:  # the ops of FSDP
+        if call.op == "all_to_all" and call.group in self._experts:
+            return "ep"
+        if call.name in _FSDP_OPS and call.group in self._sharding:
             return self._sharding[call.group]
         axis = self._by_group.get(call.group)
-        sends_gates = call.op in ("all_gather", "reduce_scatter") and axis not in ("tp", "cp")
-        if call.group in self._experts and (call.op == "all_to_all" or sends_gates):
+        moves_gates = call.op in ("all_gather", "reduce_scatter") and axis not in ("tp", "cp")
+        if moves_gates and call.group in self._experts:
             return "ep"
         return axis or described_axis(call)
 
