@@ -226,7 +226,7 @@ NEW_AND_HARMLESS = {
     *("job.config_file", "job.extends", "job.dry_run"),
     *("checkpoint.allow_model_change", "checkpoint.initial_load_required", "data.chat_date"),
     *("data.chat_columns", "data.chat_template_kwargs", "data.chat_accept_loss"),
-    "data.added_tokens",
+    *("data.added_tokens", "data.cache_gib"),
     *("optimizer.output_lr_scale", "optimizer.norm_lr_scale", "optimizer.base_dim"),
     *("validation.tasks", "validation.task_path", "validation.task_limit"),
     *("validation.task_shots", "validation.task_chat"),

@@ -61,7 +61,7 @@ class Data(ChatKeys):
         "cache folder.",
     )
     cache_gib: float = key(
-        16, "The most that is kept there of token stores that are read from URLs.", above=0
+        16.0, "The most that is kept there of token stores that are read from URLs.", above=0
     )
     order_version: int = key(
         2,
