@@ -12,7 +12,9 @@ from tests.support import ROOT, flags, keys, small_job, torchrun
 SHARING = {"SHARE_GPU": "1", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
-@pytest.mark.parametrize("layout", [{}, keys(pp=2, batch=8, microbatch=2)], ids=["fsdp", "pipeline"])
+@pytest.mark.parametrize(
+    "layout", [{}, keys(pp=2, batch=8, microbatch=2)], ids=["fsdp", "pipeline"]
+)
 def test_a_stall_names_the_rank_and_leaves_a_flight_record(tmp_path, layout):
     (tmp_path / "faulty.py").write_text(SCRIPT)
     job = small_job(tmp_path, SHORT | layout | keys(comm__train_timeout_seconds=10))

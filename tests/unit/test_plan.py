@@ -185,6 +185,7 @@ def test_the_expert_degree_is_searched_and_trades_weights_for_tokens(capsys):
         "--training.global_batch_size 8 --node-size 4",
     ],
 )
+@pytest.mark.slow
 def test_a_search_that_ends_early_finds_the_same_fastest_layouts(capsys, monkeypatch, job):
     searches, find = [], plan.find_layouts
     monkeypatch.setattr(plan, "find_layouts", lambda *x: searches.append(x[0]) or find(*x))

@@ -179,6 +179,7 @@ def test_other_maths_in_mid_run_has_to_be_asked_for():
 
 
 @pytest.mark.parametrize("change", [keys(debug__seed=1), keys(training__seq_len=8)])
+@pytest.mark.slow
 def test_epochs_start_a_new_count_with_the_data_and_keep_it_at_each_restart(change):
     write_tokens("ids.npy", count=16 * 8 * 6 + 1)  # 6 steps of 8 samples of 16 tokens
     job = {k: v for k, v in TINY.items() if k != "training.steps"}
@@ -203,6 +204,7 @@ def test_other_weight_flags_are_other_data():
 
 
 @pytest.mark.parametrize("origin", ["hf", "base"])
+@pytest.mark.slow
 def test_other_weights_at_the_initial_path_are_another_model(pretrained, origin):
     job = SHORT | keys(job__dump_folder="run", checkpoint__initial_load_path=origin)
     run(job)

@@ -34,6 +34,7 @@ def test_the_key_list_in_the_docs_is_current():
     )
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_only_toml_and_needs_no_data_or_tokenizer(tmp_path):
     file = write(
         tmp_path / "old.toml",
@@ -59,6 +60,7 @@ def test_a_dry_run_prints_only_toml_and_needs_no_data_or_tokenizer(tmp_path):
     assert to_toml(load(file=write(tmp_path / "new.toml", done.stdout), ranks=16)) == done.stdout
 
 
+@pytest.mark.slow
 def test_a_dry_run_only_warns_about_memory():
     done = run_train("--model.flavor=405B", "--job.dry_run")
     assert done.returncode == 0
