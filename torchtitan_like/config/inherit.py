@@ -214,6 +214,8 @@ def _tuned(model: Values, preset: Values, own: Values) -> Values:
     if own.get("lora.rank") == 0:  # an adapter that the model has is merged into it
         model = _without(model, *_LORA)
     values = _for_tuning(preset) | model | own
+    if preset.get("optimizer.lr") in (TUNING_RATE, LORA_RATE):  # which of the two goes by the rank
+        values = _without(values, "optimizer.lr") | own
     values.setdefault("optimizer.lr", LORA_RATE if values.get("lora.rank") else TUNING_RATE)
     for name, balance in (("model.aux_loss_weight", "aux_loss"), ("model.bias_rate", "bias")):
         if values.get("model.balance") != balance and name in model:

@@ -247,7 +247,9 @@ def _introduce(config: Config, world: World) -> None:
     if layout.expert_parallel_degree > 1:
         split += f", with the experts split {layout.expert_parallel_degree} ways"
     dtype = str(machine.compute_dtype(training, world.device)).removeprefix("torch.")
-    name = model.hf_assets_path if model.flavor == "hf" else f"{model.name} {model.flavor}"
+    name = f"{model.name} {model.flavor}"
+    if model.flavor == "hf":
+        name = model.hf_assets_path or config.initial_load_path or "A trained model"
     count = f"{parameter_count(model):,} parameters"
     if config.freezes:
         trained = (x.size() for x in describe(model, config.tuning).parameters if x.trainable)

@@ -87,6 +87,8 @@ def open_trained(
         shape |= values_of(stored.lora, "lora.")
         if isinstance(stored, Stored):
             shape["training.frozen_dtype"] = stored.settings["training.frozen_dtype"]
+    elif isinstance(stored, Stored) and stored.settings["training.frozen_dtype"] == "float8":
+        log.info("The frozen weights are taken as they are stored, and are not rounded to FP8.")
     if isinstance(stored, Stored):
         settings = {name: stored.settings[name] for name in TRAINED_WITH}
         settings["data.start_token"] = stored.history.starts_texts()

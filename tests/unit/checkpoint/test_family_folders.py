@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.families import MODELS, their_family
 from tests.support import flags, keys, relative_error, small_job
-from tests.theirs import SHAPE, importing, weights_in
+from tests.theirs import SHAPE, importing, their_model, weights_in
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
 from torchtitan_like.formats.hugging_face.weights import HuggingFaceFolder
@@ -199,3 +199,43 @@ def test_a_run_keeps_its_familys_keys_when_it_resumes(tmp_path):
     with pytest.raises(UserError, match=r"gemma3\.score_divisor is 6 here and 5 there"):
         train(load_config([*longer, "--model.gemma3.score_divisor=6"]))
     assert train(load_config(longer)).config.model.gemma3.score_divisor == 5
+
+
+def exported_after_a_longer_context(folder, source):
+    job = small_job(folder, keys(training__seq_len=128, batch=1, training__global_batch_size=1))
+    job = importing(job, source) | keys(training__steps=1, optimizer__lr=0, checkpoint__enable=True)
+    train(load_config(flags(job)))
+    export_hf.main([job["job.dump_folder"], str(folder / "export")])
+    return transformers.AutoModelForCausalLM.from_pretrained(folder / "export").eval()
+
+
+@pytest.mark.parametrize("name", ["deepseek", "gpt-oss", "gemma3", "olmo3", "llama"])
+def test_an_export_keeps_its_rope_when_the_context_has_grown(tmp_path, name):
+    if name == "llama":
+        rope = dict(rope_type="llama3", rope_theta=5e5, factor=8.0, low_freq_factor=1.0)
+        rope |= dict(high_freq_factor=4.0, original_max_position_embeddings=16)
+        their_model(tmp_path / "source", max_position_embeddings=64, rope_parameters=rope)
+    else:
+        their_family(tmp_path / "source", name, max_position_embeddings=64)
+    source = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "source").eval()
+    export = exported_after_a_longer_context(tmp_path, tmp_path / "source")
+    assert export.config.max_position_embeddings == 128
+    assert relative_error(export(IDS).logits, source(IDS).logits) < 1e-5
+
+
+def test_an_export_keeps_a_context_that_its_source_left_at_the_default(tmp_path):
+    their_family(source := tmp_path / "source", "gemma3")
+    config = json.loads((source / "config.json").read_text())
+    del config["max_position_embeddings"]
+    (source / "config.json").write_text(json.dumps(config))
+    export = exported_after_a_longer_context(tmp_path, source)
+    assert export.config.max_position_embeddings == 131072
+
+
+@pytest.mark.parametrize(
+    ("config", "rank", "rate"), [("lora_tuning.toml", 0, 2e-5), ("chat_tuning.toml", 4, 2e-4)]
+)
+def test_the_shipped_rate_follows_whether_adapters_are_trained(tmp_path, config, rank, rate):
+    their_model(tmp_path)
+    job = keys(job__config_file=config, checkpoint__initial_load_path=tmp_path, lora__rank=rank)
+    assert load_config(flags(job), resume=False).optimizer.lr == rate

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchtitan_like.checkpoint.base import OnBase
 from torchtitan_like.checkpoint.compatible import Source, check_weights
 from torchtitan_like.checkpoint.state import Tensors, buffer_names
+from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.config.schema import Model, Tuning
 from torchtitan_like.config.tuning import Lora, is_adapter
 from torchtitan_like.errors import UserError
@@ -64,6 +65,11 @@ def write_adapter(trained: Trained, folder: Path, dtype: str) -> None:
     write_settings(trained, folder, dtype)
     (folder / CONFIG).unlink()  # which would describe a whole model
     _write(folder, model, lora, names, read, tensors.base_name, _loads_with_tower(tensors.base))
+    if isinstance(tensors.base, Stored):
+        log.info(
+            f"The base, {tensors.base_name}, is a checkpoint, which PEFT cannot load. Export that "
+            "too, and give the model from there to PeftModel.from_pretrained."
+        )
     if model.vocab_size != tensors.base.shape["vocab_size"]:
         log.info(
             f"Call resize_token_embeddings({model.vocab_size}) on the base before loading this."
@@ -167,9 +173,13 @@ def _check_in_peft(shape: Model, lora: Lora, names: Collection[str]) -> None:
         except (ValueError, TypeError, KeyError, RuntimeError) as error:
             problem = " ".join(str(error).split())[:300].rstrip(".")
     if problem:
+        has_experts = any(".experts." in name for name in names)
+        or_leave_out = (
+            " Or train with lora.targets that leave the experts out." if has_experts else ""
+        )
         raise UserError(
             f"PEFT {peft.__version__} would not compute this model from its adapter: {problem}. "
-            f"{_OR_MERGE}"
+            f"{_OR_MERGE}{or_leave_out}"
         )
 
 

@@ -87,6 +87,10 @@ def _trained_part(source: dict[str, Any]) -> dict[str, Any]:
     has = {"vision tower": "vision_config" in source, "multi-token prediction layers": extra_layers}
     if lacking := [part for part in has if has[part]]:
         log.warning(f"The export is the text model alone, without its {' and '.join(lacking)}.")
+    if text and not text.get(_CONTEXT):  # left at its default, which a shorter run must not lower
+        from transformers import AutoConfig
+
+        text[_CONTEXT] = AutoConfig.for_model(text["model_type"]).max_position_embeddings
     return text | extra_layers
 
 
@@ -110,11 +114,10 @@ def _config(trained: Trained, source: dict[str, Any]) -> dict[str, Any]:
         _CONTEXT: source.get(_CONTEXT)
     }
     changed = {name: value for name, value in new.items() if old.get(name) != value}
-    if changed.keys() <= {"vocab_size", _CONTEXT}:
-        changed["tie_word_embeddings"] = new["tie_word_embeddings"]
-        if _CONTEXT in changed and new["rope_scaling"]:  # the source's may go by its old context
-            changed["rope_scaling"] = new["rope_scaling"]
-        return source | changed
+    # The source's scaling of RoPE may go by its old context, so then RoPE is described anew too.
+    may_change = {"vocab_size"} if new["rope_scaling"] else {"vocab_size", _CONTEXT}
+    if changed.keys() <= may_change:
+        return source | changed | {"tie_word_embeddings": new["tie_word_embeddings"]}
     return {name: value for name, value in source.items() if name not in _MATHS} | new
 
 
