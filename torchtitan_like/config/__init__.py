@@ -1,6 +1,6 @@
 """Settings: what they are (`schema`), how they are read (`load`) and which go together (`rules`).
 
-A first reading can skip the readers of other formats: `hugging_face` and `torchtitan`.
+`resolve` fills in those that follow from the others.
 Nothing here imports torch, so a typo fails at once.
 """
 

@@ -13,6 +13,7 @@ from torchtitan_like.config.families import family_in, own_keys
 from torchtitan_like.config.flavors import with_masked_flavor, with_shape
 from torchtitan_like.config.inherit import Values, with_inherited
 from torchtitan_like.config.keys import fill, values_of
+from torchtitan_like.config.resolve import fit_local_batch, resolve
 from torchtitan_like.config.schema import (
     KEYS,
     PATH_KEYS,
@@ -46,8 +47,8 @@ def load_config(
     preset, own = _read_sources(argv)
     written = _as_config(with_inherited(preset, own, resume=resume))
     if "training.local_batch_size" not in own:
-        written = rules.fit_local_batch(written, world_size)
-    config = rules.resolve(written, world_size)
+        written = fit_local_batch(written, world_size)
+    config = resolve(written, world_size)
     rules.check(config)
     fp8_rules.warn_of_unused_keys(written)
     return config

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchtitan_like.config import Config, rules
 from torchtitan_like.config.load import as_flags
+from torchtitan_like.config.resolve import resolve
 from torchtitan_like.config.schema import OFFLOAD_BUFFERS
 from torchtitan_like.errors import UserError
 from torchtitan_like.estimate.constants import GIB
@@ -23,7 +24,7 @@ def changed(config: Config, changes: Changes, world_size: int) -> Config:
         section, _, key = name.partition(".")
         sections.setdefault(section, {})[key] = value
     new = {name: replace(getattr(config, name), **values) for name, values in sections.items()}
-    config = rules.resolve(replace(config, **new), world_size)
+    config = resolve(replace(config, **new), world_size)
     rules.check(config)
     return config
 
