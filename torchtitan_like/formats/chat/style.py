@@ -1,7 +1,9 @@
 """How a template writes a turn, and in which form it wants reasoning, calls and tools.
 
 Nothing here knows any one template. Each fact is read off the rendering of a small, valid trial
-conversation, when it is first needed.
+conversation, when it is first needed. A record is then given to the template in a form that it
+can show: a call's arguments as an object or as JSON text, and reasoning as a field or a <think>
+block, for example.
 """
 
 import json
