@@ -36,6 +36,9 @@ _SHIPPED = "--validation.no-enable --training.steps 4 --lr_scheduler.total_steps
 _SHIPPED += "--metrics.log_freq 1"
 # Published figures have no document mask, and no peer has `auto` settings.
 _CLUSTER = f"{_SHIPPED} --comm.mode emulated --training.no-document_mask --optimizer.offload none"
+# The tuning configs choose for themselves whether to compile, here as for a run of 1,000 steps.
+_TUNING = f"{_SHIPPED} --training.steps 12 --compile.enable auto "
+_TUNING += "--checkpoint.no-initial_load_required --validation.no-at_start"
 # The size of each emulated job, of whose ranks only the first runs
 RANKS = {"fsdp8": 8, "cp8": 8, "tp8": 8, "8b-node": 8, "70b-64": 64, "moe-node": 8}
 WORKLOADS = {
@@ -70,6 +73,9 @@ WORKLOADS = {
     "--training.steps 4 --metrics.log_freq 1",
     "8b-lora": "--model.flavor 8B --lora.rank 16 --training.seq_len 4096 "
     "--training.local_batch_size 2 --training.loss_chunk_tokens 1024",
+    "8b-tuning": f"--job.config_file lora_tuning.toml --model.flavor 8B {_TUNING}",
+    "qwen-tuning": "--job.config_file chat_tuning.toml --model.name qwen3 --model.flavor 0.6B "
+    f"{_TUNING}",
     "8b-shipped": f"--job.config_file llama_8b.toml {_SHIPPED}",
     "8b-node": f"--job.config_file llama_8b.toml {_CLUSTER}",
     "70b-64": f"--job.config_file llama_70b.toml {_CLUSTER}",
