@@ -49,8 +49,9 @@ from torchtitan_like.runtime.memory import fit_memory, offload_share
 from torchtitan_like.runtime.metrics import Metrics, StepResult, open_metrics
 from torchtitan_like.runtime.model_checks import check_model
 from torchtitan_like.runtime.profiling import open_profiler
+from torchtitan_like.runtime.reading import Reading
 from torchtitan_like.runtime.run import Run, join_to_build, make_reproducible, open_run
-from torchtitan_like.runtime.step import PipelineStep, Step, read_and_sum
+from torchtitan_like.runtime.step import PipelineStep, Step
 from torchtitan_like.runtime.validation import validate, validates_first, warm_up
 
 
@@ -147,22 +148,27 @@ def train_step(
         "labels": int((batch.labels != IGNORE).sum()),
         **own_numbers(),
     }
-    metrics, sums = read_and_sum(on_device, terms, world)  # the step's one wait for the device
+    reading = Reading(on_device, terms, world)
+    # A loss that is not finite makes this NaN too, so that either of the two skips the update.
+    norm = reading.on_device("squared_norm").sqrt() + 0 * reading.on_device("loss")
+    if world.fake:  # without communication, the numbers mean nothing
+        norm = norm.nan_to_num()
+    norms_of_layers = {}
+    if config.metrics.layer_norms and (is_logged or not norm.isfinite()):
+        norms_of_layers = layer_norms(optimizer, config.model)
+    lr = learning_rate(step, config.optimizer.lr, config.lr_scheduler, config.training.steps)
+    trainer.step.update(optimizer, lr, norm)
+    optimizer.zero_grad()
+
+    metrics, sums = reading.wait()  # the step's one wait for the device
     loss, grad_norm = metrics.pop("loss"), math.sqrt(sums.pop("squared_norm"))
     ranks_summed = 1 if world.fake else world.size  # several ranks have each slice of the batch
     labels = round(sums.pop("labels") * world.dp_size / ranks_summed)
-
-    is_finite = math.isfinite(loss + grad_norm)
-    if config.metrics.layer_norms and (is_logged or not is_finite):
-        metrics |= layer_norms(optimizer, config.model)
-    lr = learning_rate(step, config.optimizer.lr, config.lr_scheduler, config.training.steps)
-    applied = is_finite or world.fake  # without communication, the numbers mean nothing
-    if applied:
-        trainer.step.update(optimizer, lr, grad_norm)
-    else:
+    applied = math.isfinite(loss + grad_norm) or world.fake
+    if not applied:
+        optimizer.uncount_step()
         log.warning(f"skipped step {step}: loss {loss:g}, gradient norm {grad_norm:g}")
-    optimizer.zero_grad()
-    return StepResult(loss, grad_norm, lr, labels, applied, metrics, sums)
+    return StepResult(loss, grad_norm, lr, labels, applied, metrics | norms_of_layers, sums)
 
 
 def train(config: Config) -> Trainer:

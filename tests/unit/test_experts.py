@@ -59,7 +59,7 @@ def test_the_auxiliary_loss_and_its_gradient_are_each_samples_without_padding(re
 
 def test_the_bias_follows_the_whole_steps_counts_without_padding():
     trainer, seen = stepped(model__balance="bias", model__bias_rate=0.25)
-    trainer.step.update(trainer.optimizer, 0, 1)
+    trainer.step.update(trainer.optimizer, 0, torch.tensor(1.0))
     counts = {layer: torch.cat(picked).sum(dim=0) for layer, (_, picked) in seen.items()}
     even = 2 * sum(LENGTHS) / 4
     for layer, own in counts.items():

@@ -18,7 +18,7 @@ from torchtitan_like.optim.adamw import make_update
 from torchtitan_like.optim.fused import update_each
 from torchtitan_like.optim.rule import Rule
 from torchtitan_like.parallel.context import own_tokens
-from train import build
+from train import build, train_step
 
 
 def built(**settings):
@@ -302,3 +302,44 @@ def test_context_ranks_split_the_tokens_and_the_causal_work_equally(degree, leng
     shares = [own_tokens(positions, rank, degree) for rank in range(degree)]
     assert torch.cat(shares, dim=1).sort().values.equal(positions)
     assert len({share.sum().item() for share in shares}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["AdamW", "Muon"])
+@pytest.mark.parametrize("poisoned", ["gradient", "loss"])
+def test_a_compiled_update_skips_a_step_without_asking_the_host(name, poisoned):
+    trainer = built(
+        model__n_layers=1,
+        model__n_experts=4,
+        model__expert_ffn_dim=16,
+        model__balance="bias",
+        precision="bfloat16",
+        optimizer__name=name,
+        compile__enable=True,
+        compile__components="optimizer",
+        compile__backend="eager",
+    )
+    text, passes = torch.arange(8 * 32).view(8, 32), trainer.step.forward_backward
+
+    def everything():
+        held = (x for each in trainer.weights for x in (each.master, *each.state.values()))
+        return [x.detach().clone() for x in (*held, *trainer.parts[0].state_dict().values())]
+
+    def with_a_nan(batch):
+        loss = passes(batch)
+        if poisoned == "gradient":
+            trainer.weights[0].grad[0] = torch.nan
+        return loss + (torch.inf if poisoned == "loss" else 0)
+
+    assert train_step(trainer, Batch(text, text), 1).applied
+    before = everything()
+    with (
+        patch.object(trainer.step, "forward_backward", with_a_nan),
+        patch.object(trainer.optimizer, "_apply", wraps=trainer.optimizer._apply) as kernels,
+    ):
+        assert not train_step(trainer, Batch(text, text), 2).applied
+    assert kernels.called and trainer.optimizer.updates == 1
+    assert all(map(torch.equal, everything(), before))
+    assert train_step(trainer, Batch(text, text), 3).applied
+    assert all(x.isfinite().all() for x in everything())
+    assert not torch.equal(everything()[0], before[0])

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from torchtitan_like.config.schema import Optimizer
-from torchtitan_like.optim.fused import Amax, fuse
+from torchtitan_like.optim.fused import Amax, Scalar, fuse
 
 STATE = ("exp_avg", "exp_avg_sq")
 
@@ -16,7 +16,7 @@ def make_update(
     s: Optimizer,
     compile_backend: str | None,
     lr: float,
-    clip: float,
+    clip: Scalar,
     count: int,
     device: torch.device,
     amax: bool,

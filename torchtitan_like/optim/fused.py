@@ -17,6 +17,8 @@ _INDUCTOR = {
     "score_fusion_memory_threshold": 100,  # bytes; or sharing the scalars would fuse two weights
 }
 
+Scalar = float | Tensor  # a tensor has no dims, and is on the device
+
 
 class Amax(NamedTuple):
     """The updated master's amax, so that an FP8 cast need not read it again to find its scale."""
@@ -25,7 +27,7 @@ class Amax(NamedTuple):
 
 
 def fuse(
-    function: Callable, scalars: list[float], backend: str | None, device: torch.device, amax: bool
+    function: Callable, scalars: list[Scalar], backend: str | None, device: torch.device, amax: bool
 ) -> Callable[..., Amax | None]:
     """Bind `function(scalars, *tensors)`, and compile it unless `backend` is None.
 
@@ -33,7 +35,25 @@ def fuse(
     """
     if backend is None:
         return partial(function, scalars)
-    return _Fused(function, backend, amax, torch.tensor(scalars).to(device, non_blocking=True))
+    known = [0.0 if isinstance(x, Tensor) else x for x in scalars]
+    values = torch.tensor([*known, 1.0]).to(device, non_blocking=True)
+    for place, x in enumerate(scalars):
+        if isinstance(x, Tensor):
+            values[place] = x
+    return _Fused(function, backend, amax, values)
+
+
+def run_only_if(condition: Tensor, updates: list[Callable]) -> bool:
+    """Make the updates depend on a flag on the device, and tell whether to call them.
+
+    If all are compiled, their kernels read the flag. Otherwise the host waits for it.
+    """
+    compiled = [update for update in updates if isinstance(update, _Fused)]
+    if len(compiled) < len(updates):
+        return bool(condition)
+    for update in compiled:
+        update.scalars[-1] = condition
+    return True
 
 
 def update_each(update: Callable, weights: list[list[Tensor]]) -> list[Amax | None]:
@@ -51,7 +71,7 @@ class _Fused:
     function: Callable
     backend: str
     amax: bool
-    scalars: Tensor
+    scalars: Tensor  # the function's, and then a flag: at 0, no master or state changes
 
     def __call__(self, *tensors: Tensor) -> Amax | None:
         return self.each([list(tensors)], dynamic=True)[0]  # offloaded chunks vary in size
@@ -77,9 +97,24 @@ def _update_all(
     for tensors in weights:
         if in_rows := tensors[0].dim() == 2:
             torch._check(tensors[0].shape[1] == _ROW)
-        master = function(scalars, *tensors)
+        master = _unless_skipped(function, scalars, *tensors)
         found.append(master.abs().amax(dim=1) if amax and in_rows and master is not None else None)
     return found
+
+
+def _unless_skipped(
+    function: Callable, scalars: Tensor, grad: Tensor, *held: Tensor
+) -> Tensor | None:
+    """Call `function`, and keep its changes only if the flag is set. The compiler copies nothing.
+
+    `held` is the master and the state, which are fp32, and then any copies of the master. A
+    narrower copy is cast again from the master that was kept, so that no kernel has to read it.
+    """
+    changed = [x.clone() if x.dtype == torch.float32 else x for x in held]
+    master = function(scalars[:-1], grad, *changed)
+    for x, new in zip(held, changed, strict=True):
+        x.copy_(new.where(scalars[-1] != 0, x) if x.dtype == torch.float32 else held[0])
+    return None if master is None else held[0]
 
 
 @cache

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.config.schema import Optimizer
-from torchtitan_like.optim.fused import fuse
+from torchtitan_like.optim.fused import Scalar, fuse
 
 STATE = ("momentum",)
 _QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5  # as in torch.optim.Muon
@@ -20,7 +20,9 @@ _GRAM_PAYS_ABOVE = 1.5  # the ratio of a matrix's sides at which both methods ta
 _ADAMW_RMS = 0.2  # of a typical update of AdamW's. Matching it lets one rate and decay serve both.
 
 
-def make_momentum(s: Optimizer, backend: str | None, clip: float, device: torch.device) -> Callable:
+def make_momentum(
+    s: Optimizer, backend: str | None, clip: Scalar, device: torch.device
+) -> Callable:
     return fuse(_add_momentum, [clip, s.momentum], backend, device, amax=False)
 
 
@@ -110,7 +112,7 @@ def make_update(
     s: Optimizer,
     backend: str | None,
     lr: float,
-    _clip: float,
+    _clip: Scalar,
     _count: int,
     device: torch.device,
     amax: bool,

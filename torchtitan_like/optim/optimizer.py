@@ -14,7 +14,7 @@ from torchtitan_like.cluster.machine import compute_dtype
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.model import Llama
-from torchtitan_like.optim.fused import Amax, update_each
+from torchtitan_like.optim.fused import Amax, Scalar, run_only_if, update_each
 from torchtitan_like.optim.matrices import WholeMatrices
 from torchtitan_like.optim.offload import Offload
 from torchtitan_like.optim.rule import Rule
@@ -43,6 +43,7 @@ class Optimizer:
         self.weights = [weight for weight in weights if weight.trainable]
         self.world, self.settings = world, config.optimizer
         self.updates = 0  # behind the step by the number of skipped steps
+        self._rules = list(dict.fromkeys(weight.rule for weight in self.weights))
         self._casts = casts
         by_module = groupby(weights, lambda weight: first_user(weight.name))
         self._modules = {path: list(own) for path, own in by_module}
@@ -68,6 +69,9 @@ class Optimizer:
             # The embedding and the output layer go first. Their long kernels give the host time to
             # queue the blocks' updates.
             self._modules = dict(sorted(self._modules.items(), key=lambda x: "layers" in x[0]))
+        # An offloaded block's cast reads masters that only a real update brings to the device. All
+        # ranks have to skip in the same way, since they share the casts' collectives.
+        self._any_rank_offloads = any(world.gather(bool(self._streamed)))
         # An offloaded update runs on into the next forward. A pipeline gathers its weights first.
         self._overlaps = world.pp.size() == 1
         if self._offload and self._overlaps:
@@ -98,18 +102,33 @@ class Optimizer:
 
     @torch.no_grad()
     def step(
-        self, lr: float, grad_norm: float, max_norm: float, launch: Launch = operator.call
+        self, lr: float, grad_norm: Tensor | float, max_norm: float, launch: Launch = operator.call
     ) -> None:
-        """Clip and update. `launch` runs the kernels, which a CUDA graph does by replaying them."""
+        """Clip and update, unless the norm is not finite. The caller then calls `uncount_step`.
+
+        Compiled updates read the norm on the device, so the host queues them while the backward
+        still runs. For any other update, and with offload, the host waits for the norm here.
+        `launch` runs the kernels, which a CUDA graph does by replaying them.
+        """
         self.updates += 1
-        clip = min(1.0, max_norm / (grad_norm + 1e-6))
-        rules = dict.fromkeys(weight.rule for weight in self.weights)
+        norm = torch.as_tensor(grad_norm, dtype=torch.float64, device=self._device)
+        on_device, is_finite = (max_norm / (norm + 1e-6)).clamp(max=1), norm.isfinite()
+        if self._any_rank_offloads and not is_finite:
+            return
+        clip = on_device if self._backend else on_device.item()
         how = (self.settings, self._backend, clip, self._device)
-        momenta = {rule: rule.make_momentum(*how) for rule in rules if rule.make_momentum}
+        momenta = {rule: rule.make_momentum(*how) for rule in self._rules if rule.make_momentum}
+        updates = {rule: self._make_update(rule, lr, clip) for rule in self._rules}
+        if not run_only_if(is_finite, [*updates.values(), *momenta.values()]):
+            return
         self.wait()
-        launch(self._apply, {rule: self._make_update(rule, lr, clip) for rule in rules}, momenta)
+        launch(self._apply, updates, momenta)
         if not self._overlaps:
             self.wait()
+
+    def uncount_step(self) -> None:
+        """Leave the last step out of `updates`, by which the moments' bias is corrected."""
+        self.updates -= 1
 
     def _apply(self, updates: dict[Rule, Callable], momenta: dict[Rule, Callable]) -> None:
         """Launch a step's kernels. Only their scalars differ from one step to the next."""
@@ -124,7 +143,7 @@ class Optimizer:
         if self._offload and not self._paced:
             self._offload.launch(len(self._modules))
 
-    def _make_update(self, rule: Rule, lr: float, clip: float) -> Callable:
+    def _make_update(self, rule: Rule, lr: float, clip: Scalar) -> Callable:
         decay = self.settings.weight_decay * rule.decay_scale
         settings, lr = replace(self.settings, weight_decay=decay), lr * rule.lr_scale
         count = self.updates - rule.state_since

@@ -74,7 +74,7 @@ class Balance:
             report["aux_loss"] = self.aux_loss / len(self.layers)
         return report
 
-    def update_bias(self, parts: Iterable[Llama]) -> None:
+    def update_bias(self, parts: Iterable[Llama], only_if: Tensor) -> None:
         """Raise the bias of each expert that had less than an even share, and lower the others'.
 
         A frozen router keeps its bias.
@@ -82,6 +82,7 @@ class Balance:
         if self.config.model.balance != "bias":
             return  # a trained model's bias stays as it is
         directions = (self.loads.mean(dim=1, keepdim=True) - self.loads).sign()
+        directions = directions.where(only_if, 0)
         for part in parts:
             for name, block in part.layers.items():
                 moe = moe_of(block)

@@ -1,6 +1,6 @@
 """A step's forward and backward passes, by plain accumulation or through a pipeline."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -46,6 +46,7 @@ class Step:
         self, parts: dict[Stage, Llama], config: Config, world: World, balance: Balance | None
     ) -> None:
         self.parts, self.world, self.balance = parts, world, balance
+        self.cp = Group.of(world.cp)
         self.local_batch_size = config.training.local_batch_size
         self.max_norm = config.training.max_norm
         self.fold = config.parallelism.fold_batch_sequence
@@ -78,11 +79,14 @@ class Step:
         """Return what the model measured in the last passes. All ranks call this, once a step."""
         return self.balance.finish() if self.balance else {}
 
-    def update(self, optimizer: Optimizer, lr: float, grad_norm: float) -> None:
-        """Update the weights, and after `model_metrics` the state that has no gradient."""
+    def update(self, optimizer: Optimizer, lr: float, grad_norm: Tensor) -> None:
+        """Update the weights, and after `model_metrics` the state that has no gradient.
+
+        Nothing changes if the norm is not finite.
+        """
         optimizer.step(lr, grad_norm, self.max_norm, self._launch_update)
         if self.balance:
-            self.balance.update_bias(self.parts.values())
+            self.balance.update_bias(self.parts.values(), only_if=grad_norm.isfinite())
 
     def _launch_update(self, apply: Callable, *updates: dict[Rule, Callable]) -> None:
         apply(*updates)
@@ -116,7 +120,7 @@ class Step:
             # Only the last stage gets any scores, and a context-parallel rank only its tokens'.
             for (own, _), batch in zip(self._evaluate(batches), batches, strict=False):
                 own = own.view(len(batch.labels), -1, batch.labels.shape[2], 2)
-                whole = all_tokens(own, Group.of(world.cp)) if world.cp.size() > 1 else own
+                whole = all_tokens(own, self.cp) if self.cp.size > 1 else own
                 found.append(whole[batch.labels != IGNORE])
         count = sum(int((batch.labels != IGNORE).sum()) for batch in batches)
         scores = torch.cat(found) if found else torch.zeros(count, 2, device=world.device)
@@ -165,23 +169,21 @@ class Step:
             yield model(*inputs), inputs.labels
 
     def _split(self, batch: Batch, size: int) -> list[Inputs]:
-        """Move to the device, keep this rank's share of the context, cut by samples, and fold."""
-        device, cp = self.world.device, self.world.cp
-        tokens, labels = (x.to(device, non_blocking=True) for x in (batch.tokens, batch.labels))
+        """Keep this rank's share of the context, move it to the device, cut it, and fold."""
+        device, tokens, labels = self.world.device, batch.tokens, batch.labels
         if batch.positions is None:
-            positions = torch.arange(tokens.shape[1], device=device).expand_as(tokens)
+            positions = torch.arange(tokens.shape[1]).expand_as(tokens)
             counts = torch.zeros(len(tokens), dtype=torch.int64)
         else:
             if not self.may_mask:  # chat data to validate on, which the checks at the start missed
                 check_mixing(self.shape, device, fold=self.fold, documents=True)
                 self.may_mask = True
-            positions = batch.positions.to(device, non_blocking=True)
-            # Counted on the host's copy, so that nothing waits for the device.
-            counts = (batch.positions == 0).sum(dim=1).clamp(min=1)
+            positions = batch.positions
+            counts = (positions == 0).sum(dim=1).clamp(min=1)
         next_tokens = labels if labels.dim() == 2 else labels[..., 0]
         later = labels_ahead(next_tokens, positions, self.lookahead)
         columns = (
-            own_tokens(x, cp.get_local_rank(), cp.size()).contiguous().split(size)
+            _upload(own_tokens(x, self.cp.rank, self.cp.size), device).split(size)
             for x in (tokens, positions, labels, later)
         )
         documents = (int(each.sum()) for each in counts.split(size))
@@ -189,9 +191,15 @@ class Step:
         return [_folded(each) for each in inputs] if self.fold else inputs
 
     def _count_tokens(self, inputs: list[Inputs]) -> Tensor:
-        ours = torch.stack([(each.labels != IGNORE).sum() for each in inputs]).sum()
+        ours = (torch.stack([each.labels for each in inputs]) != IGNORE).sum()
         count = self.world.sum(ours) // (self.world.tp.size() * self.world.pp.size())
         return count.clamp(min=1)  # a step of chat may have no label, and then has a loss of 0
+
+
+def _upload(x: Tensor, device: torch.device) -> Tensor:
+    """Copy through pinned memory. From any other, the host would wait for the last update."""
+    x = x.contiguous()
+    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x
 
 
 @contextmanager
@@ -335,18 +343,3 @@ class PipelineStep(Step):
     def _hidden_like(self, tokens: Tensor) -> Tensor:
         *batch, length = tokens.shape
         return tokens.new_empty((*batch, length // self.token_shards, self.dim), dtype=self.dtype)
-
-
-def read_and_sum(
-    values: Mapping[str, Tensor], terms: Mapping[str, Tensor | float], world: World
-) -> tuple[dict[str, float], dict[str, float]]:
-    """Return `values`, and the sums of all ranks' `terms`, with one all-reduce and one wait."""
-    on_host = {name: float(x) for name, x in terms.items() if not isinstance(x, Tensor)}
-    on_device = {name: x for name, x in terms.items() if isinstance(x, Tensor)}
-    sent = torch.tensor([*on_host.values()], dtype=torch.float64).to(
-        world.device, non_blocking=True
-    )
-    sums = world.sum(torch.cat([sent, torch.stack([*on_device.values()])]))
-    numbers = iter(torch.cat([torch.stack([*values.values()]), sums]).tolist())
-    read = {name: next(numbers) for name in values}
-    return read, {name: next(numbers) for name in [*on_host, *on_device]}
