@@ -1,5 +1,8 @@
 """An export is refused if `transformers` would compute something else than the model."""
 
+import logging
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -8,6 +11,7 @@ from tests.support import BASE_JOB, flags, keys
 from torchtitan_like import model
 from torchtitan_like.config import load_config
 from torchtitan_like.errors import UserError
+from torchtitan_like.formats.hugging_face.config import describe_model, shape_of
 from torchtitan_like.tools.export_hf.check import check_export
 
 PREDICT = model.Llama.predict
@@ -38,6 +42,19 @@ def test_the_same_maths_pass_however_written():
     check(model__n_experts=8, model__expert_ffn_dim=16, model__qk_norm=True)
     with changed(SAME):
         check()
+
+
+def test_a_context_below_ropes_original_is_exported_and_read_with_no_warning(caplog, monkeypatch):
+    from transformers import AutoConfig
+
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    shape = load_config(flags(BASE_JOB | keys(model__rope_scaling_factor=8))).model
+    written = describe_model(shape) | {"max_position_embeddings": 64}
+    check_export(shape, 64)
+    assert shape_of(written, Path("config.json"))["rope_original_seq_len"] == 8192
+    assert "max_position_embeddings" not in caplog.text
+    AutoConfig.for_model(**written)  # once this is quiet too, the filter can go
+    assert "max_position_embeddings" in caplog.text
 
 
 @pytest.mark.parametrize("name", IN_BLOCKS)

@@ -5,8 +5,10 @@ The keys that all models have are handled here. The others are in llama_like.py 
 
 import copy
 import json
+import logging
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -164,11 +166,31 @@ def _completed(model_type: str, written: dict[str, Any], path: Path) -> dict[str
 
     given = copy.deepcopy({name: value for name, value in written.items() if name != "model_type"})
     try:
-        theirs = AutoConfig.for_model(model_type, **given).to_dict()
+        with allowing_short_context():
+            theirs = AutoConfig.for_model(model_type, **given).to_dict()
     except Exception as error:  # its checks raise errors of several libraries
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"transformers refuses {path}: {cause} Correct the file.") from None
     return present(theirs) | present(theirs["rope_parameters"])
+
+
+@contextmanager
+def allowing_short_context() -> Iterator[None]:
+    """Drop the warning of transformers 5 that Llama 3's RoPE needs a context above its original.
+
+    A model with that RoPE may be trained on shorter samples, and its export gives their length as
+    the context. The frequencies do not depend on the context, so the warning means nothing.
+    """
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return "must be less than max_position_embeddings" not in record.getMessage()
+
+    logger = logging.getLogger("transformers.modeling_rope_utils")
+    logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_shown)
 
 
 def _model_type(written: dict[str, Any], path: Path) -> str:

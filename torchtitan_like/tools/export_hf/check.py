@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torchtitan_like.config.schema import Model
 from torchtitan_like.errors import UserError
-from torchtitan_like.formats.hugging_face.config import describe_model
+from torchtitan_like.formats.hugging_face.config import allowing_short_context, describe_model
 from torchtitan_like.formats.hugging_face.files import WEIGHTS
 from torchtitan_like.formats.hugging_face.weights import Region, their_tensors
 from torchtitan_like.model import Llama
@@ -94,7 +94,7 @@ def in_transformers(model: Llama, tokens: int) -> Any:
         name: torch.cat([x.flatten() for x in each.blocks(read, torch.float32)]).view(each.shape)
         for name, each in their_tensors(model.shape, str(config["model_type"])).items()
     }
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, allowing_short_context():
         Path(folder, "config.json").write_text(json.dumps(config))
         save_file(tensors, Path(folder, WEIGHTS), metadata={"format": "pt"})
         return transformers.AutoModelForCausalLM.from_pretrained(folder).float()
