@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 from benchmarks.launch import OURS, launch, peer_module, read_lines
 from torchtitan_like.config import load_config
 from torchtitan_like.config.load import as_flags
+from torchtitan_like.config.schema import Optimizer
 from torchtitan_like.data import open_corpus
 from torchtitan_like.errors import UserError, writing
 from torchtitan_like.log import log
@@ -30,11 +31,13 @@ from torchtitan_like.tools.tables import as_columns
 
 OUR_WEIGHTS = "our-weights"  # the word that makes torchtitan_peer.py start from our initial weights
 _RECIPE = "--job.config_file llama_5m.toml --training.no-document_mask --checkpoint.no-enable"
-# torchtitan has one rate and one decay for every weight.
-_PLAIN_ADAMW = {
+# torchtitan has its own initial weights, and one rate and one decay for every weight.
+_PLAIN_ADAMW: dict[str, Any] = {
+    "model.init": "torchtitan",
     "optimizer.name": "AdamW",
     **{f"optimizer.{kind}_lr_scale": 1 for kind in ("embedding", "output", "norm")},
     "optimizer.momentum": 0.95,
+    "optimizer.newton_schulz": Optimizer.newton_schulz,
     "optimizer.base_dim": "",
     "optimizer.weight_decay_exempt": [],
 }
@@ -94,6 +97,13 @@ class Race:
         self.flags, self.settings, self.folder = [*_RECIPE.split(), *overrides], settings, folder
         self.config = config = load_config(self.flags, 1, resume=False)
         self.step_tokens = config.training.global_batch_size * config.training.seq_len
+        if not config.validation.enable:
+            raise UserError("The race is to a validation loss. Leave validation.enable on.")
+        if config.training.document_mask or config.model.tie_embeddings:
+            raise UserError(
+                "torchtitan runs the race with no training.document_mask and no "
+                "model.tie_embeddings, so its loss would be of another job. Leave both off."
+            )
 
     def check(self) -> None:
         """Refuse text that would repeat, and runs that are too short to be timed."""

@@ -47,6 +47,14 @@ def test_text_that_would_repeat_and_a_run_too_short_to_time_are_refused(tmp_path
         Race(job, Settings(tokens=2560), tmp_path).check()
 
 
+@pytest.mark.parametrize(
+    "flag", ["--training.document_mask", "--model.tie_embeddings", "--validation.no-enable"]
+)
+def test_a_job_whose_losses_could_not_be_compared_is_refused(tmp_path, flag):
+    with pytest.raises(UserError, match=flag[2:].replace("no-", "")):
+        Race([flag], Settings(), tmp_path)
+
+
 @pytest.fixture
 def race(tmp_path, monkeypatch):
     """Run the command with a stand-in for the trainers, and return the jobs that it launched."""
@@ -68,7 +76,8 @@ def race(tmp_path, monkeypatch):
 
         monkeypatch.setitem(Race._train.__globals__, "launch", launch)
         options = "--seeds 2 --share 0.5 --decays 0.1 --corpora a=x b=y --from-our-weights"
-        main(["time-to-loss", *options.split(), f"--output={tmp_path}", "--optimizer.base_dim=64"])
+        recipe = ["--optimizer.base_dim=64", "--model.init=identity"]
+        main(["time-to-loss", *options.split(), f"--output={tmp_path}", *recipe])
         return launched
 
     return run
@@ -92,6 +101,7 @@ def test_only_the_peer_is_tuned_and_a_failed_seed_alone_runs_again(race, capsys)
     assert theirs == ours and module == OURS != peer
     assert (ours.optimizer, ours.debug.seed) == (Optimizer(lr=4e-3, weight_decay_exempt=()), 1)
     recipe = launched["b/recipe-0.5-seed-0"][1]
+    assert (ours.model.init, recipe.model.init) == ("torchtitan", "identity")
     assert recipe.optimizer == replace(
         load_config(["--job.config_file=llama_5m.toml"], 1, resume=False).optimizer, base_dim=64
     )
