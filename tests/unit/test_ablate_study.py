@@ -97,6 +97,11 @@ def test_every_variant_of_a_shipped_study_is_legal(name):
             "same data.train_on",
         ),
         (RECIPES + "[grid]\ntraining.seq_len = [8, 16]", "Set validation.seq_len"),
+        (
+            RECIPES
+            + "settings.validation.tasks = ['a']\ngrid.validation.task_chat = [true, false]",
+            "same validation.task_chat",
+        ),
         (RECIPES + "[grid]\ndata.holdout_fraction = [0.1, 0.2]", "one validation.dataset_path"),
         ('[settings]\njob.dump_folder = "x"\n[[variant]]', "under --output"),
         ("[settings]\ntraining.steps = 2\n[[variant]]", "Train for more steps"),

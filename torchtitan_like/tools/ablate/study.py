@@ -44,7 +44,7 @@ _READING = (
     *("text_field", "eos_id", "start_token", "special_tokens"),
     *("prefer_chat", "chat_template", "train_on", "overlong"),
 )
-_TASKS = ("tasks", "task_path", "task_limit", "task_shots")
+_TASKS = ("tasks", "task_path", "task_limit", "task_shots", "task_chat")
 _ONLY_FOR = dict.fromkeys(("baseline", "loss_tolerance", "grad_norm_tolerance"), "layouts")
 _ONLY_FOR |= dict.fromkeys(("seeds", "rank_by"), "recipes")
 _NOT_FOR_A_STUDY = {
