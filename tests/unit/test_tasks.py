@@ -1,6 +1,8 @@
 """lm-eval's tasks get the answers and the scores that its own `transformers` backend gives."""
 
 import json
+import math
+import os
 import random
 from pathlib import Path
 
@@ -11,14 +13,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.scoring import assert_batches_generate_as_each_alone
-from tests.support import keys, read_metrics, small_job, torchrun
+from tests.support import BASE_JOB, flags, keys, read_metrics, small_job, torchrun
 from tests.tasks import CHOICE, TASKS, WRITE, sentence, write_tasks
 from tests.unit.checkpoint.conftest import one_rank  # noqa: F401
 from tests.unit.checkpoint.helpers import masters, run, same
+from torchtitan_like.config import load_config
+from torchtitan_like.config.schema import Validation
 from torchtitan_like.data.batch import IGNORE, PADDING
+from torchtitan_like.data.tokenizer import Bytes
 from torchtitan_like.errors import UserError
+from torchtitan_like.runtime.tasks import open_harness
+from torchtitan_like.runtime.tasks.encoder import Encoder, LikelihoodRequest
 from torchtitan_like.runtime.tasks.generation import Decoding, draw
-from torchtitan_like.runtime.tasks.likelihood import Document, pack, plan_batches
+from torchtitan_like.runtime.tasks.likelihood import Document, Likelihood, pack, plan_batches
 from torchtitan_like.tools import evaluate, export_hf
 from torchtitan_like.tools.trained import open_trained
 
@@ -171,6 +178,11 @@ BROKEN = {
     "metric": (WRITE | {"metric_list": [{"metric": "perplexity"}]}, "Computing the tasks' metrics"),
     "unsafe": (WRITE | {"unsafe_code": True}, "runs code that the model writes"),
     "beams": (WRITE | {"generation_kwargs": {"num_beams": 4}}, "num_beams = 4"),
+    "top_p": (WRITE | {"generation_kwargs": {"do_sample": True, "top_p": 0}}, "top_p = 0, which"),
+    "temperature": (WRITE | {"generation_kwargs": {"temperature": -1}}, "a number from 0"),
+    "until": (WRITE | {"generation_kwargs": {"until": [1]}}, "must be texts"),
+    "number": (TASKS["whole"] | {"doc_to_target": "gold"}, "which is no text"),
+    "no metric": (CHOICE | {"metric_list": []}, "no metric that is a number"),
     "long text": (WRITE | {"generation_kwargs": {"max_gen_toks": 64}}, "fills the context of 64"),
     "long answer": (CHOICE | {"doc_to_choice": ["a", "b", "c" * 70]}, "from 1 to 64"),
 }
@@ -196,12 +208,56 @@ def test_mistakes_on_the_command_line_are_named(trained, monkeypatch, tmp_path):
         ("text.txt", "--limit", "3"): "--limit needs --tasks",
         ("--tasks", "choise", "--task-path", folder): "no task choise. Did you mean choice",
         ("--tasks", "choice", "--task-path", "absent"): "absent, which is no folder",
+        ("--tasks", ""): "--tasks has an empty name",
+        ("--tasks", "choice", "--chat-template", "chatml.jinja"): "only with --chat",
+        ("--tasks", "choice", "--chat", "--chat-template", "absent.jinja"): "absent.jinja",
         ("--tasks", "choice", "--limit", "0"): "validation.task_limit",
         ("--tasks", "choice", "--task-path", folder, "--samples", folder): "cannot be written",
     }
     for arguments, message in mistakes.items():
         with pytest.raises(UserError, match=message):
             evaluate.main([job["job.dump_folder"], *arguments])
+
+
+def harness_for(folder, tasks, **settings):
+    pytest.importorskip("lm_eval")
+    path = write_tasks(folder, tasks)
+    return open_harness(Validation(tasks=tuple(tasks), task_path=path, **settings))
+
+
+@pytest.mark.slow
+def test_examples_that_a_task_does_not_allow_are_not_dropped_in_silence(tmp_path, caplog):
+    never = {"never": CHOICE | {"num_fewshot": 0}}
+    with pytest.raises(UserError, match="allows no examples in never"):
+        harness_for(tmp_path, never, task_shots=2)
+    harness_for(tmp_path, never | {"choice": CHOICE}, task_shots=2)
+    assert "no examples in never. As in lm-eval" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_perplexity_that_overflows_is_infinite_and_the_environment_stays(tmp_path, monkeypatch):
+    names = [{"metric": "word_perplexity"}, {"metric": "bits_per_byte"}]
+    harness = harness_for(tmp_path, {"whole": TASKS["whole"] | {"metric_list": names}})
+    texts = [request.continuation for request in harness.likelihood_requests]
+    removed = []  # other threads would miss these variables
+    monkeypatch.setattr(os, "unsetenv", removed.append)
+    for nats, perplexity in {2: math.exp(2), 800: math.inf}.items():
+        answers = [Likelihood(-nats * len(text.split()), False) for text in texts]
+        scores = harness.score(answers, [])["whole"]
+        assert scores["word_perplexity"] == pytest.approx(perplexity)
+        assert math.isfinite(scores["bits_per_byte"])
+    assert not removed
+
+
+def test_many_requests_with_one_input_do_not_multiply_a_batchs_labels():
+    encoder = Encoder(Bytes(), load_config(flags(BASE_JOB)), None, 64, ())
+    # These are the requests of acc_mutual_info, for a task whose answers are letters.
+    requests = [LikelihoodRequest("task", "", letter) for letter in "ABCD" * 250]
+    _, (samples,) = plan_batches(encoder.documents(requests), 4096, 16, 1)
+    batch, numbers = pack(samples, 16)
+    assert batch.labels.shape == (4, 16, 16)
+    found = dict(zip(numbers.tolist(), batch.labels[batch.labels != IGNORE].tolist(), strict=True))
+    assert found == dict(enumerate(b"ABCD" * 250))
 
 
 @pytest.mark.slow

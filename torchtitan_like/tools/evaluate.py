@@ -93,6 +93,7 @@ def read_command_line(argv: list[str]) -> tuple[Namespace, list[str]]:
     add("--limit", type=int, metavar="N", help="score only the first N items of each task")
     add("--num-fewshot", type=int, metavar="N", help="examples in a prompt (default: the task's)")
     add("--chat", action="store_true", default=None, help="put prompts in the chat template")
+    add("--chat-template", metavar="FILE", help="a Jinja file, in place of the tokenizer's own")
     add("--samples", metavar="FILE", help="write each item's requests and answers, as JSON lines")
     own, flags = split_flags([word for word in argv if word != "--json"])
     args = parser.parse_intermixed_args(own)
@@ -102,6 +103,12 @@ def read_command_line(argv: list[str]) -> tuple[Namespace, list[str]]:
     for name in (*_TASK_KEYS, "samples"):
         if not args.tasks and getattr(args, name) is not None:
             parser.error(f"--{name.replace('_', '-')} needs --tasks")
+    if args.tasks and not all(name.strip(", ") for name in args.tasks):
+        parser.error("--tasks has an empty name")
+    if args.chat_template is not None:
+        flags = [f"--data.chat_template={args.chat_template}", *flags]
+    if "data.chat_template" in read_flags(flags) and not args.data and not args.chat:
+        parser.error("tasks use a chat template only with --chat")
     for name in read_flags(flags):
         if not name.startswith(_IN_USE):
             raise UserError(f"{name} has no effect on an evaluation. Drop it.")

@@ -16,6 +16,8 @@ from torchtitan_like.runtime.tasks.generation import Decoding, Prompt
 from torchtitan_like.runtime.tasks.likelihood import Document
 
 _TEXTS_AT_ONCE = 4096
+# Every token of a batch has room for as many labels as the batch's fullest document has answers.
+_ANSWERS_IN_A_DOCUMENT = 16
 
 
 class LikelihoodRequest(NamedTuple):
@@ -71,14 +73,15 @@ class Encoder:
         return self.template.prompt_text(messages[:-1]) + messages[-1]["content"]
 
     def documents(self, requests: list[LikelihoodRequest]) -> list[Document]:
-        """Make one document for all requests that give the model the same input.
+        """Make one document for several requests that give the model the same input.
 
         Answers of one token, such as a choice's letter, then share a forward pass.
         """
         contexts = [(each.context or "").rstrip() for each in requests]
         wholes = [(each.context or "") + each.continuation for each in requests]
         ids = self._encode([*contexts, *wholes])
-        documents: dict[bytes, Document] = {}
+        documents: list[Document] = []
+        latest: dict[bytes, Document] = {}  # by its inputs
         for number, request in enumerate(requests):
             context, whole = ids[contexts[number]], ids[wholes[number]]
             if request.context is None:
@@ -87,9 +90,12 @@ class Encoder:
                 windows = [self._window(request, context, whole[len(context) :])]
             for window, count in windows:
                 inputs = np.array(window[:-1], np.int32)
-                document = documents.setdefault(inputs.tobytes(), Document(inputs, []))
+                document = latest.get(inputs.tobytes())
+                if document is None or len(document.answers) == _ANSWERS_IN_A_DOCUMENT:
+                    document = latest[inputs.tobytes()] = Document(inputs, [])
+                    documents.append(document)
                 document.answers.append((number, np.array(window[len(window) - count :], np.int32)))
-        return list(documents.values())
+        return documents
 
     def prompts(self, requests: list[TextRequest]) -> list[Prompt]:
         ids, prompts = self._encode([each.context for each in requests]), []

@@ -1,5 +1,6 @@
 """The only code that calls lm-eval: it loads the tasks, and turns answers into metrics."""
 
+import math
 import os
 import random
 import sys
@@ -7,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
+from lm_eval.api.metrics import weighted_perplexity
 from lm_eval.api.model import LM
 from lm_eval.evaluator import evaluate
 from lm_eval.models.utils import normalize_gen_kwargs
@@ -17,7 +18,7 @@ from lm_eval.tasks import TaskManager
 
 from torchtitan_like.config.schema import Validation
 from torchtitan_like.errors import UserError, did_you_mean
-from torchtitan_like.log import heartbeat
+from torchtitan_like.log import heartbeat, log
 from torchtitan_like.runtime.tasks.encoder import LikelihoodRequest, TextRequest
 from torchtitan_like.runtime.tasks.generation import Decoding
 from torchtitan_like.runtime.tasks.likelihood import Likelihood
@@ -25,6 +26,12 @@ from torchtitan_like.runtime.tasks.likelihood import Likelihood
 # lm-eval's default seeds, so that a task shuffles and draws its examples as it does there.
 _PYTHON_SEED, _NUMPY_SEED, _EXAMPLES_SEED = 0, 1234, 1234
 _BOOTSTRAP_DRAWS = 1000  # for the standard error of a metric that is no mean, such as perplexity
+# What each key of a task's generation_kwargs for sampling must be
+_SAMPLING: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "temperature": ("a number from 0", lambda x: isinstance(x, int | float) and x >= 0),
+    "top_k": ("a whole number", lambda x: isinstance(x, int)),
+    "top_p": ("above 0 and at most 1", lambda x: isinstance(x, int | float) and 0 < x <= 1),
+}
 _NOT_METRICS = ("name", "alias", "sample_len", "sample_count")
 _TASK_PATH = "validation.task_path (for evaluate, --task-path)"
 
@@ -33,7 +40,7 @@ class Harness:
     """The tasks and their requests. `score` takes the answers in the order of the requests."""
 
     def __init__(self, settings: Validation, chat_prompt: Callable[..., str] | None) -> None:
-        self.limit = settings.task_limit
+        self.asked, self.limit = settings.tasks, settings.task_limit
         self.samples: dict[str, list[dict[str, Any]]] | None = None  # set to {} to collect them
         with _calling_lm_eval(f"Loading {', '.join(settings.tasks)}"):
             self.loaded = _manager(settings).load(list(settings.tasks))
@@ -41,6 +48,8 @@ class Harness:
         for name, task in self.tasks.items():
             with _calling_lm_eval(f"Making the requests of {name}"):
                 _build_requests(task, settings, chat_prompt)
+                _let_perplexity_overflow(task)
+        _report_tasks_without_examples(self.tasks, settings)
         every = [instance for task in self.tasks.values() for instance in task.instances]
         every = [instance for instance in every for _ in range(instance.repeats)]
         self.scored = [each for each in every if each.request_type != "generate_until"]
@@ -77,13 +86,19 @@ class Harness:
         for instance in instances:
             instance.resps, instance.filtered_resps = [], {}
         with _calling_lm_eval("Computing the tasks' metrics"):
-            return evaluate(
+            found: Any = evaluate(
                 lm=_Answers(instances, [*likelihoods, *texts]),
                 task_dict=self.loaded,
                 limit=self.limit,
                 bootstrap_iters=_BOOTSTRAP_DRAWS,
                 log_samples=self.samples is not None,
             )
+        for name in self.asked:
+            if name in self.tasks and not _numbers(found["results"][name]):
+                raise UserError(
+                    f"The task {name} has no metric that is a number. Add one to its metric_list."
+                )
+        return found
 
 
 class _Answers(LM):
@@ -107,15 +122,17 @@ class _Answers(LM):
 
 @contextmanager
 def _calling_lm_eval(what: str) -> Iterator[None]:
-    """Keep lm-eval from changing the process, and report what a task's own code raises.
+    """Keep lm-eval from disturbing the process, and report what a task's own code raises.
 
     It draws from the global generators, prints to stdout, and would fork a process for each core.
     """
     python_state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(_PYTHON_SEED)
     np.random.seed(_NUMPY_SEED)
+    # This stays set. A checkpoint's threads may be reading the environment during a validation.
+    os.environ.setdefault("DISABLE_MULTIPROC", "1")
     try:
-        with redirect_stdout(sys.stderr), patch.dict(os.environ, DISABLE_MULTIPROC="1"):
+        with redirect_stdout(sys.stderr):
             yield
     except UserError:
         raise
@@ -174,7 +191,44 @@ def _build_requests(
     task.build_all_requests = lambda **_: None  # `evaluate` would build them again, each time
 
 
+def _let_perplexity_overflow(task: Any) -> None:
+    """Make a perplexity that exceeds a float infinite. lm-eval raises, which would end the run.
+
+    That of words does so in a language that puts no spaces between them.
+    """
+
+    def perplexity(items: list[Any]) -> float:
+        try:
+            return weighted_perplexity(items)
+        except OverflowError:
+            return math.inf
+
+    aggregations = task.aggregation()
+    for metric, aggregation in aggregations.items():
+        if aggregation is weighted_perplexity:
+            aggregations[metric] = perplexity
+
+
+def _report_tasks_without_examples(tasks: dict[str, Any], settings: Validation) -> None:
+    without = [name for name, task in tasks.items() if task.get_config("num_fewshot") == 0]
+    if not settings.task_shots or not without:
+        return
+    cause = (
+        f"validation.task_shots (for evaluate, --num-fewshot) is {settings.task_shots}, but "
+        f"num_fewshot: 0 in a task's file allows no examples in {', '.join(without):.200}."
+    )
+    if len(without) == len(tasks):
+        raise UserError(f"{cause} Drop the option, or use a copy of the task without that line.")
+    log.warning(f"{cause} As in lm-eval, only the other tasks get examples.")
+
+
 def _likelihood_request(instance: Any) -> LikelihoodRequest:
+    for text in instance.args:
+        if not isinstance(text, str):
+            raise UserError(
+                f"The task {instance.task_name} asks for the likelihood of {text!r:.40}, which is "
+                'no text. Give its doc_to_target as a template, such as "{{answer}}".'
+            )
     if instance.request_type == "loglikelihood_rolling":
         return LikelihoodRequest(instance.task_name, None, *instance.args)
     return LikelihoodRequest(instance.task_name, *instance.args)
@@ -184,9 +238,8 @@ def _text_request(instance: Any) -> TextRequest:
     context, given = instance.args
     options = dict(normalize_gen_kwargs(given))
     until, max_tokens = options.pop("until"), options.pop("max_gen_toks")
-    sampling = {
-        key: options.pop(key) for key in ("temperature", "top_k", "top_p") if key in options
-    }
+    sampling = {key: x for key in _SAMPLING if (x := options.pop(key, None)) is not None}
+    _check_decoding(instance.task_name, until, sampling)
     for key, value in options.items():
         if key != "do_sample" and (key, value) != ("num_beams", 1):
             raise UserError(
@@ -198,6 +251,16 @@ def _text_request(instance: Any) -> TextRequest:
         sampling.setdefault("temperature", 1.0)
     decoding = Decoding(tuple(filter(None, until)), max_tokens, **sampling)
     return TextRequest(instance.task_name, context, decoding)
+
+
+def _check_decoding(task: str, until: list[Any], sampling: dict[str, Any]) -> None:
+    fix = "Correct its generation_kwargs."
+    if not all(isinstance(text, str | None) for text in until):
+        raise UserError(f"The task {task} has until = {until}, but those must be texts. {fix}")
+    for key, value in sampling.items():
+        wanted, is_valid = _SAMPLING[key]
+        if not is_valid(value):
+            raise UserError(f"The task {task} has {key} = {value!r}, which must be {wanted}. {fix}")
 
 
 def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
