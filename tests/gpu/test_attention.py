@@ -38,3 +38,19 @@ def test_queries_that_are_the_last_of_their_keys(batch, queries, keys, head_dim,
         torch.autograd.grad(wanted, exact, grad.double()),
     )
     assert max(map(relative_error, *gradients)) < 0.008
+
+
+def test_grouped_heads_in_fp32_hold_no_scores():
+    torch.manual_seed(0)
+    tokens, heads = 4096, 8
+    ours = [torch.randn(1, tokens, count, 64, device="cuda") for count in (heads, 2, 2)]
+    exact = [x.double().requires_grad_() for x in ours]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    found = causal_attention(*(x.requires_grad_() for x in ours))
+    gradients = torch.autograd.grad(found.square().sum(), ours)
+    assert torch.cuda.max_memory_allocated() - before < 4 * heads * tokens**2 / 4
+    wanted = causal_attention(*exact)
+    assert relative_error(found, wanted) < 1e-5
+    exact_gradients = torch.autograd.grad(wanted.square().sum(), exact)
+    assert max(map(relative_error, gradients, exact_gradients)) < 1e-5

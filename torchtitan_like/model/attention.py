@@ -135,7 +135,7 @@ def causal_attention(
         return _attend(q, k, v, kernels=ATTENTION_KERNELS[1:])
     # A piece in fp32. `is_causal` lines the first query up with the first key, and the
     # `causal_lower_right` bias cannot be made in a compiled block.
-    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+    k, v = _for_each_head(q, k), _for_each_head(q, v)
     return torch.ops.aten._efficient_attention_forward(
         q, k, v, None, None, None, None, None, 0.0, _CAUSAL_FROM_BOTTOM_RIGHT, True
     )[0]
@@ -151,6 +151,11 @@ def _fits_cudnn(q: Tensor, k: Tensor) -> bool:
     return has_cudnn and not torch.are_deterministic_algorithms_enabled()
 
 
+def _for_each_head(q: Tensor, grouped: Tensor) -> Tensor:
+    """Repeat the heads of keys or values, so that each head of the queries has its own."""
+    return grouped.repeat_interleave(q.shape[2] // grouped.shape[2], dim=2)
+
+
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -160,6 +165,9 @@ def _attend(
     kernels: list[SDPBackend] = ATTENTION_KERNELS,
     scale: float | None = None,
 ) -> Tensor:
+    if q.is_cuda and q.dtype == torch.float32:
+        # Up to torch 2.13, only the math kernel groups heads in fp32, and it holds all scores.
+        k, v = _for_each_head(q, k), _for_each_head(q, v)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     with sdpa_kernel(kernels, set_priority=True):
         out = F.scaled_dot_product_attention(
