@@ -146,6 +146,20 @@ def host_reads_a_value():
         yield
 
 
+@contextmanager
+def counts_its_calls():
+    """A fork whose feed-forward layers fade in over the first steps. Notes the log."""
+    forward = model.FeedForward.forward
+
+    def fading_in(self, x):
+        if x.is_cuda and self.w1.out_features > 256:  # not in the checks on a narrow copy
+            self.calls = getattr(self, "calls", 0) + 1
+        return forward(self, x) * min(getattr(self, "calls", 20) / 20, 1)
+
+    with patch.object(model.FeedForward, "forward", fading_in), messages() as notes:
+        yield notes
+
+
 def nan_from_step_3():
     return _poisoned(range(3, 100))
 
@@ -391,7 +405,17 @@ def device_syncs():
         if "called a synchronizing" in str(message):
             notes[-1].append(f"{filename}:{lineno}")
 
-    with patch.object(Step, "forward_backward", marked), warnings.catch_warnings(action="always"):
+    def waiting(event):
+        if notes:
+            notes[-1].append("an event")
+        return synchronize(event)
+
+    synchronize = torch.cuda.Event.synchronize
+    with (
+        patch.object(Step, "forward_backward", marked),
+        patch.object(torch.cuda.Event, "synchronize", waiting),
+        warnings.catch_warnings(action="always"),
+    ):
         warnings.showwarning = note
         try:
             yield notes

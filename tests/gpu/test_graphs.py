@@ -101,7 +101,9 @@ def write_text_with_a_dense_stretch(path):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     text = write_text_with_a_dense_stretch(tmp_path_factory.mktemp("text") / "tokens.npy")
-    launches = {"reads": (1, {"reads": (GRAPHS, "host_reads_a_value")})}
+    settings = {"off": UPDATE, "on": GRAPHS, "auto": UPDATE | keys(compile__cuda_graphs="auto")}
+    counting = {name: (job, "counts_its_calls") for name, job in settings.items()}
+    launches = {"reads": (1, {"reads": (GRAPHS, "host_reads_a_value")}), "counts": (1, counting)}
     pairs = PAIRS | FP8_PAIRS | COMPILED_FP8_PAIRS if HAS_FP8 else PAIRS
     for name, (ranks, cases) in pairs.items():
         graphed = {
@@ -158,3 +160,10 @@ def test_a_resume_is_exact(run, launch, case):
 def test_a_fork_that_waits_for_the_gpu_is_told_what_to_do(run):
     (error,) = run("reads")["reads"].errors
     assert error.startswith("compile.cuda_graphs cannot capture the passes"), error
+
+
+def test_a_fork_that_counts_on_the_host_is_not_frozen_in_a_graph(run):
+    outcomes = run("counts")
+    assert_same(outcomes["auto"], outcomes["off"])
+    assert any("going on without CUDA graphs" in note for note in outcomes["auto"].notes[0])
+    assert "a step changes model.layers.0.feed_forward.calls" in outcomes["on"].refusal

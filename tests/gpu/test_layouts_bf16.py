@@ -54,7 +54,9 @@ LAUNCHES = {
             "torch-adamw": FP32 | TRAINS,
             "compiled-adamw": FP32 | TRAINS | COMPILE | keys(compile__components="optimizer"),
             "syncs": (
-                keys(training__steps=5, metrics__log_freq=10, validation__enable=False),
+                keys(training__steps=5, metrics__log_freq=10, validation__enable=False)
+                | COMPILE
+                | keys(compile__components="optimizer"),
                 "device_syncs",
             ),
             "profiled": keys(

@@ -111,15 +111,17 @@ class Optimizer:
         `launch` runs the kernels, which a CUDA graph does by replaying them.
         """
         self.updates += 1
-        norm = torch.as_tensor(grad_norm, dtype=torch.float64, device=self._device)
-        on_device, is_finite = (max_norm / (norm + 1e-6)).clamp(max=1), norm.isfinite()
-        if self._any_rank_offloads and not is_finite:
+        asks_host = self._backend is None or self._any_rank_offloads
+        where = "cpu" if asks_host else self._device
+        norm = torch.as_tensor(grad_norm, dtype=torch.float64, device=where)
+        factor, is_finite = (max_norm / (norm + 1e-6)).clamp(max=1), norm.isfinite()
+        if asks_host and not is_finite:
             return
-        clip = on_device if self._backend else on_device.item()
+        clip = factor.item() if asks_host else factor
         how = (self.settings, self._backend, clip, self._device)
         momenta = {rule: rule.make_momentum(*how) for rule in self._rules if rule.make_momentum}
         updates = {rule: self._make_update(rule, lr, clip) for rule in self._rules}
-        if not run_only_if(is_finite, [*updates.values(), *momenta.values()]):
+        if not asks_host and not run_only_if(is_finite, [*updates.values(), *momenta.values()]):
             return
         self.wait()
         launch(self._apply, updates, momenta)

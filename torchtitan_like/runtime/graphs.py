@@ -1,15 +1,18 @@
 """Replays a step from CUDA graphs, so that the host does not launch each of its kernels.
 
-One graph has the forward and backward passes, and another the update. Between them the loop reads
-the loss and the gradient norm as it always does, and so can clip, or skip the update. A graph knows
-only addresses: each step's inputs are copied into the tensors that were captured, and the gradients
-stay where the capture left them.
+One graph has the forward and backward passes, and another the update. Between them the gradient
+norm is found as it always is, which clips or skips the update. A graph knows only addresses: each
+step's inputs are copied into the tensors that were captured, and the gradients stay where the
+capture left them.
 """
 
-from collections.abc import Callable
+import pickle
+import random
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -37,6 +40,22 @@ def uses_cuda_graphs(config: Config, device: torch.device) -> bool:
     return is_bf16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
+def python_state(parts: Iterable[nn.Module]) -> dict[str, Any]:
+    """Collect what a fork's forward may change on the host: counters, and the random generators."""
+    modules = (each for part in parts for each in part.named_modules(prefix="model"))
+    numbers = {
+        f"{path}.{name}": value
+        for path, module in modules
+        for name, value in vars(module).items()
+        if isinstance(value, int | float)
+    }
+    return numbers | {
+        "Python's random generator": random.getstate(),
+        "numpy's random generator": pickle.dumps(np.random.get_state()),
+        "torch's random generator of the CPU": torch.get_rng_state().numpy().tobytes(),
+    }
+
+
 class GraphedStep(Step):
     """Runs one step as usual, which compiles and tunes its kernels, and captures the next."""
 
@@ -47,6 +66,7 @@ class GraphedStep(Step):
         self._stream = torch.cuda.Stream()  # the default one cannot be captured
         self._max_documents = -1  # which sizes the mask, and so is fixed in a graph
         self._has_updated = False
+        self._is_optional, self._gave_up = config.compile.cuda_graphs == "auto", False
         self.close()
 
     def close(self) -> None:
@@ -66,20 +86,30 @@ class GraphedStep(Step):
     def _run(self, inputs: list[Inputs], normaliser: Tensor) -> Tensor:
         has_grown = self._grow_mask(max(each.max_documents for each in inputs))
         inputs = [each._replace(max_documents=self._max_documents) for each in inputs]
-        if has_grown:
+        if has_grown or self._gave_up:
             return self._run_uncaptured(inputs, normaliser)
 
         given = (x for each in inputs for x in each if isinstance(x, Tensor) and x.numel())
         tensors = [*given, normaliser]
         if self._passes is None:
-            self._inputs = tensors
+            self._inputs, before = tensors, python_state(self.parts.values())
             self._passes = self._capture(partial(self._record, inputs, normaliser), "the passes")
+            after = python_state(self.parts.values())
+            if changed := [name for name in after if after[name] != before.get(name)]:
+                self._give_up(changed[0])  # this one replay is still right
         else:
             torch._foreach_copy_(self._inputs, tensors)
         self._passes.replay()
         for parameter, grad in self._grads:
             parameter.grad = grad
         return self._loss
+
+    def _give_up(self, changed: str) -> None:
+        cause = f"a step changes {changed}, which a replay would not"
+        if not self._is_optional:
+            raise UserError(f"compile.cuda_graphs would be wrong, since {cause}. Set it to false.")
+        log.info(f"going on without CUDA graphs, since {cause}")
+        self._gave_up = True
 
     def _run_uncaptured(self, inputs: list[Inputs], normaliser: Tensor) -> Tensor:
         self.close()
