@@ -52,7 +52,11 @@ def change_of(a: Tensor, b: Tensor, lora: Lora) -> Tensor:
 
 def _beside_forward(module: Any, forward: Callable, x: Tensor) -> Tensor:
     low = F.linear(x, module.lora_a) * module.lora_scale  # [*tokens, rank]
-    return forward(module, x) + F.linear(low, module.lora_b)
+    frozen, change = forward(module, x), F.linear(low, module.lora_b)
+    if torch.compiler.is_compiling():
+        # With equal dtypes Inductor makes the sum an addmm, which costs two more passes over it.
+        return (frozen.float() + change).type_as(frozen)
+    return frozen + change
 
 
 def _beside_experts(module: Any, forward: Callable, rows: Tensor, ends: Tensor) -> Tensor:

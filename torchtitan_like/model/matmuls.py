@@ -1,4 +1,4 @@
-"""The two matmuls that experts need, as ops that torch.compile leaves whole."""
+"""The two matmuls and the lookup that experts need, as ops that torch.compile leaves whole."""
 
 from typing import Any
 
@@ -46,10 +46,17 @@ def _linear_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
     return grad.type_as(x) @ weight, grad.type_as(x).T @ x if ctx.needs_input_grad[1] else None
 
 
+@torch.library.custom_op("torchtitan_like::take_rows", mutates_args=())
+def take_rows(x: Tensor, index: Tensor) -> Tensor:
+    """Return `x[index]`. Inductor's own kernel for that runs at a third of the memory's speed."""
+    return x.index_select(0, index)
+
+
 def _save_inputs(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
+take_rows.register_fake(lambda x, index: x.new_empty((index.shape[0], *x.shape[1:])))
 grouped_mm.register_fake(_grouped_like)
 grouped_mm.register_autograd(_grouped_backward, setup_context=_save_inputs)
 fp32_linear.register_fake(lambda x, w: x.new_empty((x.shape[0], w.shape[0]), dtype=torch.float32))

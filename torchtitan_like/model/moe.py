@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_like.config.schema import Model
-from torchtitan_like.model.matmuls import fp32_linear, grouped_mm
+from torchtitan_like.model.matmuls import fp32_linear, grouped_mm, take_rows
 from torchtitan_like.model.weights import Init, declare
+
+NONE = -1  # in a table of indices
 
 
 class Routing(NamedTuple):
@@ -69,9 +71,9 @@ class LocalDispatch(nn.Module):
         k = picks.shape[1]
         order, inverse, ends = sort_by_expert(picks.flatten(), self.n_experts)
         token_of_row, rows_of_token = order // k, inverse.view(-1, k)
-        rows = Gather.apply(tokens, token_of_row, rows_of_token)  # [tokens * k, dim]
-        gates = Gather.apply(gates.reshape(-1, 1).type_as(tokens), order, inverse)
-        return Gather.apply(self.run(experts, rows, gates, ends), rows_of_token, token_of_row)
+        rows = gather(tokens, token_of_row, rows_of_token)  # [tokens * k, dim]
+        gates = gather(gates.reshape(-1, 1).type_as(tokens), order, inverse)
+        return gather(self.run(experts, rows, gates, ends), rows_of_token, token_of_row)
 
     def run(self, experts: Experts, rows: Tensor, gates: Tensor, ends: Tensor) -> Tensor:
         """Apply the experts to the sorted rows. Here this rank holds all of the experts."""
@@ -121,24 +123,36 @@ def sort_by_expert(picks: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]
     return order[:, None], torch.empty_like(order).scatter(0, order, places)[:, None], ends
 
 
-def _sum_rows(x: Tensor, table: Tensor) -> Tensor:
-    first, *others = (x[column] for column in table.unbind(1))
+def _sum_rows(x: Tensor, table: Tensor, has_gaps: bool) -> Tensor:
+    if table.shape[1] == 1:
+        return take_rows(x, table[:, 0])
+    terms = (x[column].float() for column in table.unbind(1))
+    if has_gaps:
+        present = (table != NONE)[..., None].unbind(1)
+        terms = (term.where(own, 0) for term, own in zip(terms, present, strict=True))
     # Never an alias: see `wait` in cluster/collectives.py.
-    return sum(others, first.float()).to(x.dtype, copy=True) if others else first
+    return sum(terms, start=next(terms)).to(x.dtype, copy=True)
 
 
-class Gather(torch.autograd.Function):
+class _Gather(torch.autograd.Function):
     """Makes row i the sum of the rows `sources[i]`. `targets[j]` lists where row j ends up.
 
     With both tables the backward gathers too. Autograd's own would scatter with atomic adds, which
-    are slow and round in a different order each time.
+    are slow and round in a different order each time. With `has_gaps`, a table of several columns
+    may have NONE in some places.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, sources: Tensor, targets: Tensor, has_gaps: bool) -> Tensor:
         ctx.save_for_backward(targets)
-        return _sum_rows(x, sources)
+        ctx.has_gaps = has_gaps
+        return _sum_rows(x, sources, has_gaps)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return _sum_rows(grad, *ctx.saved_tensors), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (targets,) = ctx.saved_tensors
+        return _sum_rows(grad, targets, ctx.has_gaps), None, None, None
+
+
+def gather(x: Tensor, sources: Tensor, targets: Tensor, has_gaps: bool = False) -> Tensor:
+    return _Gather.apply(x, sources, targets, has_gaps)

@@ -41,8 +41,8 @@ class AllToAllDispatch(moe.LocalDispatch):
         splits, order, inverse, ends = exchange_counts(ends, group.name, group.size, group.rank)
         # Rows arrive sorted by their sender, and the experts need them sorted by expert.
         arrived = (SendRows.apply(x, splits, order.shape[0], False, group) for x in (rows, gates))
-        own_rows, own_gates = (moe.Gather.apply(x, order, inverse) for x in arrived)
-        out = moe.Gather.apply(experts.run(own_rows, own_gates, ends), inverse, order)
+        own_rows, own_gates = (moe.gather(x, order, inverse) for x in arrived)
+        out = moe.gather(experts.run(own_rows, own_gates, ends), inverse, order)
         return SendRows.apply(out, splits, rows.shape[0], True, group)
 
 

@@ -4,6 +4,7 @@ The receiver makes the token's rows, and sums their results before it sends one 
 of 128 experts on 8 ranks, an evenly routed token goes to 5.3 ranks, where expert.py sends 8 rows.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,9 @@ from torchtitan_like.cluster.collectives import AllGatherToRegion, Group, all_to
 from torchtitan_like.model import moe
 from torchtitan_like.parallel.send_rows import SendRows
 
-_NONE = -1  # in a table of indices
+# Below these limits, Inductor sums a token's rows in three kernels, through fp32 buffers.
+INDUCTOR_OPTIONS = {"realize_opcount_threshold": 200, "realize_acc_reads_threshold": 64}
+_gather = partial(moe.gather, has_gaps=True)
 
 
 class Routes(NamedTuple):
@@ -37,17 +40,17 @@ class SendOnceDispatch(nn.Module):
         group, own = self.group, self.n_experts // self.group.size
         all_gates = AllGatherToRegion.apply(gates, 0, group)  # [ranks * tokens, k], which is small
         routes = Routes(*exchange_picks(picks, own, group.name, group.size, group.rank))
-        sent = _Gather.apply(tokens, routes.token_of_sent, routes.sent_of_token)
+        sent = _gather(tokens, routes.token_of_sent, routes.sent_of_token)
         arrivals = routes.rows_of_arrival.shape[0]
         arrived = SendRows.apply(sent, routes.splits, arrivals, False, group)
 
-        rows = _Gather.apply(arrived, routes.arrival_of_row, routes.rows_of_arrival)
+        rows = _gather(arrived, routes.arrival_of_row, routes.rows_of_arrival)
         row_gates = all_gates.flatten()[routes.pick_of_row, None].type_as(tokens)
         results = experts.run(rows, row_gates, routes.ends)
-        sums = _Gather.apply(results, routes.rows_of_arrival, routes.arrival_of_row)
+        sums = _gather(results, routes.rows_of_arrival, routes.arrival_of_row)
 
         returned = SendRows.apply(sums, routes.splits, sent.shape[0], True, group)
-        return _Gather.apply(returned, routes.sent_of_token, routes.token_of_sent)
+        return _gather(returned, routes.sent_of_token, routes.token_of_sent)
 
 
 @torch.library.custom_op("torchtitan_like::exchange_picks", mutates_args=())
@@ -67,7 +70,7 @@ def exchange_picks(picks: Tensor, own: int, group: str, ranks: int, rank: int) -
 
     sent_of_token = _number(leaves).T.topk(min(k, ranks)).values.contiguous()
     pick_of_row, row_of_pick, ends = moe.sort_by_expert(ours.flatten(), own)
-    rows_of_token = row_of_pick.view(-1, k).int().where(ours.view(-1, k) < own, _NONE)
+    rows_of_token = row_of_pick.view(-1, k).int().where(ours.view(-1, k) < own, moe.NONE)
     arrival_of_row = _number(arrives).flatten()[pick_of_row // k]
     token_of_sent, token_of_arrival = _true_first(leaves) % tokens, _true_first(arrives)
 
@@ -88,7 +91,9 @@ def exchange_picks(picks: Tensor, own: int, group: str, ranks: int, rank: int) -
 @exchange_picks.register_fake
 def _(picks: Tensor, own: int, group: str, ranks: int, rank: int) -> list[Tensor]:
     tokens, k = picks.shape
-    sent, arrivals, rows = (torch.library.get_ctx().new_dynamic_size() for _ in range(3))
+    # With bounds, the compiler can index with 32 bits.
+    limits = tokens * min(k, ranks), ranks * tokens, ranks * tokens * min(k, own)
+    sent, arrivals, rows = (torch.library.get_ctx().new_dynamic_size(max=most) for most in limits)
     shapes: list[Any] = [
         (sent, 1),
         (tokens, min(k, ranks)),
@@ -102,31 +107,11 @@ def _(picks: Tensor, own: int, group: str, ranks: int, rank: int) -> list[Tensor
 
 
 def _number(flags: Tensor) -> Tensor:
-    """Number the true flags in order, and put `_NONE` at the others."""
+    """Number the true flags in order, and put `moe.NONE` at the others."""
     numbers = flags.flatten().cumsum(dim=0, dtype=torch.int32).view(flags.shape) - 1
-    return numbers.where(flags, _NONE)
+    return numbers.where(flags, moe.NONE)
 
 
 def _true_first(flags: Tensor) -> Tensor:
     """List the places of the true flags first. `nonzero` would make the host wait."""
     return (~flags).flatten().byte().argsort(stable=True)
-
-
-def _sum_present_rows(x: Tensor, table: Tensor) -> Tensor:
-    if table.shape[1] == 1:  # a table of one column has no gaps
-        return x[table[:, 0]]
-    terms = (x[column].where(column[:, None] != _NONE, 0).float() for column in table.unbind(1))
-    return sum(terms, start=next(terms)).to(x.dtype, copy=True)  # never an alias, as in moe.py
-
-
-class _Gather(torch.autograd.Function):
-    """Does what `moe.Gather` does, with tables in which some places are `_NONE`."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, sources: Tensor, targets: Tensor) -> Tensor:
-        ctx.save_for_backward(targets)
-        return _sum_present_rows(x, sources)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return _sum_present_rows(grad, *ctx.saved_tensors), None, None
