@@ -89,11 +89,11 @@ def compose(config: Config, world: World) -> Step:
         fp8.apply_blocks(model, config, world)
         apply_tensor_parallel(model, world.tp, layout)
         apply_context_parallel(model, world.cp)
-        apply_expert_parallel(model, experts, send_once=layout.overlap != "none")
+        apply_expert_parallel(model, experts, send_once=config.overlap != "none")
         if layout.overlap == "halves":
             apply_halves(model)
         apply_recompute(model, config)
-        apply_compile(model, world, config.compile, layout)
+        apply_compile(model, world, config)
         apply_fsdp(model, world.fsdp, layout, config.training, dtype, experts)
         start_backward_at_embedding(model)
         parts[stage] = model

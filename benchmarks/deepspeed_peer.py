@@ -49,7 +49,7 @@ def _engine(config: Config, world: World) -> Any:
     for name, weight in model.to_empty(device=world.device).named_parameters():
         initialize(config, name, tuple(map(range, weight.shape)), weight.data)
     apply_recompute(model, config)
-    apply_compile(model, world, config.compile, config.parallelism)
+    apply_compile(model, world, config)
     rule = {"betas": [adam.beta1, adam.beta2], "eps": adam.eps, "weight_decay": adam.weight_decay}
     settings = {
         "train_batch_size": config.training.global_batch_size,

@@ -98,7 +98,8 @@ def test_all_trainers_get_one_text_one_scheme_and_the_same_links(monkeypatch, tm
     assert (ours.comm.mode == "emulated") == (workload in benchmarks.RANKS)
     assert not ours.checkpoint.enable and not ours.validation.enable
     assert workload != "100m" or ours.training.global_batch_size == 8
-    assert bool(peers) == (workload not in ("8b", "8b-shipped", "moe-node"))
+    alone = ("8b", "8b-shipped", "8b-tuning", "qwen-tuning", "moe-node")
+    assert bool(peers) == (workload not in alone)
     for peer in peers:
         assert (peer.model, peer.training, peer.comm) == (ours.model, ours.training, ours.comm)
         assert peer.activation_checkpoint.mode != "auto"

@@ -17,7 +17,8 @@ def resolve(config: Config) -> Config:
     fp8, block = config.fp8, config.model.block
     if block == "auto":
         is_dense_llama = config.model.architecture == "llama" and not config.model.n_experts
-        suits_te = is_dense_llama and not config.freezes and config.parallelism.overlap == "none"
+        suits_te = is_dense_llama and not config.freezes
+        suits_te = suits_te and not config.parallelism.needs_compiled_blocks
         block = "te_modules" if fp8.enable and suits_te else "native"
     if fp8.enable and fp8.recipe == "auto" and config.lora.rank:
         fp8 = replace(fp8, recipe="rowwise")
@@ -79,7 +80,7 @@ def _te_block(config: Config) -> Iterator[str]:
             layout.enable_async_tensor_parallel
         ),
         "parallelism.overlap: TE runs its own collectives, outside any compiled graph": (
-            layout.overlap != "none"
+            layout.overlap in ("reorder", "halves")
         ),
         f"parallelism.pipeline_parallel_schedule = {layout.pipeline_parallel_schedule}: TE's "
         "backward runs only once": layout.zero_bubble,

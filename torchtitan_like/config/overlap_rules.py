@@ -7,15 +7,12 @@ from torchtitan_like.config.schema import Config
 
 def problems(config: Config) -> Iterator[str]:
     layout = config.parallelism
-    if layout.overlap == "none":
+    if layout.overlap in ("auto", "none"):
         return
     ranks = layout.tensor_parallel_degree * layout.expert_parallel_degree
     needs = {
         "parallelism.tensor_parallel_degree or expert_parallel_degree above 1": ranks > 1,
         "compile.enable, with model in compile.components": config.compile.covers("model"),
-        "parallelism.enable_async_tensor_parallel = false, since it hides the same collectives": (
-            not layout.enable_async_tensor_parallel
-        ),
     }
     for need, met in needs.items():
         if not met:
@@ -27,6 +24,8 @@ def problems(config: Config) -> Iterator[str]:
 
 def _halves(config: Config) -> Iterator[str]:
     layout = config.parallelism
+    if layout.enable_async_tensor_parallel:
+        yield "hides the same collectives as parallelism.enable_async_tensor_parallel. Drop that"
     if not layout.fold_batch_sequence:
         yield "needs parallelism.fold_batch_sequence. Set that"
     size = "training.local_batch_size"

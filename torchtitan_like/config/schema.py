@@ -249,11 +249,12 @@ class Parallelism:
     enable_async_tensor_parallel: bool = key(
         False, "Overlap tensor-parallel collectives with their matmuls. Needs compile.enable."
     )
-    overlap: Literal["none", "reorder", "halves"] = key(
-        "none",
+    overlap: Literal["auto", "none", "reorder", "halves"] = key(
+        "auto",
         "Hide tensor and expert parallelism's collectives behind matmuls, in compiled blocks. "
         "reorder hides most of the backward's. halves also hides the forward's, by running two "
-        "halves of each microbatch in turn.",
+        "halves of each microbatch in turn. auto is reorder where Inductor compiles the blocks, "
+        "except under context parallelism.",
     )
     context_parallel_degree: int = key(1, "Ranks that split each sample's tokens.", at_least=1)
     expert_parallel_degree: int = key(
@@ -319,6 +320,11 @@ class Parallelism:
     def token_shards(self) -> int:
         """How many ranks split the tokens between the matmuls: 1 without sequence parallelism."""
         return self.tensor_parallel_degree if self.sequence_parallel else 1
+
+    @property
+    def needs_compiled_blocks(self) -> bool:
+        """Whether some overlap is asked for that only the compiler can give."""
+        return self.enable_async_tensor_parallel or self.overlap in ("reorder", "halves")
 
     @property
     def microbatch_pieces(self) -> int:
@@ -662,6 +668,17 @@ class Config:
         return self.compile.covers("model") and self.model.block == "native"
 
     @property
+    def overlap(self) -> str:
+        """parallelism.overlap, with its `auto` resolved. That follows compile.enable's `auto`."""
+        layout = self.parallelism
+        if layout.overlap != "auto":
+            return layout.overlap
+        splits = layout.tensor_parallel_degree * layout.expert_parallel_degree > 1
+        by_inductor = self.compiles_blocks and self.compile.backend == "inductor"
+        gains = splits and by_inductor and layout.context_parallel_degree == 1
+        return "reorder" if gains else "none"
+
+    @property
     def regathers(self) -> bool:
         """Whether a block's backward gathers context parallelism's keys and values again.
 
@@ -674,8 +691,7 @@ class Config:
 
         In FP8 the compiler keeps their transposed copies in any case.
         """
-        layout = self.parallelism
-        return layout.overlap != "none" and layout.token_shards > 1 and not in_fp8
+        return self.overlap != "none" and self.parallelism.token_shards > 1 and not in_fp8
 
     @property
     def microbatch_size(self) -> int:

@@ -1,6 +1,5 @@
-"""torch.compile, block by block, and the async tensor parallelism that it makes possible."""
+"""torch.compile, block by block, with the passes that the layout asks for."""
 
-import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -8,16 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch._functorch import config as functorch_config
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch.distributed import _symmetric_memory
 
 from torchtitan_like.cluster.shards import local
 from torchtitan_like.cluster.world import World
-from torchtitan_like.config.schema import Compile, Parallelism
+from torchtitan_like.config import Config
 from torchtitan_like.config.tuning import is_adapter
-from torchtitan_like.log import log
 from torchtitan_like.model import Llama
-from torchtitan_like.parallel import native_blocks, send_rows
+from torchtitan_like.parallel import async_tp, expert_once, native_blocks, overlap, send_rows
+from torchtitan_like.parallel.join_matmuls import JoinMatmuls
 
 # Start each collective as early as it can, and wait for it only where its result is needed.
 _OVERLAP = {
@@ -26,18 +23,19 @@ _OVERLAP = {
 }
 
 
-def apply_compile(model: Llama, world: World, settings: Compile, layout: Parallelism) -> None:
+def apply_compile(model: Llama, world: World, config: Config) -> None:
     """Compile each block. Those that are alike share one compilation."""
+    settings, layout = config.compile, config.parallelism
     if settings.enable and world.device.type == "cuda":
         fence_reloads()
     if not settings.covers("model"):
         return
     if layout.expert_parallel_degree > 1 and settings.backend == "inductor":
         send_rows.declare_to_inductor()
-    shared = _overlap_options(world, layout)
+    shared = {"pre_grad_custom_pass": JoinMatmuls()} | _overlap_options(world, config)
     for block in native_blocks(model).values():
         own = shared | getattr(block, "inductor_options", {})
-        options: Any = own if own and settings.backend == "inductor" else None
+        options: Any = own if settings.backend == "inductor" else None
         forward = torch.compile(
             block.forward, backend=settings.backend, options=options, fullgraph=True, dynamic=False
         )
@@ -57,12 +55,14 @@ def _recomputing_inputs(forward: Callable, *inputs: Any) -> Any:
         return forward(*inputs)
 
 
-def _overlap_options(world: World, layout: Parallelism) -> dict[str, Any]:
-    if layout.overlap != "none":
-        from torchtitan_like.parallel.overlap import inductor_options
-
-        return inductor_options()
-    options = _async_tensor_parallel(world) if layout.enable_async_tensor_parallel else {}
+def _overlap_options(world: World, config: Config) -> dict[str, Any]:
+    options = {}
+    if config.parallelism.enable_async_tensor_parallel:
+        options = async_tp.inductor_options(world.tp)
+    if config.overlap != "none":
+        if config.parallelism.expert_parallel_degree > 1:
+            options |= expert_once.INDUCTOR_OPTIONS
+        return options | overlap.inductor_options()
     return options | _OVERLAP if world.cp.size() > 1 else options
 
 
@@ -99,27 +99,3 @@ def _on_shards(block: nn.Module, forward: Callable, *inputs: Any) -> Any:
     finally:
         for table, name, weight in held:
             table[name] = weight
-
-
-def _async_tensor_parallel(world: World) -> dict[str, Any]:
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        # Marked deprecated, but without it the pass fuses nothing (torch 2.11 to 2.14).
-        _symmetric_memory.enable_symm_mem_for_group(world.tp.get_group().group_name)
-    return _INDUCTOR
-
-
-class _ReportFusion(CustomGraphPass):
-    """Logs how many collectives were fused, since Inductor skips the others silently."""
-
-    def __call__(self, graph: torch.fx.Graph) -> None:
-        ops = [str(node.target) for node in graph.nodes if node.op == "call_function"]
-        moves = [op for op in ops if "all_gather" in op or "reduce_scatter" in op]
-        fused = sum(op.startswith("symm_mem.fused") for op in moves)
-        say = log.info if fused else log.warning
-        say(f"async-TP fused {fused} of {len(moves)} collectives in one of a block's graphs")
-
-    def uuid(self) -> str:
-        return "report-fusion"  # with none, Inductor caches no graph. A hit is not reported again.
-
-
-_INDUCTOR = {"_micro_pipeline_tp": True, "post_grad_custom_post_pass": _ReportFusion()}

@@ -3,6 +3,7 @@
 As traced, a graph waits for each collective as soon as it has started it. Here the wait is put off,
 and matmuls that do not need the result run in between. In a backward those are the weights'
 gradients. In a forward they are the other half's, if halves.py has cut the microbatch in two.
+Under async-TP, this hides the collectives that Inductor has not fused with a matmul.
 
 There are three steps:
 
@@ -22,6 +23,9 @@ from torch._inductor.dependencies import WeakDep
 from torch.fx import Graph, Node
 from torch.utils._pytree import arg_tree_leaves
 
+from torchtitan_like.parallel.async_tp import ReportFusion, is_fused
+from torchtitan_like.parallel.passes import CachedPass
+
 # Costs are in BF16 FLOPs. They only place the waits, so an error in them changes no result.
 _FLOPS_PER_BYTE = 1700  # what an H100 computes while NVLink moves a byte, with NCCL on its SMs
 _ATTENDED_KEYS = 4096  # that a query is taken to read, since the mask is not known here
@@ -29,7 +33,8 @@ _ROUTED_ROWS = 32768  # stands for a size that only the routing decides
 _LINK_SLOWDOWNS = (1, 1.25, 1.5, 2, 3)  # other GPUs, small messages and networks
 
 _COLLECTIVES = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter", "exchange_")
-_MATMULS = ("mm", "addmm", "bmm", "_scaled_mm", "_scaled_mm_v2", "grouped_mm", "fp32_linear")
+_OWN_MATMULS = ("grouped_mm", "fp32_linear", "adapted_linear", "widened_mm")
+_MATMULS = ("mm", "addmm", "bmm", "_scaled_mm", "_scaled_mm_v2", *_OWN_MATMULS)
 
 # For each node, the tasks on which it depends with no other task in between.
 Needs = dict[Node, set[Node]]
@@ -50,7 +55,7 @@ def _name(node: Node) -> str:
 
 
 def _is_collective(node: Node) -> bool:
-    return _name(node).startswith(_COLLECTIVES)
+    return _name(node).startswith(_COLLECTIVES) or is_fused(node)
 
 
 def _is_compute(node: Node) -> bool:
@@ -69,6 +74,8 @@ def _size(sizes: Iterable[int | torch.SymInt]) -> int:
 
 def _cost(node: Node) -> float:
     """Estimate the time of a collective, a matmul or attention."""
+    if is_fused(node):  # nothing runs beside it, so its time changes no order
+        return 0
     arguments = arg_tree_leaves(*node.args, **node.kwargs)
     values = (x.meta.get("val") for x in arguments if isinstance(x, Node))
     operands, result = [x for x in values if isinstance(x, torch.Tensor)], node.meta["val"]
@@ -105,7 +112,8 @@ def _order_collectives(nodes: list[Node]) -> list[Node]:
     for node in reversed(nodes):
         by_users = min((needed_in[user] for user in node.users), default=math.inf)
         needed_in[node] = phase[node] if _is_compute(node) else by_users
-    return sorted(filter(_is_collective, nodes), key=needed_in.__getitem__)
+    # A fused op goes first, since the phase's matmuls can then hide the other collectives.
+    return sorted(filter(_is_collective, nodes), key=lambda x: (needed_in[x], not is_fused(x)))
 
 
 class _Timeline:
@@ -117,7 +125,8 @@ class _Timeline:
         self.now = self.link_is_free_at = 0.0
 
     def earliest_start(self, task: Node) -> float:
-        return max([self.now, *(self.ends_at.get(each, math.inf) for each in self.needs[task])])
+        inputs = (self.ends_at.get(each, math.inf) for each in self.needs[task])
+        return max(self.now, self.link_is_free_at if is_fused(task) else 0, *inputs)
 
     def run(self, task: Node) -> None:
         self.now = self.earliest_start(task)
@@ -189,13 +198,7 @@ def reorder(graph: Graph) -> None:
         node.append(following)
 
 
-class _CachedPass:
-    def uuid(self) -> bytes:
-        """Name this code in the keys of Inductor's cache."""
-        return custom_graph_pass.get_hash_for_files((__file__,))
-
-
-class _AssertOnce(_CachedPass, custom_graph_pass.CustomGraphPass):
+class _AssertOnce(CachedPass):
     """Leaves the assertions about expert_once.py's sizes out of a block's recomputation.
 
     torch 2.11 would pass their conditions to the backward, and then fail on such an input.
@@ -207,8 +210,10 @@ class _AssertOnce(_CachedPass, custom_graph_pass.CustomGraphPass):
                 node.meta.pop("recompute", None)
 
 
-class _Reorder(_CachedPass, custom_graph_pass.CustomGraphPass):
+class _Reorder(CachedPass):
     def __call__(self, graph: Graph) -> None:
+        if torch._inductor.config._micro_pipeline_tp:
+            ReportFusion()(graph)
         reorder(graph)
 
 
@@ -218,14 +223,14 @@ _SchedulerPass: Any = getattr(
 )
 
 
-class _KeepOrder(_CachedPass, _SchedulerPass):
+class _KeepOrder(CachedPass, _SchedulerPass):
     """Makes each matmul, collective and wait depend on the one before it.
 
     Inductor otherwise fuses the two halves' kernels that read one weight, and so makes the first
     half wait for the second one's collective. It also sorts the kernels again to save memory.
     """
 
-    def __call__(self, nodes: list[Any]) -> list[Any]:
+    def __call__(self, nodes: Any) -> Any:
         calls = [node for node in nodes if node.is_extern() or node.is_template()]
         for call, following in pairwise(calls):
             for buffer in call.get_buffer_names():

@@ -36,8 +36,7 @@ def with_auto_settings(config: Config, world: World) -> Config:
 
 
 def _why_eager(config: Config, world: World, itemsize: int, room: float) -> str | None:
-    layout = config.parallelism
-    if layout.enable_async_tensor_parallel or layout.overlap != "none":  # both need the compiler
+    if config.parallelism.needs_compiled_blocks:
         return None
     if world.device.type != "cuda":
         return "there is no GPU"

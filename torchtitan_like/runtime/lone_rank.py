@@ -32,7 +32,7 @@ def even_out_routing(parts: Iterable[nn.Module], config: Config) -> None:
     A gathered router is copies of this rank's rows, and would pick the same few experts.
     """
     is_split = config.parallelism.expert_parallel_degree > 1
-    if config.comm.even_routing and not (is_split and config.parallelism.overlap == "none"):
+    if config.comm.even_routing and not (is_split and config.overlap == "none"):
         for module in (module for part in parts for module in part.modules()):
             if isinstance(module, MoE):
                 module.pick = partial(_at_random if is_split else _in_turn, module.k)

@@ -102,7 +102,7 @@ ROWS = [
     ),
     (REORDER, "or expert_parallel_degree above 1", TP),
     (f"{TP} {REORDER} --compile.no-enable", '"reorder" needs compile.enable', "--compile.enable"),
-    (f"{TP} {REORDER} {ASYNC}", "hides the same", f"{P}no-enable_async_tensor_parallel"),
+    (f"{TP} {HALVES} {ASYNC}", "hides the same", f"{P}no-enable_async_tensor_parallel"),
     (f"{TP} {REORDER} {TE}", "with parallelism.overlap", NATIVE),
     (f"{TP} {HALVES} {UNFOLDED}", "needs parallelism.fold_batch_sequence", REORDER),
     (f"{TP} {HALVES} --training.local_batch_size=3", "is 3", "--training.local_batch_size=1"),

@@ -102,7 +102,7 @@ def _in_line(share: RankPlan, wire: dict[str, float], gpu: Gpu) -> float:
         beside_attention = share.runs * share.microbatches * layers * _attention(share, gpu)
     on_context = _exposed(wire["cp"], max(wire["cp"] - beside_attention, 0))
     in_blocks = wire["tp"] * (1 - hidden) + wire["ep"]
-    waited = in_blocks * constants.OVERLAP_WAITS[share.config.parallelism.overlap]
+    waited = in_blocks * constants.OVERLAP_WAITS[share.config.overlap]
     return _exposed(in_blocks, waited) + wire["pp"] + on_context
 
 

@@ -206,7 +206,7 @@ def _dispatch_collectives(share: RankPlan, kind: BlockKind) -> list[tuple[str, i
     rows = share.tokens * share.rows / layout.microbatch_pieces
     # The compiler sees that no backward needs the rows that came back.
     again = kind.recomputed * (1 if share.compiled else 2)
-    if layout.overlap == "none":
+    if share.config.overlap == "none":
         return [
             ("all_to_all", 1, 4 * model.n_experts),
             ("all_to_all", 4 + again, rows * model.dim * size),

@@ -1,0 +1,74 @@
+"""Joining linear layers changes no result, and leaves alone what it must not join."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from torchtitan_like.parallel import join_matmuls
+
+pytestmark = pytest.mark.slow
+
+
+def swiglu(layers, x):
+    return F.silu(layers[0](x)) * layers[1](x)
+
+
+def viewed(layers, x):
+    return sum(layer(x).view(-1, 2).sin().sum() for layer in [*layers][:3])
+
+
+def with_a_bias(layers, x):
+    return layers[0](x) * layers[3](x)
+
+
+def one_without_gradients(layers, x):
+    with torch.no_grad():
+        gate = layers[0](x)
+    return gate * layers[1](x)
+
+
+def input_changed_between(layers, x):
+    x = x.clone()
+    with torch.no_grad():
+        first = layers[0](x)
+        second = layers[1](x.mul_(2))
+    return first * second * x[:, :1]
+
+
+def one_is_large(layers, x):
+    return layers[0](x).sum() * layers[4](x)
+
+
+@pytest.mark.parametrize(
+    ("function", "matmuls"),
+    [
+        (swiglu, 1),
+        (viewed, 1),
+        (with_a_bias, 2),
+        (one_without_gradients, 2),
+        (input_changed_between, 2),
+        (one_is_large, 2),
+    ],
+)
+def test_results_and_gradients_stay_the_same(monkeypatch, function, matmuls):
+    monkeypatch.setattr(join_matmuls, "_LARGEST", 64)
+    torch.manual_seed(0)
+    sizes = [(6, False), (6, False), (2, False), (6, True), (9, False)]
+    layers = nn.ModuleList(nn.Linear(8, outputs, bias) for outputs, bias in sizes)
+    x, counts = torch.randn(5, 8, requires_grad=True), []
+
+    def joining(module, _inputs):
+        join_matmuls.JoinMatmuls()(module.graph)
+        counts.append(sum(node.target is F.linear for node in module.graph.nodes))
+        module.recompile()
+        return module
+
+    def results(function):
+        out = function(layers, x)
+        sources = [x, *layers.parameters()]
+        return out, *torch.autograd.grad(out.sum(), sources, materialize_grads=True)
+
+    joined = torch.compile(function, backend=joining, fullgraph=True)
+    torch.testing.assert_close(results(joined), results(function))
+    assert counts == [matmuls]
