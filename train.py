@@ -12,7 +12,7 @@ if __name__ == "__main__":
     gc.disable()  # the loop collects for itself, and torch is imported sooner without
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -52,6 +52,7 @@ from torchtitan_like.runtime.profiling import open_profiler
 from torchtitan_like.runtime.reading import Reading
 from torchtitan_like.runtime.run import Run, join_to_build, make_reproducible, open_run
 from torchtitan_like.runtime.step import PipelineStep, Step
+from torchtitan_like.runtime.upcoming import Upcoming
 from torchtitan_like.runtime.validation import validate, validates_first, warm_up
 
 
@@ -134,11 +135,13 @@ def train_step(
     step: int,
     own_numbers: Callable[[], Mapping[str, float]] = dict,
     is_logged: bool = False,
+    meanwhile: Callable[[], None] | None = None,
 ) -> StepResult:
     """Run the forward and backward passes, clip the gradients, and update the weights.
 
     `own_numbers` gives a few numbers of this rank's, to be summed over all ranks by name. It is
     called while the device is busy with the passes, and the sums share the norm's all-reduce.
+    `meanwhile` is called once all of the step is queued, before the host waits for the device.
     """
     config, optimizer, world = trainer.config, trainer.optimizer, trainer.step.world
     make_reproducible(config, world, step)
@@ -159,6 +162,8 @@ def train_step(
     lr = learning_rate(step, config.optimizer.lr, config.lr_scheduler, config.training.steps)
     trainer.step.update(optimizer, lr, norm)
     optimizer.zero_grad()
+    if meanwhile:
+        meanwhile()
 
     metrics, sums = reading.wait()  # the step's one wait for the device
     loss, grad_norm = metrics.pop("loss"), math.sqrt(sums.pop("squared_norm"))
@@ -185,7 +190,7 @@ def train(config: Config) -> Trainer:
             open_profiler(config.profiling, run.folder, world, step) as profile_step,
         ):
             warm_up(trainer.step, trainer.extras, run)
-            _loop(trainer, run, batches, metrics, profile_step)
+            _loop(trainer, run, Upcoming(batches, trainer.step), metrics, profile_step)
         trainer.optimizer.wait()
     return trainer
 
@@ -193,7 +198,7 @@ def train(config: Config) -> Trainer:
 def _loop(
     trainer: Trainer,
     run: Run,
-    batches: Iterator[Batch],
+    upcoming: Upcoming,
     metrics: Metrics,
     profile_step: Callable[[], None],
 ) -> None:
@@ -215,11 +220,12 @@ def _loop(
     if validates_first(run, metrics):
         run_validation(progress.step)
     for step in range(progress.step + 1, training.steps + 1):
-        heartbeat.step, batch = step, next(batches)
+        heartbeat.step, batch = step, upcoming.take()
         result, skipped = None, progress.skipped
         if step not in training.skip_steps:
             numbers = partial(own_numbers, batch)
-            result = train_step(trainer, batch, step, numbers, metrics.is_due(step))
+            meanwhile = upcoming.fetch if step < training.steps else None
+            result = train_step(trainer, batch, step, numbers, metrics.is_due(step), meanwhile)
             skipped = 0 if result.applied else skipped + 1
         progress = Progress(step, progress.samples_consumed + training.global_batch_size, skipped)
 

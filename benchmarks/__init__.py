@@ -87,19 +87,16 @@ EMULATION, FOLDING, SAVING, SCALING, TASKS, TIME_TO_LOSS = _OTHERS
 
 _SHIPPED_FP8 = "--fp8.enable --fp8.where_possible output,params --training.loss_chunk_tokens 1024"
 _OVERLAP = "--parallelism.no-enable_async_tensor_parallel --parallelism.overlap"
-_KEPT = "--parallelism.fsdp_kept_blocks auto"
 VARIANTS = {
     "bf16": "",
     "fp8": _SHIPPED_FP8,
     "graphs": "--compile.cuda_graphs",
     "fp8-graphs": f"{_SHIPPED_FP8} --compile.cuda_graphs",
     "fp8-storage": "--training.frozen_dtype float8",
-    "reorder": f"{_OVERLAP} reorder",
+    "no-overlap": f"{_OVERLAP} none",
+    "async": "--parallelism.enable_async_tensor_parallel",
     "halves": f"{_OVERLAP} halves",
-    "fp8-halves": f"{_SHIPPED_FP8} {_OVERLAP} halves",
-    "kept": _KEPT,
-    "fp8-kept": f"{_SHIPPED_FP8} {_KEPT}",
-    "fp8-kept-graphs": f"{_SHIPPED_FP8} {_KEPT} --compile.cuda_graphs",
+    "te-fp8": f"{_SHIPPED_FP8} {_OVERLAP} none",
     "muon": "--optimizer.name Muon",
     "offload": "--optimizer.offload cpu",
     "offload-prefetch": "--optimizer.offload cpu --optimizer.offload_prefetch 22",
@@ -121,6 +118,7 @@ PEERS: tuple[str, ...] = (
     "peft",
 )
 PEERS += ("transformers",)
+_GRAPH_STEPS = 3  # until a step has been captured
 _IN_TORCHTITAN = ("deepseek_v3", "gpt_oss")  # the families that 0.2.2 has
 _EVERY_RUN = "--compile.enable --optimizer.lr 3e-4 --metrics.log_freq 5 --training.steps 20 "
 _EVERY_RUN += "--checkpoint.no-enable --model.init torchtitan"
@@ -271,7 +269,7 @@ def _run_workload(
         flags = [*f"{_EVERY_RUN} {WORKLOADS[workload]} {VARIANTS[name]}".split(), *overrides]
         flags = with_text(flags, folder)
         config = load_config(flags, RANKS.get(workload, 1), resume=False)
-        warm_up = config.metrics.log_freq
+        warm_up = max(config.metrics.log_freq, _GRAPH_STEPS if config.compile.cuda_graphs else 0)
         if config.training.steps <= warm_up:
             raise UserError(f"training.steps must be above {warm_up}, which only warm up.")
         if config.optimizer.offload != "none" and warm_up == 1 and config.training.steps > 2:

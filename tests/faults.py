@@ -140,10 +140,12 @@ def messages_and_nan_at_step_3():
 @contextmanager
 def host_reads_a_value():
     forward = model.FeedForward.forward
-    with patch.object(
-        model.FeedForward, "forward", lambda self, x: forward(self, x) * (1 + 0 * x.max().item())
-    ):
-        yield
+
+    def reading(self, x):
+        return forward(self, x) * (1 + 0 * x.max().item() if x.is_cuda else 1)
+
+    with patch.object(model.FeedForward, "forward", reading), messages() as notes:
+        yield notes
 
 
 @contextmanager

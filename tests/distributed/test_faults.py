@@ -30,7 +30,11 @@ STALLS = {
         "1 optim.optimizer:Optimizer.step 3",
         "Rank 1 on {}, in step 3, did not",
     ),
-    "pipeline": (keys(pp=2), "1 runtime.step:Step._split 3", "Rank 1 on {}, in step 3, did not"),
+    "pipeline": (
+        keys(pp=2),
+        "1 runtime.step:Step.forward_backward 3",
+        "Rank 1 on {}, in step 3, did not",
+    ),
     "save": ({}, "1 checkpoint.files:SummingFile.write 1", "Rank 1 on {}, in step 2, did not"),
     "async save": (ASYNC, "1 checkpoint.files:SummingFile.write 1", "Rank 1 on {}, in step 4, did"),
     "metrics": (

@@ -103,7 +103,8 @@ def run(tmp_path_factory):
     text = write_text_with_a_dense_stretch(tmp_path_factory.mktemp("text") / "tokens.npy")
     settings = {"off": UPDATE, "on": GRAPHS, "auto": UPDATE | keys(compile__cuda_graphs="auto")}
     counting = {name: (job, "counts_its_calls") for name, job in settings.items()}
-    launches = {"reads": (1, {"reads": (GRAPHS, "host_reads_a_value")}), "counts": (1, counting)}
+    reading = {name: (job, "host_reads_a_value") for name, job in settings.items()}
+    launches = {"reads": (1, reading), "counts": (1, counting)}
     pairs = PAIRS | FP8_PAIRS | COMPILED_FP8_PAIRS if HAS_FP8 else PAIRS
     for name, (ranks, cases) in pairs.items():
         graphed = {
@@ -157,13 +158,15 @@ def test_a_resume_is_exact(run, launch, case):
     assert_same(run(launch)[f"{case} graphed+resumed"], run(launch)[case])
 
 
-def test_a_fork_that_waits_for_the_gpu_is_told_what_to_do(run):
-    (error,) = run("reads")["reads"].errors
-    assert error.startswith("compile.cuda_graphs cannot capture the passes"), error
-
-
-def test_a_fork_that_counts_on_the_host_is_not_frozen_in_a_graph(run):
-    outcomes = run("counts")
+@pytest.mark.parametrize(
+    ("launch", "cause"),
+    [("reads", "waits for the GPU at"), ("counts", "changes model.layers.0.feed_forward.calls")],
+)
+def test_a_fork_that_needs_the_host_is_not_frozen_in_a_graph(run, launch, cause):
+    outcomes = run(launch)
     assert_same(outcomes["auto"], outcomes["off"])
-    assert any("going on without CUDA graphs" in note for note in outcomes["auto"].notes[0])
-    assert "a step changes model.layers.0.feed_forward.calls" in outcomes["on"].refusal
+    assert any(
+        f"without CUDA graphs, since the host {cause}" in x for x in outcomes["auto"].notes[0]
+    )
+    (error,) = outcomes["on"].errors
+    assert error.startswith("compile.cuda_graphs cannot capture the passes"), error

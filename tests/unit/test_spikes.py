@@ -6,7 +6,8 @@ import os
 import re
 import signal
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from itertools import islice
 from unittest.mock import patch
 
 import numpy as np
@@ -17,6 +18,7 @@ from tests import faults
 from tests.support import flags, keys, read_metrics, small_job
 from tests.unit.checkpoint.helpers import during_step, listing, masters, run, same
 from torchtitan_like.checkpoint.save import Saver
+from torchtitan_like.data import Corpus
 from torchtitan_like.errors import UserError
 from torchtitan_like.runtime.step import Step
 from torchtitan_like.tools import show_samples
@@ -201,3 +203,17 @@ def test_a_resume_continues_the_same_wandb_run(job, tmp_path, monkeypatch):
     assert first.name == second.name != other.name
     for line in lines_of(job):  # its binary log holds each value as JSON text
         assert str(line["loss"]).encode() in (first if line["step"] < 3 else second).read_bytes()
+
+
+def test_a_batch_that_cannot_be_read_does_not_cost_the_step_before_it(job):
+    batches = Corpus.batches
+
+    def failing(self, *arguments):
+        with closing(batches(self, *arguments)) as good:
+            yield from islice(good, 2)
+        raise UserError("The third batch is damaged.")
+
+    job |= SAVING | keys(checkpoint__interval=2)
+    with patch.object(Corpus, "batches", failing), pytest.raises(UserError, match="third batch"):
+        run(job)
+    assert listing(job) == ["step-2"] and lines_of(job)[-1]["step"] == 2

@@ -34,8 +34,8 @@ def block_bytes(share: RankPlan, kind: BlockKind) -> float:
     elif layout.token_shards > 1:
         # Inductor casts a matmul's input to FP8 again, unless a collective made it.
         kept += block.gathered_inputs / size
-    if _regathers_inputs(share, kind):
-        kept -= block.gathered_inputs * (1 - 1 / layout.token_shards)
+    if _regathers_inputs(share, kind):  # the compiler makes the norm's shard again, too
+        kept -= block.gathered_inputs
     if kind.sparse:  # the balance's fp32 copy of the routing
         kept += 4 * config.model.n_experts / layout.token_shards
     # Other ranks' keys and values, and attention's result again in one piece. TE's ring has none.

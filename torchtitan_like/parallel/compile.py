@@ -32,7 +32,9 @@ def apply_compile(model: Llama, world: World, config: Config) -> None:
         return
     if layout.expert_parallel_degree > 1 and settings.backend == "inductor":
         send_rows.declare_to_inductor()
-    shared = {"pre_grad_custom_pass": JoinMatmuls()} | _overlap_options(world, config)
+    shared = _overlap_options(world, config)
+    if world.cp.size() == 1:  # otherwise the queries' matmul has to hide the keys' gather
+        shared["pre_grad_custom_pass"] = JoinMatmuls()
     for block in native_blocks(model).values():
         own = shared | getattr(block, "inductor_options", {})
         options: Any = own if settings.backend == "inductor" else None

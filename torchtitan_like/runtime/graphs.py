@@ -6,13 +6,10 @@ step's inputs are copied into the tensors that were captured, and the gradients 
 capture left them.
 """
 
-import pickle
-import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,6 +23,7 @@ from torchtitan_like.optim.rule import Rule
 from torchtitan_like.optim.weights import sharded_grad
 from torchtitan_like.parallel.balance import Balance
 from torchtitan_like.parallel.stages import Stage
+from torchtitan_like.runtime.rehearsal import rehearsal
 from torchtitan_like.runtime.step import Inputs, Step
 
 
@@ -40,24 +38,8 @@ def uses_cuda_graphs(config: Config, device: torch.device) -> bool:
     return is_bf16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
-def python_state(parts: Iterable[nn.Module]) -> dict[str, Any]:
-    """Collect what a fork's forward may change on the host: counters, and the random generators."""
-    modules = (each for part in parts for each in part.named_modules(prefix="model"))
-    numbers = {
-        f"{path}.{name}": value
-        for path, module in modules
-        for name, value in vars(module).items()
-        if isinstance(value, int | float)
-    }
-    return numbers | {
-        "Python's random generator": random.getstate(),
-        "numpy's random generator": pickle.dumps(np.random.get_state()),
-        "torch's random generator of the CPU": torch.get_rng_state().numpy().tobytes(),
-    }
-
-
 class GraphedStep(Step):
-    """Runs one step as usual, which compiles and tunes its kernels, and captures the next."""
+    """Its first step compiles the kernels, its second is a rehearsal, and its third captures."""
 
     def __init__(
         self, parts: dict[Stage, Llama], config: Config, world: World, balance: Balance | None
@@ -66,7 +48,8 @@ class GraphedStep(Step):
         self._stream = torch.cuda.Stream()  # the default one cannot be captured
         self._max_documents = -1  # which sizes the mask, and so is fixed in a graph
         self._has_updated = False
-        self._is_optional, self._gave_up = config.compile.cuda_graphs == "auto", False
+        self._is_optional = config.compile.cuda_graphs == "auto"
+        self._is_capturable: bool | None = None  # until the rehearsal
         self.close()
 
     def close(self) -> None:
@@ -86,17 +69,16 @@ class GraphedStep(Step):
     def _run(self, inputs: list[Inputs], normaliser: Tensor) -> Tensor:
         has_grown = self._grow_mask(max(each.max_documents for each in inputs))
         inputs = [each._replace(max_documents=self._max_documents) for each in inputs]
-        if has_grown or self._gave_up:
+        if has_grown or self._is_capturable is False:
             return self._run_uncaptured(inputs, normaliser)
+        if self._is_capturable is None:
+            return self._rehearse(inputs, normaliser)
 
         given = (x for each in inputs for x in each if isinstance(x, Tensor) and x.numel())
         tensors = [*given, normaliser]
         if self._passes is None:
-            self._inputs, before = tensors, python_state(self.parts.values())
+            self._inputs = tensors
             self._passes = self._capture(partial(self._record, inputs, normaliser), "the passes")
-            after = python_state(self.parts.values())
-            if changed := [name for name in after if after[name] != before.get(name)]:
-                self._give_up(changed[0])  # this one replay is still right
         else:
             torch._foreach_copy_(self._inputs, tensors)
         self._passes.replay()
@@ -104,12 +86,21 @@ class GraphedStep(Step):
             parameter.grad = grad
         return self._loss
 
-    def _give_up(self, changed: str) -> None:
-        cause = f"a step changes {changed}, which a replay would not"
-        if not self._is_optional:
-            raise UserError(f"compile.cuda_graphs would be wrong, since {cause}. Set it to false.")
-        log.info(f"going on without CUDA graphs, since {cause}")
-        self._gave_up = True
+    def _rehearse(self, inputs: list[Inputs], normaliser: Tensor) -> Tensor:
+        # A wait that the rehearsal sees may be another thread's. If graphs are required, the
+        # capture itself decides.
+        with rehearsal(self.parts.values(), finds_waits=self._is_optional) as findings:
+            loss = self._run_uncaptured(inputs, normaliser)
+        cause = next((each[0] for each in self.world.gather(findings) if each), None)
+        if cause and not self._is_optional:
+            raise UserError(
+                f"compile.cuda_graphs cannot capture the passes, since the host {cause} in each "
+                'step. Set compile.cuda_graphs = "auto" or false.'
+            )
+        if cause:
+            log.info(f"going on without CUDA graphs, since the host {cause} in each step")
+        self._is_capturable = cause is None
+        return loss
 
     def _run_uncaptured(self, inputs: list[Inputs], normaliser: Tensor) -> Tensor:
         self.close()

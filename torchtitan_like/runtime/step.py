@@ -39,6 +39,12 @@ class Inputs(NamedTuple):
     max_documents: int  # 0 where each sample is one document
 
 
+class Uploaded(NamedTuple):
+    batch: Batch
+    inputs: list[Inputs]
+    own_labels: Tensor  # their count
+
+
 class Step:
     """Gradient accumulation, on a rank that has the whole depth of the model."""
 
@@ -53,6 +59,7 @@ class Step:
         self.reduces_once = config.parallelism.fsdp_reduce_scatter == "step"
         self.lookahead = describe(config.model).model.lookahead
         self.shape, self.may_mask = config.model, config.training.document_mask
+        self._uploaded: Uploaded | None = None
         self.scales = DelayedScales([*parts.values()], config)
         for part in parts.values():
             part.register_forward_hook(lambda *_: heartbeat.tick())
@@ -61,14 +68,24 @@ class Step:
 
             even_out_routing(parts.values(), config)
 
+    def upload_ahead(self, batch: Batch) -> Uploaded:
+        """Do the part of `forward_backward` that needs neither the weights nor another rank."""
+        if self._uploaded is None or self._uploaded.batch is not batch:
+            inputs = self._split(batch, self.local_batch_size)
+            own_labels = (torch.stack([each.labels for each in inputs]) != IGNORE).sum()
+            self._uploaded = Uploaded(batch, inputs, own_labels)
+        return self._uploaded
+
     def forward_backward(self, batch: Batch) -> Tensor:
         """Leave the gradients of the step's mean loss on the parameters, and return that loss.
 
         `batch` is this rank's slice of the global batch. All ranks return the same value.
         """
-        inputs = self._split(batch, self.local_batch_size)
+        _, inputs, own_labels = self.upload_ahead(batch)
+        self._uploaded = None
         # The one normaliser: every token of the step counts the same, on any layout.
-        normaliser = self._count_tokens(inputs)
+        labels = self.world.sum(own_labels) // (self.world.tp.size() * self.world.pp.size())
+        normaliser = labels.clamp(min=1)  # a step of chat may have no label, and then a loss of 0
         self.scales.calibrate(partial(self._calibration_pass, inputs[0], normaliser))
         if self.balance:
             self.balance.start()
@@ -189,11 +206,6 @@ class Step:
         documents = (int(each.sum()) for each in counts.split(size))
         inputs = [Inputs(*row) for row in zip(*columns, documents, strict=True)]
         return [_folded(each) for each in inputs] if self.fold else inputs
-
-    def _count_tokens(self, inputs: list[Inputs]) -> Tensor:
-        ours = (torch.stack([each.labels for each in inputs]) != IGNORE).sum()
-        count = self.world.sum(ours) // (self.world.tp.size() * self.world.pp.size())
-        return count.clamp(min=1)  # a step of chat may have no label, and then has a loss of 0
 
 
 def _upload(x: Tensor, device: torch.device) -> Tensor:

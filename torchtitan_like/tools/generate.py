@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from torchtitan_like.checkpoint.load import load_for_inference
+from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.cluster import machine
 from torchtitan_like.config.schema import Training
 from torchtitan_like.data import Tokenizer
@@ -149,7 +150,7 @@ def _read_tools(given: str | None) -> list[Any] | None:
 def context_length(trained: Trained) -> int:
     """Return the length that the model was trained on, here or before it was tuned."""
     source = json.loads(trained.stored.source_files().get(CONFIG, b"{}"))
-    own = trained.seq_len if trained.settings else 0
+    own = trained.stored.history.context if isinstance(trained.stored, Stored) else 0
     return max(own, source.get("max_position_embeddings") or 0) or trained.seq_len
 
 
