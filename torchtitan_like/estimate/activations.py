@@ -92,7 +92,9 @@ def backward_bytes(share: RankPlan, kind: BlockKind) -> float:
     # The rows' gradient from w1 and from w3, or one of them on its way to another rank.
     routed = share.of(kind).rows * (2 * config.model.dim + wide * config.model.expert_dim)
     gathered = _gathered_keys(share, block) if config.regathers else 0
-    gathered += block.gathered_inputs if _regathers_inputs(share, kind) else 0
+    if _regathers_inputs(share, kind):
+        # A weight's gradient is put off to hide a collective, and keeps a gathered gradient too.
+        gathered += block.gathered_inputs + share.itemsize * config.model.dim
     each = wide * block.widest + share.itemsize * (config.model.dim + routed) + gathered
     return share.tokens * each + copies
 
