@@ -4,7 +4,10 @@ It has Transformer Engine's layers, its own gradient buffers and optimizer, and 
 we shard with FSDP, it shards the optimizer's state alone, which is faster and takes more memory,
 and overlaps its reduction of gradients and its gathering of weights with the passes.
 Under compile.cuda_graphs it captures a step's passes in one graph.
-docs/performance.md has the options that were tried, and their effects.
+
+On an H100, TE's operation fuser makes its experts 1.56 times as fast, the precision-aware optimizer
+gains 1% to 4%, and FP8 weights 1% to 3%. The `allgather` dispatcher and `optimizer_cuda_graph` gain
+nothing, and are off.
 """
 
 import copy
