@@ -241,6 +241,21 @@ def test_a_sweep_in_one_process_compiles_afresh(tmp_path):
             assert run(tmp_path / str(seq_len), **compiled, training__seq_len=seq_len)
 
 
+@pytest.mark.slow
+def test_parts_that_are_built_apart_share_a_compilation(tmp_path, monkeypatch):
+    """As a rank's pipeline stages are. Inductor gets its real options, but makes no kernels."""
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph)
+    compiled = keys(model__n_layers=1, compile__enable=True, compile__components="model")
+    config = load_config(flags(small_job(tmp_path, compiled)))
+    tokens = torch.zeros(8, 32, dtype=torch.int64)
+    torch.compiler.reset()
+    with faults.compiled_graphs() as counts:
+        for trainer in (build(config), build(config)):
+            trainer.step.evaluate([Batch(tokens, tokens)])
+    torch.compiler.reset()
+    assert counts == [1]
+
+
 def test_ctrl_c_ends_with_one_line(capsys):
     with pytest.raises(SystemExit, match="130"), exit_on_user_error():
         raise KeyboardInterrupt
