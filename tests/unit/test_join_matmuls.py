@@ -36,6 +36,22 @@ def input_changed_between(layers, x):
     return first * second * x[:, :1]
 
 
+def result_changed_in_place(layers, x):
+    return F.silu(layers[0](x), inplace=True) * layers[1](x)
+
+
+def data_changed_between(layers, x):
+    first = layers[0](x)
+    layers[1].weight.data.clamp_(-0.1, 0.1)
+    return first * layers[1](x)
+
+
+def data_assigned_between(layers, x):
+    first = layers[0](x)
+    layers[1].weight.data = layers[1].weight.sign()
+    return first * layers[1](x)
+
+
 def one_is_large(layers, x):
     return layers[0](x).sum() * layers[4](x)
 
@@ -48,6 +64,9 @@ def one_is_large(layers, x):
         (with_a_bias, 2),
         (one_without_gradients, 2),
         (input_changed_between, 2),
+        (result_changed_in_place, 2),
+        (data_changed_between, 2),
+        (data_assigned_between, 2),
         (one_is_large, 2),
     ],
 )

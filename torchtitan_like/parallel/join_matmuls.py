@@ -17,12 +17,16 @@ from torchtitan_like.parallel.passes import CachedPass
 
 _LARGEST = 2**21  # values of a matrix that is joined
 _TAKE_ANY_STRIDES = (F.silu, operator.mul)  # so SwiGLU reads the joined result where it is
+# Dynamo's ops for reading and assigning `.data`, whose changes no version counter records.
+_DATA_OPS = ("_get_data_attr", "set_")
 
 
 class JoinMatmuls(CachedPass):
     """Inductor has such a pass too, but that one joins matrices of any size."""
 
     def __call__(self, graph: Graph) -> None:
+        if any(getattr(node.target, "__name__", None) in _DATA_OPS for node in graph.nodes):
+            return
         alike: dict[tuple, list[Node]] = defaultdict(list)
         for node in filter(_is_small_linear, graph.nodes):
             x, weight = node.args[:2]
@@ -44,6 +48,8 @@ def _is_small_linear(node: Any) -> bool:
         return False
     x, weight = map(_value, node.args[:2])
     if x._version or weight._version:  # changed in place, so two calls may read different values
+        return False
+    if _value(node)._version:  # autograd forbids changing a part of a split in place
         return False
     return node.args[1].op == "placeholder" and weight.dim() == 2 and weight.numel() <= _LARGEST
 
