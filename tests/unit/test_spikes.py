@@ -205,15 +205,16 @@ def test_a_resume_continues_the_same_wandb_run(job, tmp_path, monkeypatch):
         assert str(line["loss"]).encode() in (first if line["step"] < 3 else second).read_bytes()
 
 
-def test_a_batch_that_cannot_be_read_does_not_cost_the_step_before_it(job):
+@pytest.mark.parametrize("error", [UserError, OSError])
+def test_a_batch_that_cannot_be_read_does_not_cost_the_step_before_it(job, error):
     batches = Corpus.batches
 
     def failing(self, *arguments):
         with closing(batches(self, *arguments)) as good:
             yield from islice(good, 2)
-        raise UserError("The third batch is damaged.")
+        raise error("The third batch is damaged.")
 
     job |= SAVING | keys(checkpoint__interval=2)
-    with patch.object(Corpus, "batches", failing), pytest.raises(UserError, match="third batch"):
+    with patch.object(Corpus, "batches", failing), pytest.raises(error, match="third batch"):
         run(job)
     assert listing(job) == ["step-2"] and lines_of(job)[-1]["step"] == 2
