@@ -669,7 +669,7 @@ class Config:
 
     @property
     def overlap(self) -> str:
-        """parallelism.overlap, with its `auto` resolved. That follows compile.enable's `auto`."""
+        """What parallelism.overlap comes to. It may change when compile.enable is resolved."""
         layout = self.parallelism
         if layout.overlap != "auto":
             return layout.overlap

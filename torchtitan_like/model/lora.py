@@ -54,7 +54,7 @@ def _beside_forward(module: Any, forward: Callable, x: Tensor) -> Tensor:
     low = F.linear(x, module.lora_a) * module.lora_scale  # [*tokens, rank]
     frozen, change = forward(module, x), F.linear(low, module.lora_b)
     if torch.compiler.is_compiling():
-        # With equal dtypes Inductor makes the sum an addmm, which costs two more passes over it.
+        # The cast keeps Inductor from making the sum an addmm, which moves the result twice more.
         return (frozen.float() + change).type_as(frozen)
     return frozen + change
 

@@ -17,7 +17,7 @@ _INDUCTOR = {
     "score_fusion_memory_threshold": 100,  # bytes; or sharing the scalars would fuse two weights
 }
 
-Scalar = float | Tensor  # a tensor has no dims, and is on the device
+Scalar = float | Tensor  # a number on the host, or a 0-dim tensor on the device
 
 
 class Amax(NamedTuple):
@@ -105,7 +105,9 @@ def _update_all(
 def _unless_skipped(
     function: Callable, scalars: Tensor, grad: Tensor, *held: Tensor
 ) -> Tensor | None:
-    """Call `function`, and keep its changes only if the flag is set. The compiler copies nothing.
+    """Call `function`, and keep its changes only if the last of the scalars is not 0.
+
+    The clones cost nothing, since Inductor fuses them into the update's kernel.
 
     `held` is the master and the state, which are fp32, and then any copies of the master. A
     narrower copy is cast again from the master that was kept, so that no kernel has to read it.

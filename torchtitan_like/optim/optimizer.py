@@ -104,7 +104,7 @@ class Optimizer:
     def step(
         self, lr: float, grad_norm: Tensor | float, max_norm: float, launch: Launch = operator.call
     ) -> None:
-        """Clip and update, unless the norm is not finite. The caller then calls `uncount_step`.
+        """Clip and update, if the norm is finite. If it was not, call `uncount_step` afterwards.
 
         Compiled updates read the norm on the device, so the host queues them while the backward
         still runs. For any other update, and with offload, the host waits for the norm here.
@@ -129,7 +129,7 @@ class Optimizer:
             self.wait()
 
     def uncount_step(self) -> None:
-        """Leave the last step out of `updates`, by which the moments' bias is corrected."""
+        """Take a skipped step out of `updates`, the count that Adam's bias correction uses."""
         self.updates -= 1
 
     def _apply(self, updates: dict[Rule, Callable], momenta: dict[Rule, Callable]) -> None:

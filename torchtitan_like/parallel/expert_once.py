@@ -14,7 +14,7 @@ from torchtitan_like.cluster.collectives import AllGatherToRegion, Group, all_to
 from torchtitan_like.model import moe
 from torchtitan_like.parallel.send_rows import SendRows
 
-# Below these limits, Inductor sums a token's rows in three kernels, through fp32 buffers.
+# At its default limits, Inductor sums a token's rows in three kernels, through fp32 buffers.
 INDUCTOR_OPTIONS = {"realize_opcount_threshold": 200, "realize_acc_reads_threshold": 64}
 _gather = partial(moe.gather, has_gaps=True)
 

@@ -87,8 +87,9 @@ class GraphedStep(Step):
         return self._loss
 
     def _rehearse(self, inputs: list[Inputs], normaliser: Tensor) -> Tensor:
-        # A wait that the rehearsal sees may be another thread's. If graphs are required, the
-        # capture itself decides.
+        """Run a real step without a graph, and find out whether a graph could replay it."""
+        # The rehearsal also sees other threads wait for the GPU, which is harmless. So where the
+        # user requires graphs, it ignores all waits, and the capture fails on any real one.
         with rehearsal(self.parts.values(), finds_waits=self._is_optional) as findings:
             loss = self._run_uncaptured(inputs, normaliser)
         cause = next((each[0] for each in self.world.gather(findings) if each), None)

@@ -103,7 +103,7 @@ def report_memory(config: Config, world: World) -> None:
             f"{likely / GIB:.1f} GiB, and can use {usable / GIB:.1f}. {_ways_to_fit(config, world)}"
         )
     layout = config.parallelism
-    if isinstance(layout.fsdp_kept_blocks, Auto):
+    if isinstance(layout.fsdp_kept_blocks, Auto) and layout.fsdp_kept_blocks:
         log.info(
             f"gathering {layout.fsdp_kept_blocks} of {config.model.n_layers} blocks once a step"
         )

@@ -40,9 +40,11 @@ class Inputs(NamedTuple):
 
 
 class Uploaded(NamedTuple):
+    """A batch, and what this rank has of it on the device."""
+
     batch: Batch
     inputs: list[Inputs]
-    own_labels: Tensor  # their count
+    own_labels: Tensor  # how many of the inputs' labels are not IGNORE
 
 
 class Step:
@@ -209,7 +211,7 @@ class Step:
 
 
 def _upload(x: Tensor, device: torch.device) -> Tensor:
-    """Copy through pinned memory. From any other, the host would wait for the last update."""
+    """Copy through pinned memory, or the host would wait for the kernels that it has queued."""
     x = x.contiguous()
     return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x
 
