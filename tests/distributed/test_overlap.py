@@ -1,7 +1,7 @@
 """`parallelism.overlap` trains the same model, and all ranks issue their collectives in one order.
 
 Compiling takes most of a case's time, and the halves and the dispatch do not depend on it. So most
-cases leave the compiler out. Two go through Inductor as far as its order of kernels, and then run
+cases leave the compiler out. Three go through Inductor as far as its order of kernels, and then run
 its graph. tests/gpu/test_overlap.py runs its generated code.
 """
 
@@ -23,6 +23,8 @@ from torchtitan_like.emulation.calls import intercepting
 from torchtitan_like.estimate.rank_plan import plan_rank
 from torchtitan_like.model import Llama
 from torchtitan_like.model.context import ContextBuilder
+from torchtitan_like.parallel import join_matmuls
+from torchtitan_like.runtime import compile_checks
 from torchtitan_like.runtime.axes import Axes
 from torchtitan_like.runtime.step import Step
 from torchtitan_like.tools.plan.traffic import traffic
@@ -46,6 +48,7 @@ LAYOUTS = {
         "ep-idle-rank": ("bias", REORDER | keys(ep=2, batch=2), "uncompiled_with_idle_experts"),
         "kept": ("tied", KEPT | keys(optimizer__offload="cpu"), "uncompiled"),
         "tp-inductor": ("tied", HALVES | keys(tp=2), "scheduled"),
+        "tp-async": ("tied", COMPILED | keys(tp=2, async_tp=True), "scheduled_and_fused"),
         # The graphs of these two ranks differ, and Inductor must not order them differently.
         "ep-cp-inductor": ("aux", COMPILED | FULL | keys(ep=2, cp=2), "scheduled"),
     },
@@ -141,13 +144,32 @@ def scheduled():
         yield notes
 
 
+@contextmanager
+def scheduled_and_fused():
+    """Async-TP's graphs. torch's plain versions of its fused ops stand in for the GPU's."""
+    from torch.distributed import _symmetric_memory as fused
+
+    library = torch.library.Library("symm_mem", "IMPL")
+    for name in ("fused_all_gather_matmul", "fused_matmul_reduce_scatter"):
+        library.impl(name, getattr(fused, f"_{name}_fallback"), "CPU")
+    with (
+        scheduled() as notes,
+        fused._test_mode(),
+        patch.object(torch.distributed, "is_nccl_available", lambda: True),  # Inductor asks
+        patch.object(compile_checks, "has_peer_memory", lambda _: True),
+        patch.object(fused, "enable_symm_mem_for_group", lambda _: None),
+        patch.object(join_matmuls, "_LARGEST", 0),  # as in a wide model
+    ):
+        yield notes
+
+
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     references = {
         (job, around): (job, {}, around)
         for layouts in LAYOUTS.values()
         for job, _, around in layouts.values()
-        if around != "scheduled"
+        if not around.startswith("scheduled")
     }
 
     @cache
@@ -170,7 +192,7 @@ def outcomes(tmp_path_factory):
 @pytest.mark.parametrize(("ranks", "name"), CASES)
 def test_matches_one_process(outcomes, ranks, name):
     job, _, around = LAYOUTS[ranks][name]
-    reference = outcomes(1)[job, around.replace("scheduled", "uncompiled")]
+    reference = outcomes(1)[job, "uncompiled" if around.startswith("scheduled") else around]
     assert_same_training(outcomes(ranks)[name], reference)
 
 
@@ -231,6 +253,16 @@ def test_only_a_blocks_first_and_last_collectives_run_beside_no_matmul(outcomes)
     assert len(forward) == 2 * 4 and all(forward[1:-1]), forward
     # The backward has two more for each half, since it gathers the two regions' inputs again.
     assert len(backward) == 2 * 6 and all(backward[1:]), backward
+
+
+def test_what_async_tp_does_not_fuse_runs_beside_a_matmul(outcomes):
+    assert_ran(outcome := outcomes(2)["tp-async"])
+    forward, backward = outcome.notes[0]["graphs"]
+    assert sum("symm_mem.fused" in op for op, _, _ in forward) == 4
+    unfused = [call for call in backward if "symm_mem.fused" not in call[0]]
+    beside = matmuls_beside_each_collective(unfused)
+    # Each of the two regions gathers its input again, and reduce-scatters that input's gradient.
+    assert len(beside) == 4 and all(beside), beside
 
 
 def test_inductor_keeps_the_order_of_the_experts_all_to_alls(outcomes):

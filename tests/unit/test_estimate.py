@@ -229,6 +229,21 @@ def test_auto_takes_cuda_graphs_where_nothing_has_to_be_offloaded(ranks, graphs,
     assert (fitted.compile.cuda_graphs, fitted.optimizer.offload) == (graphs, offload)
 
 
+def test_auto_gives_cuda_graphs_up_for_a_job_that_fits_only_without_them():
+    job = keys(compile__cuda_graphs="auto", validation__enable=True, lora__rank=16)
+    config = llama_8b(1, recompute="auto", validation__local_batch_size=8, **job)
+    assert estimate.fit_memory(config, 2, H100.memory).compile.cuda_graphs == "auto"
+    assert estimate.fit_memory(config, 2, 28 * GIB).compile.cuda_graphs is False
+    assert estimate.worst_memory(config, 2, 28 * GIB).total < 26 * GIB
+
+
+def test_auto_keeps_no_blocks_where_resharding_is_asked_for():
+    job = keys(parallelism__fsdp_kept_blocks=Auto(0))
+    asked = job | keys(parallelism__fsdp_reshard_after_forward="always")
+    fitted = [estimate.fit_memory(llama_8b(8, **each), 2, H100.memory) for each in (job, asked)]
+    assert [each.parallelism.fsdp_kept_blocks > 0 for each in fitted] == [True, False]
+
+
 def test_the_advice_takes_back_reducing_once_a_step():
     job = keys(parallelism__fsdp_reduce_scatter="step", training__global_batch_size=32)
     advice = ways_to_fit(llama_8b(8, **job), 2, H100.memory, on_gpu=True, host_room=1e12)

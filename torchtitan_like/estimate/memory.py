@@ -63,17 +63,21 @@ def fit_memory(config: Config, compute_bytes: int, room: float) -> Config:
 
     Memory goes first to what should gain most for each byte: less recompute, then CUDA graphs,
     then gathered weights, then whole gradients. None of the last three is worth any offload.
+    Where offload is not `auto`, as for LoRA, graphs are taken whenever some recompute fits them.
     """
 
     def fits(job: Config) -> bool:
         peak = peak_memory(job, compute_bytes, 0, float(job.optimizer.offload == "cpu"))
         return peak.total <= _target(job, room)
 
-    if config.compile.cuda_graphs == config.optimizer.offload == "auto":  # only one can be on
+    if config.compile.cuda_graphs == "auto":
         plain = replace(config, compile=replace(config.compile, cuda_graphs=False))
         plain = fit_recompute(plain, compute_bytes, room)
-        optimizer = replace(config.optimizer, offload="none")
-        graphed = replace(plain, compile=config.compile, optimizer=optimizer)
+        if config.optimizer.offload == "auto":  # graphs rule offload out
+            optimizer = replace(config.optimizer, offload="none")
+            graphed = replace(plain, compile=config.compile, optimizer=optimizer)
+        else:
+            graphed = fit_recompute(config, compute_bytes, room)
         config = graphed if fits(graphed) else plain
     config = fit_recompute(config, compute_bytes, room)
     return _fit_reduce_scatter(_fit_kept_blocks(config, fits), fits)
@@ -88,6 +92,7 @@ def _fit_kept_blocks(config: Config, fits: Callable[[Config], bool]) -> Config:
     if not isinstance(layout.fsdp_kept_blocks, Auto):
         return config
     gains = layout.fsdp_shards > 1 and layout.pipeline_parallel_degree == 1
+    gains = gains and layout.fsdp_reshard_after_forward != "always"  # which asks for the opposite
     counts = range(1, config.model.n_layers + 1 if gains else 1)
     most = bisect_left(
         counts, True, key=lambda n: not fits(_with_layout(config, fsdp_kept_blocks=n))
@@ -313,10 +318,13 @@ def _whole_weights(share: RankPlan) -> float:
 
 
 def _validation_bytes(share: RankPlan) -> float:
-    """Count what a forward without gradients holds, for a batch as large as a microbatch."""
+    """Count what a validation's forward holds. Its batch is taken to be at least a microbatch."""
+    config = share.config
+    tokens = config.validation_local_batch_size * config.validation_seq_len
+    growth = max(tokens / (config.microbatch_size * config.training.seq_len), 1)
     kinds = (kind for part in share.parts for kind, _ in part.blocks)
     in_block = max((activations.block_bytes(share, kind) for kind in kinds), default=0)
-    total = max(in_block, activations.loss_bytes(share)[1])
+    total = max(growth * in_block, activations.loss_bytes(share)[1])
     if share.fsdp:  # one unit's weights and the next one's, each in two copies
         total += _whole_weights(share) + 2 * share.itemsize * (share.table + _largest_block(share))
     return total

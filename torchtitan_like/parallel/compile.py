@@ -13,7 +13,7 @@ from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.config.tuning import is_adapter
 from torchtitan_like.model import Llama
-from torchtitan_like.parallel import async_tp, expert_once, native_blocks, overlap, send_rows
+from torchtitan_like.parallel import async_tp, expert_once, native_blocks, send_rows
 from torchtitan_like.parallel.join_matmuls import JoinMatmuls
 
 # Start each collective as early as it can, and wait for it only where its result is needed.
@@ -62,6 +62,8 @@ def _overlap_options(world: World, config: Config) -> dict[str, Any]:
     if config.parallelism.enable_async_tensor_parallel:
         options = async_tp.inductor_options(world.tp)
     if config.overlap != "none":
+        from torchtitan_like.parallel import overlap  # which imports much of Inductor
+
         if config.parallelism.expert_parallel_degree > 1:
             options |= expert_once.INDUCTOR_OPTIONS
         return options | overlap.inductor_options()
