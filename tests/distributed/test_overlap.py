@@ -122,6 +122,7 @@ def scheduled():
     from torchtitan_like.parallel import overlap
 
     def without_generating_code(graph):
+        graph.init_wrapper_code()  # which torch 2.16 reads afterwards
         graph._update_scheduler()
         calls = [each.node for each in graph.scheduler.nodes if each.is_extern()]
         notes["graphs"].append(
