@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from torchtitan_like.checkpoint.load import load_for_inference
-from torchtitan_like.checkpoint.stored import Stored
 from torchtitan_like.cluster import machine
 from torchtitan_like.config.schema import Training
 from torchtitan_like.data import Tokenizer
@@ -26,7 +25,12 @@ from torchtitan_like.model.sampling import Continuation
 from torchtitan_like.model.tuning import apply_tuning
 from torchtitan_like.parallel.fsdp import cast_parameters
 from torchtitan_like.tools.data_flags import add_data_flags, data_of
-from torchtitan_like.tools.export_hf.settings import CONFIG, GENERATION, read_generation
+from torchtitan_like.tools.export_hf.settings import (
+    CONFIG,
+    GENERATION,
+    longest_context,
+    read_generation,
+)
 from torchtitan_like.tools.trained import Trained, open_trained, parser_for_checkpoint
 
 _TEXT_TOKENS = 100  # how far a text is continued by default
@@ -149,9 +153,7 @@ def _read_tools(given: str | None) -> list[Any] | None:
 
 def context_length(trained: Trained) -> int:
     """Return the length that the model was trained on, here or before it was tuned."""
-    source = json.loads(trained.stored.source_files().get(CONFIG, b"{}"))
-    own = trained.stored.history.context if isinstance(trained.stored, Stored) else 0
-    return max(own, source.get("max_position_embeddings") or 0) or trained.seq_len
+    return longest_context(trained, json.loads(trained.stored.source_files().get(CONFIG, b"{}")))
 
 
 def stop_ids(trained: Trained) -> set[int]:

@@ -33,7 +33,7 @@ def write_settings(
     before = _trained_part(json.loads(source.pop(CONFIG, b"{}")))
     if own_config:
         config = {name: value for name, value in before.items() if name.endswith("_token_id")}
-        config |= own_config | {_CONTEXT: _longest_context(trained, before)}
+        config |= own_config | {_CONTEXT: longest_context(trained, before)}
     else:
         config = _config(trained, before)
     config |= dict.fromkeys({"torch_dtype"} | config.keys() & {"dtype"}, dtype)
@@ -94,14 +94,14 @@ def _trained_part(source: dict[str, Any]) -> dict[str, Any]:
     return text | extra_layers
 
 
-def _longest_context(trained: Trained, source: dict[str, Any]) -> int:
+def longest_context(trained: Trained, source: dict[str, Any]) -> int:
     """Return the longest context that the model or its source was trained on."""
     context = trained.stored.history.context if isinstance(trained.stored, Stored) else 0
     return max(context, source.get(_CONTEXT) or 0) or trained.seq_len
 
 
 def _config(trained: Trained, source: dict[str, Any]) -> dict[str, Any]:
-    context = _longest_context(trained, source)
+    context = longest_context(trained, source)
     new, model = describe_model(trained.model), trained.model
     if model.rope_scaling == "yarn" and not _has_rope_of(source, new):
         # transformers 4 takes YaRN's factor from this length, and not from the key of that name.
