@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from torchtitan_like.parallel import join_matmuls
+from torchtitan_like.parallel.cat_in_place import CatInPlace
 
 pytestmark = pytest.mark.slow
 
@@ -91,3 +92,29 @@ def test_results_and_gradients_stay_the_same(monkeypatch, function, matmuls):
     joined = torch.compile(function, backend=joining, fullgraph=True)
     torch.testing.assert_close(results(joined), results(function))
     assert counts == [matmuls]
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [((6,), torch.bfloat16), ((2, 3), torch.float32)])
+def test_only_swiglus_gradients_are_concatenated_in_place(tokens, dtype):
+    torch.manual_seed(0)
+    layers = nn.ModuleList(nn.Linear(8, 16, bias=False, dtype=dtype) for _ in range(2))
+    x, ops = torch.randn(*tokens, 8, dtype=dtype, requires_grad=True), []
+
+    def swapped_halves(layers, x):  # its concatenations, like RoPE's, feed no matmul
+        first, second = swiglu(layers, x).chunk(2, dim=-1)
+        return torch.cat([2 * second, 3 * first], dim=-1).sin()
+
+    def results(function):
+        out = function(layers, x)
+        return out, *torch.autograd.grad(out.sum(), [x, *layers.parameters()])
+
+    options = {
+        "pre_grad_custom_pass": join_matmuls.JoinMatmuls(),
+        "post_grad_custom_pre_pass": CatInPlace(),
+        "post_grad_custom_post_pass": lambda graph: ops.extend(str(x.target) for x in graph.nodes),
+    }
+    torch.compiler.reset()
+    compiled = results(torch.compile(swapped_halves, options=options, fullgraph=True))
+    assert ops.count("torchtitan_like.cat_in_place.default") == 1
+    tolerance = {"atol": 0.05, "rtol": 0.05} if dtype == torch.bfloat16 else {}
+    torch.testing.assert_close(compiled, results(swapped_halves), **tolerance)

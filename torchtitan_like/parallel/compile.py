@@ -14,6 +14,7 @@ from torchtitan_like.config import Config
 from torchtitan_like.config.tuning import is_adapter
 from torchtitan_like.model import Llama
 from torchtitan_like.parallel import async_tp, expert_once, native_blocks, send_rows
+from torchtitan_like.parallel.cat_in_place import CatInPlace
 from torchtitan_like.parallel.join_matmuls import JoinMatmuls
 
 # Start each collective as early as it can, and wait for it only where its result is needed.
@@ -35,6 +36,7 @@ def apply_compile(model: Llama, world: World, config: Config) -> None:
     shared = _overlap_options(world, config)
     if world.cp.size() == 1:  # otherwise the queries' matmul has to hide the keys' gather
         shared["pre_grad_custom_pass"] = JoinMatmuls()
+        shared["post_grad_custom_pre_pass"] = CatInPlace()
     for block in native_blocks(model).values():
         own = shared | getattr(block, "inductor_options", {})
         options: Any = own if settings.backend == "inductor" else None
