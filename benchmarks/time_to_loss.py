@@ -14,7 +14,7 @@ import json
 import math
 import statistics
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -41,18 +41,19 @@ _PLAIN_ADAMW: dict[str, Any] = {
     "optimizer.base_dim": "",
     "optimizer.weight_decay_exempt": [],
 }
+_ADAMW_WARM_UP = 0.1  # of the steps. The recipe's own is short, which suits only Muon.
 _LOG_FREQ, _TIMED_STEPS = 10, 200
 _QUIET_SPREAD = 0.02  # seeds that differ by more hide the gains that the race is to show
 
 
 @dataclass(frozen=True)
 class Settings:
-    tokens: float = 49e6  # torchtitan's, in one pass
-    shares: Sequence[float] = (0.4, 0.5, 2 / 3)
+    tokens: float = 24e6  # torchtitan's, in one pass
+    shares: Sequence[float] = (0.4, 0.5)
     rates: Sequence[float] = (2e-3, 4e-3, 8e-3)
-    decays: Sequence[float] = (0.1, 0.4)
+    decays: Sequence[float] = (0.1,)
     seeds: int = 5
-    at_once: int = 12
+    at_once: int = 14
     from_our_weights: bool = False
 
 
@@ -61,6 +62,7 @@ class Job(NamedTuple):
     command: tuple[str, ...]  # the module, and any words before the flags
     share: float
     changes: dict[str, Any]
+    warm_up: float | None = None  # as a share of the steps. None is the recipe's.
     seed: int = 0
 
     @property
@@ -134,13 +136,13 @@ class Race:
             found.append(statistics.median(timed))
         return found[0], found[1]
 
-    def run(self, speeds: tuple[float, float]) -> str:
-        """Train everything that the folder does not have yet, and return the report."""
+    def run(self, speeds: tuple[float, float], pool: Executor) -> str:
+        """Train in the `pool` all that the folder does not have yet, and return the report."""
         settings = self.settings
         grid = list(product(settings.rates, settings.decays))
         recipes = [_recipe(share) for share in sorted(settings.shares)]
         # The recipe's runs need nothing of the tuning, so they keep the GPU busy beside it.
-        first = self._losses([*(_peer(*point) for point in grid), *self._seeded(recipes)])
+        first = self._losses([*(_peer(*point) for point in grid), *self._seeded(recipes)], pool)
         tried = [self._group([_peer(*point)], first) for point in grid]
         best = min(zip(grid, tried, strict=True), key=lambda pair: pair[1].mean)[0]
         if min(each.mean for each in tried) == math.inf:
@@ -151,7 +153,7 @@ class Race:
         if settings.from_our_weights:
             command = (*peer.command, OUR_WEIGHTS)
             compared.append(peer._replace(group=f"{peer.group} from our weights", command=command))
-        losses = first | self._losses(self._seeded(compared))
+        losses = first | self._losses(self._seeded(compared), pool)
         every = self._seeded([*compared, *recipes])
         if failed := [job.name for job in every if losses[job.name] == math.inf]:
             raise UserError(
@@ -178,13 +180,10 @@ class Race:
         tokens = self._steps(jobs[0].share) * self.step_tokens
         return Group(jobs[0].group, tokens, [losses[job.name] for job in jobs])
 
-    def _losses(self, jobs: list[Job]) -> dict[str, float]:
+    def _losses(self, jobs: list[Job], pool: Executor) -> dict[str, float]:
         """Train side by side. A run that fails, or whose loss is not finite, gets infinity."""
         jobs = list({job.name: job for job in jobs}.values())
-        with ThreadPoolExecutor(self.settings.at_once) as pool:
-            ends = [
-                lines[-1]["val_loss"] if lines else None for lines in pool.map(self._train, jobs)
-            ]
+        ends = [lines[-1]["val_loss"] if lines else None for lines in pool.map(self._train, jobs)]
         return {
             job.name: math.inf if loss is None or math.isnan(loss) else loss
             for job, loss in zip(jobs, ends, strict=True)
@@ -196,8 +195,8 @@ class Race:
     def _train(self, job: Job) -> list[dict[str, Any]]:
         """Return a run's lines of metrics. It runs unless the folder has it, with these flags."""
         config, steps = self.config, self._steps(job.share)
-        warm_up = round(config.lr_scheduler.warmup_steps * steps / config.training.steps)
-        own = {"training.steps": steps, "lr_scheduler.warmup_steps": warm_up}
+        warm_up = job.warm_up or config.lr_scheduler.warmup_steps / config.training.steps
+        own = {"training.steps": steps, "lr_scheduler.warmup_steps": round(warm_up * steps)}
         own |= {"validation.freq": steps, "metrics.log_freq": _LOG_FREQ, "debug.seed": job.seed}
         (module, *words), folder = job.command, self.folder / job.name.replace(" ", "-")
         flags = [*words, *self.flags, *as_flags(own | job.changes)]
@@ -205,7 +204,7 @@ class Race:
         record = json.dumps([flags, repr(load_config(flags[len(words) :], 1, resume=False))])
         done = folder / "finished.json"
         if not (done.exists() and done.read_text() == record):
-            log.info(f"running {job.name}")
+            log.info(f"running {job.name} in {self.folder.name}")
             with writing(done):
                 done.unlink(missing_ok=True)
                 if not launch(module, flags, folder):
@@ -216,7 +215,8 @@ class Race:
 
 def _peer(rate: float, decay: float) -> Job:
     changes = _PLAIN_ADAMW | {"optimizer.lr": rate, "optimizer.weight_decay": decay}
-    return Job(f"torchtitan {rate:g} {decay:g}", (peer_module("torchtitan"),), 1, changes)
+    command = (peer_module("torchtitan"),)
+    return Job(f"torchtitan {rate:g} {decay:g}", command, 1, changes, _ADAMW_WARM_UP)
 
 
 def _recipe(share: float) -> Job:
@@ -239,8 +239,15 @@ def time_to_loss(
         race.check()
     speeds = next(iter(races.values())).speeds()  # this also fills the compiler's cache for all
     print(f"Alone, torchtitan takes {speeds[0]:,.0f} tokens/s, and the recipe {speeds[1]:,.0f}.")
-    for name, race in races.items():
-        print(f"\nOn {name}:\n{race.run(speeds)}", flush=True)
+    # The host limits torchtitan's runs, so the corpora race together to keep the GPU busy.
+    with ThreadPoolExecutor(settings.at_once) as runs, ThreadPoolExecutor(len(races)) as each:
+        try:
+            reports = {name: each.submit(race.run, speeds, runs) for name, race in races.items()}
+            for name, report in reports.items():
+                print(f"\nOn {name}:\n{report.result()}", flush=True)
+        except KeyboardInterrupt:
+            runs.shutdown(cancel_futures=True)
+            raise
 
 
 def table(groups: list[Group]) -> str:

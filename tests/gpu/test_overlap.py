@@ -27,6 +27,7 @@ def routed(settings):
 
 ONE_RANK = {
     "fp32": FP32,
+    "bf16": {},
     "masked-fp32": MASKED | FP32,
     "masked": MASKED,
     "sparse-fp32": routed(FP32),
@@ -38,11 +39,14 @@ LAUNCHES = {
     "tp": (2, {"halves": HALVES | MASKED}),
     "ep": (2, {"reorder": routed(COMPILED | keys(ep=2, batch=4, overlap="reorder"))}),
     "kept": (2, KEPT_PAIRS),
+    "tp-cp": (4, {"halves": HALVES | keys(cp=2)}),
 }
 if HAS_FP8:
     ONE_RANK["fp8"] = TORCHAO
     KEPT_PAIRS |= {"te": SHARDED | TE, "te-kept": SHARDED | TE | KEPT}
     LAUNCHES["fp8"] = 2, {"halves": HALVES | TORCHAO | keys(recompute="full")}
+    in_a_pipeline = keys(tp=2, pp=2, microbatch=4, overlap="reorder")
+    LAUNCHES["fp8-pp"] = 4, {"reorder": COMPILED | TORCHAO | in_a_pipeline}
 
 
 @pytest.fixture(scope="module")
@@ -57,10 +61,16 @@ def test_the_halves_of_one_sample_with_masked_documents(run):
     assert worst_error_ratio(run("tp")["halves"], one["masked"], one["masked-fp32"]) <= 1.5
 
 
-@needs_fp8
-def test_recomputed_halves_in_fp8(run):
+def test_halves_under_context_parallelism(run):
     one = run("one")
-    assert worst_error_ratio(run("fp8")["halves"], one["fp8"], one["fp32"]) <= 1.5
+    assert worst_error_ratio(run("tp-cp")["halves"], one["bf16"], one["fp32"]) <= 1.5
+
+
+@needs_fp8
+@pytest.mark.parametrize(("launch", "case"), [("fp8", "halves"), ("fp8-pp", "reorder")])
+def test_fp8_with_recompute_or_in_a_pipeline(run, launch, case):
+    one = run("one")
+    assert worst_error_ratio(run(launch)[case], one["fp8"], one["fp32"]) <= 1.5
 
 
 def test_tokens_that_are_sent_once_to_a_rank(run):

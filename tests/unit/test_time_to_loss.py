@@ -56,14 +56,17 @@ def test_a_job_whose_losses_could_not_be_compared_is_refused(tmp_path, flag):
 
 
 @pytest.fixture
-def race(tmp_path, monkeypatch):
-    """Run the command with a stand-in for the trainers, and return the jobs that it launched."""
+def launched():
+    return {}
+
+
+@pytest.fixture
+def race(tmp_path, monkeypatch, launched):
+    """Run the command with a stand-in for the trainers, which notes each job in `launched`."""
     monkeypatch.setitem(sys.modules, "torchtitan", json)  # any module, so that it is found
     monkeypatch.setattr(Race, "check", lambda _: None)
 
     def run(fails=""):
-        launched = {}
-
         def launch(module, words, folder):
             config = load_config([x for x in words if x != OUR_WEIGHTS], 1)
             launched[str(folder.relative_to(tmp_path))] = module, config
@@ -78,34 +81,36 @@ def race(tmp_path, monkeypatch):
         options = "--seeds 2 --share 0.5 --decays 0.1 --corpora a=x b=y --from-our-weights"
         recipe = ["--optimizer.base_dim=64", "--model.init=identity"]
         main(["time-to-loss", *options.split(), f"--output={tmp_path}", *recipe])
-        return launched
 
     return run
 
 
 @pytest.mark.slow
-def test_only_the_peer_is_tuned_and_a_failed_seed_alone_runs_again(race, capsys):
+def test_only_the_peer_is_tuned_and_a_failed_seed_alone_runs_again(race, launched, capsys):
     with pytest.raises(UserError, match=r"did not finish: recipe 0\.5 seed 1\."):
         race(fails="recipe-0.5-seed-1")
     assert "sooner" not in capsys.readouterr().out
-    launched = race()
-    assert [name for name in launched if name.startswith("a/")] == ["a/recipe-0.5-seed-1"]
-    assert len(launched) == 1 + 3 + 1 + 2 + 2 + 2
+    assert len(launched) == 2 + 2 * (3 + 1 + 2 + 2 + 2)
+    first_try = launched.copy()
+    launched.clear()
+    race()
+    assert sorted(launched) == ["a/recipe-0.5-seed-1", "b/recipe-0.5-seed-1"]
     printed = capsys.readouterr().out
     assert printed.count("At 3.00 times the speed, that is 6.00 times sooner.") == 2
     assert "not tuned" not in printed and "says little" not in printed
 
     (peer, theirs), (module, ours) = (
-        launched[f"b/{name}-0.004-0.1-seed-1"] for name in ("torchtitan", "AdamW")
+        first_try[f"b/{name}-0.004-0.1-seed-1"] for name in ("torchtitan", "AdamW")
     )
     assert theirs == ours and module == OURS != peer
-    assert (ours.optimizer, ours.debug.seed) == (Optimizer(lr=4e-3, weight_decay_exempt=()), 1)
-    recipe = launched["b/recipe-0.5-seed-0"][1]
+    assert ours.optimizer == Optimizer(lr=4e-3, beta2=0.98, weight_decay_exempt=())
+    assert (ours.debug.seed, ours.training.steps, ours.lr_scheduler.warmup_steps) == (1, 2930, 293)
+    recipe = first_try["b/recipe-0.5-seed-0"][1]
     assert (ours.model.init, recipe.model.init) == ("torchtitan", "identity")
     assert recipe.optimizer == replace(
         load_config(["--job.config_file=llama_5m.toml"], 1, resume=False).optimizer, base_dim=64
     )
-    assert (recipe.training.dataset_path, recipe.lr_scheduler.warmup_steps) == ("y", 150)
+    assert (recipe.training.dataset_path, recipe.lr_scheduler.warmup_steps) == ("y", 24)
 
 
 @pytest.mark.slow
