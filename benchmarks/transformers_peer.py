@@ -1,9 +1,10 @@
 """Run `transformers`' own model of a family, compiled, on the job that our flags describe.
 
 It has fp32 weights under autocast and a fused AdamW, as its Trainer has in BF16. Its layers and its
-loss are compiled. For Gated DeltaNet it takes fla's kernels by itself, where they are installed.
+loss are compiled. For Gated DeltaNet it takes fla's kernels, where they are installed.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -67,12 +68,28 @@ def _model(config: Config, world: World) -> Any:
             transformers.AutoConfig.for_model(**shape),
             attn_implementation="flex_attention" if skips_pairs else None,
         )
+    _keep_fast_kernels(model, compute_dtype(config.training, world.device))
     if config.activation_checkpoint.mode != "none":
         model.gradient_checkpointing_enable()
     if config.compile.covers("model"):
         for layer in model.model.layers:
             layer.compile(backend=config.compile.backend)
     return model.train()
+
+
+def _keep_fast_kernels(model: Any, dtype: torch.dtype) -> None:
+    """Keep the peer off two slow paths, which would flatter us."""
+    from transformers.integrations import moe
+
+    # Autocast does not cover the experts' grouped matmul. Given fp32 weights, it would compute in
+    # fp32, and under compile it would take one expert at a time.
+    grouped_mm = moe._grouped_mm
+    moe._grouped_mm = lambda input, weight, offs: grouped_mm(input, weight.to(dtype), offs)
+    # torch 2.11 tells compiled code that it is being exported (pytorch/pytorch#176347). The peer
+    # then leaves fla for a loop over the chunks, which had not compiled after eight minutes.
+    module: Any = sys.modules[type(model).__module__]
+    if rule := getattr(module, "torch_chunk_gated_delta_rule", None):
+        module.torch_chunk_gated_delta_rule = torch.compiler.disable(rule)
 
 
 if __name__ == "__main__":
