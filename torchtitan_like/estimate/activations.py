@@ -6,6 +6,7 @@ A block's sizes are measured in `trace.py`. Here they are combined by how the bl
 from torchtitan_like.config.tuning import is_adapter
 from torchtitan_like.estimate.rank_plan import BlockKind, RankPlan
 from torchtitan_like.estimate.trace import BlockBytes, Degrees, measure_block
+from torchtitan_like.model.loss import padding_rows
 
 
 def measured(share: RankPlan, kind: BlockKind) -> BlockBytes:
@@ -118,7 +119,9 @@ def loss_bytes(share: RankPlan) -> tuple[float, float]:
         kept += 4 * share.table
         if chunk == share.tokens:  # the weight's gradient comes only when the logits have gone
             logits = max(logits - 4 * share.table, chunk * share.vocab * size)
-    return kept, max(logits, size * share.table if share.trains_output else 0) + hidden
+    # A padded weight is a copy in the forward, and its gradient is copied in the backward.
+    padded = size * share.table if padding_rows(share.vocab) else 0
+    return kept, max(logits, size * share.table if share.trains_output else 0) + hidden + padded
 
 
 def in_flight(share: RankPlan) -> list[float]:

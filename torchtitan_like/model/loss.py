@@ -91,6 +91,21 @@ def chunk_scores(logits: Tensor, labels: Tensor, *, tp: Group, shape: Model) -> 
     return torch.stack([logprobs, (labels == best_id).float()], dim=2)
 
 
+def padding_rows(rows: int) -> int:
+    """Count the rows of zeros that an output weight gets for its matmuls.
+
+    cuBLAS has its fast kernels only for multiples of 8. With OLMo's 100,278 rows, an H100 ran these
+    matmuls at a third of its usual rate. Once the weight has to be copied, a multiple of 64 costs
+    no more, and starts each token's logits on a cache line.
+    """
+    return -rows % 64 if rows % 8 else 0
+
+
+def _padded_chunk_loss(logits: Tensor, labels: Tensor, *, rows: int, **settings: Any) -> Tensor:
+    """Cut the padding's logits off where that is compiled, so that they are not copied for it."""
+    return chunk_loss(logits[:, :rows], labels, **settings)
+
+
 class _LogZAndLabel(torch.autograd.Function):
     """Finds each row's log-sum-exp and its logit at `labels`, which is 0 for another rank's label.
 
@@ -191,12 +206,12 @@ class ChunkedLoss(Loss):
         self.matmuls, self.chunk_tokens = matmuls, config.training.loss_chunk_tokens
         self.maybe_compile = cache(partial(_maybe_compile, config.compile))
         self.score = partial(
-            self.maybe_compile(chunk_loss),
+            self.maybe_compile(_padded_chunk_loss),
             tp=Group.of(world.tp),
             shape=config.model,
             loss_parallel=not config.parallelism.disable_loss_parallel,
         )
-        self.train_score = partial(self.score, token_loss=partial(objective, config))
+        self.objective = partial(objective, config)
         self.score_choices = partial(chunk_scores, tp=Group.of(world.tp), shape=config.model)
 
     def forward(
@@ -204,27 +219,34 @@ class ChunkedLoss(Loss):
     ) -> Tensor:
         if labels is None:
             return super().forward(hidden, weight, labels, bias)
+        rows = len(weight)
+        if padding := padding_rows(rows):
+            weight = F.pad(weight, (0, 0, 0, padding))
+            bias = None if bias is None else F.pad(bias, (0, padding))
         if labels.dim() == hidden.dim():
-            return self._score_each(hidden, weight, labels, bias)
+            return self._score_each(hidden, weight, labels, bias, rows)
         hidden, labels, size = hidden.flatten(0, -2), labels.flatten(), self.chunk_tokens
         if bias is not None:  # as a column of the weight, padded to the multiple that FP8 needs
             hidden = F.pad(hidden, (0, 16), value=1)
             weight = torch.cat([weight, F.pad(bias[:, None], (0, 15))], dim=1)
         if torch.is_grad_enabled():
             layer = self.matmuls(weight, self.maybe_compile)
-            return _LossWithGradients.apply(hidden, weight, labels, layer, self.train_score, size)
+            score = partial(self.score, token_loss=self.objective, rows=rows)
+            return _LossWithGradients.apply(hidden, weight, labels, layer, score, size)
+        score = partial(self.score, token_loss=cross_entropy, rows=rows)
         chunks = zip(hidden.split(size), labels.split(size), strict=True)
-        return torch.stack([self.score(x @ weight.T, y, cross_entropy) for x, y in chunks]).sum()
+        return torch.stack([score(x @ weight.T, y) for x, y in chunks]).sum()
 
     def _score_each(
-        self, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None
+        self, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, rows: int
     ) -> Tensor:
         """Make logits only for the tokens that have a label, which in a benchmark are few."""
         scores = hidden.new_zeros((*labels.shape, 2), dtype=torch.float32)
         places = (labels != IGNORE).any(dim=-1).nonzero()
         for start in range(0, len(places), self.chunk_tokens):
             chunk = places[start : start + self.chunk_tokens].unbind(dim=1)
-            scores[chunk] = self.score_choices(F.linear(hidden[chunk], weight, bias), labels[chunk])
+            logits = F.linear(hidden[chunk], weight, bias)[:, :rows]
+            scores[chunk] = self.score_choices(logits, labels[chunk])
         return scores
 
 
