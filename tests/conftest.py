@@ -23,6 +23,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(50_000)  # as in preload.py
         gc.enable()
 
 
@@ -30,6 +31,12 @@ def pytest_collection():
 def private_cache(tmp_path_factory):
     """Tokenized text goes to the user's cache folder, which is no place for a test's."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def passed_probes(tmp_path_factory):
+    """The folder of probes.py."""
+    os.environ["PASSED_PROBES"] = str(tmp_path_factory.mktemp("probes"))
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,17 +1,29 @@
 """What the server of `warm.py` does once, for all the processes that it forks."""
 
 import gc
+import inspect
 import os
+import sys
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # CUDA does not survive a fork
 gc.disable()
 
+import psutil  # noqa: F401
+import pydantic
+import pytest  # noqa: F401
 import torch
 import torch.distributed.checkpoint
 import torch.distributed.fsdp
 import torch.distributed.launcher.api
 import torch.distributed.pipelining
 import torchdata.nodes  # noqa: F401
+from torch.distributed.elastic.rendezvous import dynamic_rendezvous
+
+pydantic.TypeAdapter(int)  # pydantic imports most of itself on first use
+
+# torchrun labels each event with its caller's name, which it finds by searching all modules for the
+# source of every frame. That takes longer than the rest of its work.
+dynamic_rendezvous.get_method_name = lambda depth=2: sys._getframe(depth).f_code.co_name
 
 # The first compilation in a process spends seconds on imports and on tables of torch's functions.
 # In a build for GPUs, a backward starts threads that do not survive a fork.
@@ -20,5 +32,8 @@ torch.compile(lambda x: x.sin(), backend="aot_eager")(example)
 torch.compiler.reset()
 torch._dynamo.utils.counters.clear()
 
+inspect.stack()  # fills the table of modules' files, which registering a custom op reads
+
 gc.freeze()  # or each fork's collections would go through all of torch, and copy its pages
+gc.set_threshold(50_000)  # at the default of 700, collections take a tenth of the time
 gc.enable()

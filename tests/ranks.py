@@ -13,8 +13,9 @@ import socket
 import sys
 import time
 import traceback
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -25,6 +26,7 @@ import torch
 import torch.distributed as dist
 
 from tests.faults import changing_the_model
+from tests.probes import each_probe_once
 from tests.support import flags, read_metrics
 from torchtitan_like.cluster import world
 from torchtitan_like.config import load_config
@@ -73,10 +75,21 @@ def share_gloo_thread():
     real.__init__ = on_that_device
 
 
+@contextmanager
+def reusing_earlier_work(around):
+    """On a CPU, a case reuses what is known of the model, unless `around` may change its code."""
+    if torch.cuda.is_available():
+        with changing_the_model():
+            yield
+    else:
+        with changing_the_model() if around else nullcontext(), each_probe_once(around):
+            yield
+
+
 def run_case(case):
     saved = {"error": None, "shards": [], "metrics": []}
     around = pkgutil.resolve_name(case["around"]) if case["around"] else nullcontext
-    with changing_the_model(), around() as notes:
+    with reusing_earlier_work(case["around"]), around() as notes:
         try:
             trainer = train(load_config(flags(case["settings"]) + case["more_flags"]))
         except UserError as error:
@@ -127,7 +140,36 @@ def run_rank(rank, ranks, folder, server):
     os._exit(0)  # shutting hundreds of groups down takes longer than the jobs did
 
 
+def import_for_all_ranks(cases):
+    """Import before the fork what each rank would import for itself."""
+    for case in cases:
+        if case["around"]:
+            pkgutil.resolve_name(case["around"])
+        if case["settings"].get("checkpoint.initial_load_path"):
+            import_module("transformers.models.llama.configuration_llama")
+            import_module("transformers.conversion_mapping")
+        if case["settings"].get("validation.tasks"):
+            import_module("torchtitan_like.runtime.tasks.harness")
+
+
+def keep_to_own_cores():
+    """Beside other workers of pytest, the ranks take turns on this worker's share of the cores.
+
+    Ranks that wake each other across cores, or interrupt each other, take a third more time.
+    """
+    if "PYTEST_XDIST_WORKER" not in os.environ or sys.platform != "linux":
+        return
+    worker = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+    workers, cores = int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[worker % workers :: workers] or cores)
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def main(ranks, folder, timeout):
+    if not torch.cuda.is_available():
+        import_for_all_ranks(json.loads((folder / "cases.json").read_text()))
+        if ranks > 1:
+            keep_to_own_cores()
     server = socket.create_server(("127.0.0.1", 0))
     gc.freeze()  # or each rank's collections would go through all of torch, and copy its pages
     gc.enable()

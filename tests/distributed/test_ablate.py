@@ -12,6 +12,7 @@ import pytest
 import tomli_w
 
 from tests.support import ROOT, keys, read_metrics, run_python, small_job
+from tests.warm_studies import run_study
 from torchtitan_like.tools.ablate.launch import run_within
 
 pytestmark = pytest.mark.slow
@@ -37,27 +38,28 @@ def is_gone(process):
         return True
 
 
-def test_a_study_goes_on_past_what_fails_and_skips_what_has_finished(tmp_path):
+def test_a_study_goes_on_past_what_fails_and_skips_what_has_finished(tmp_path, capsys):
     variants = [
         {"name": "one"},
         {"name": "illegal", "ranks": 4} | keys(tp=4),
         {"name": "fails"} | keys(profiling__enable_memory_snapshot=True),
         {"name": "tp", "ranks": 2} | keys(tp=2),
     ]
-    done = run_python(*write_study(tmp_path, variants), "--validation.enable")
-    assert done.returncode == 0, done.stderr
+    _script, *arguments = write_study(tmp_path, variants)
+    run_study(*arguments, "--validation.enable")
+    table = capsys.readouterr().out
     one, illegal, fails, tp = rows(tmp_path).values()
     assert [row["status"] for row in (one, illegal, fails, tp)] == [
         *("finished", "illegal", "failed", "finished")
     ]
     assert "model.n_kv_heads" in illegal["reason"]
     assert fails["reason"].startswith("profiling.enable_memory_snapshot")
-    assert fails["reason"] in done.stdout
+    assert fails["reason"] in table
     assert float(tp["loss_gap"]) < 1e-5
     last = read_metrics(tmp_path / "out" / tp["folder"])[-1]
     assert (float(tp["final_loss"]), float(tp["val_loss"])) == (last["loss"], last["val_loss"])
     assert float(one["val_loss"]) == pytest.approx(last["val_loss"], abs=1e-5)
-    assert f"{last['val_loss']:.4f}" in done.stdout
+    assert f"{last['val_loss']:.4f}" in table
     # Twelve collectives of 256 x 64 floats, three norms' gradients, and three floats for a token.
     assert (one["tp_bytes"], int(tp["tp_bytes"])) == ("0", 4 * (12 * 256 * 64 + 3 * 64 + 3 * 256))
 

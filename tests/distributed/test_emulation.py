@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.support import flags, keys, read_metrics, run_python, small_job, torchrun
+from tests.warm_studies import run_study
 from torchtitan_like.emulation.links import MEASURED_OPS, Span
 from torchtitan_like.emulation.preset_files import read_links
 
@@ -100,9 +101,8 @@ def test_a_study_of_many_ranks_runs_on_one_and_replays_its_pipelines(tmp_path):
     job |= keys(model__n_layers=8)
     for own in ("job.dump_folder", "training.local_batch_size", "metrics.log_freq"):
         del job[own]
-    command = ("scripts/ablate.py", study, "--emulate=16", f"--output={tmp_path}/out", *flags(job))
-    done = run_python(*command)
-    assert done.returncode == 0, done.stderr[-3000:]
+    arguments = (study, "--emulate=16", f"--output={tmp_path}/out", *flags(job))
+    run_study(*arguments)
     with (tmp_path / "out" / "results.csv").open() as file:
         rows = {row["name"]: row for row in csv.DictReader(file)}
     for name, row in rows.items():
@@ -124,7 +124,7 @@ def test_a_study_of_many_ranks_runs_on_one_and_replays_its_pipelines(tmp_path):
     report = (tmp_path / "out" / "report.md").read_text()
     assert "Emulated" in report and "step_time.png" in report and "last loss" not in report
     assert (tmp_path / "out" / "step_time.png").exists()
-    assert run_python(*command).stderr.count("finished before") == 3
+    assert run_python("scripts/ablate.py", *arguments).stderr.count("finished before") == 3
 
 
 def test_measured_links_can_be_emulated(tmp_path):

@@ -79,15 +79,24 @@ def runs(tmp_path_factory):
     return models, jobs, outcomes
 
 
+@pytest.fixture(scope="module")
+def references():
+    """Their loss and gradients, by the model and by whether documents are masked."""
+    return {}
+
+
 @pytest.mark.parametrize(("name", "layout"), CASES)
-def test_the_loss_and_gradients_are_those_of_transformers(runs, name, layout):
+def test_the_loss_and_gradients_are_those_of_transformers(runs, references, name, layout):
     models, jobs, outcomes = runs
     assert_ran(outcome := outcomes[name, layout])
-    batch = batch_of(jobs[name, layout] | (MASKED if "masked" in layout else {}))
-    if "masked" in layout:
-        lengths = batch.document_lengths()
-        assert min(lengths) == 1 and max(lengths) > 16
-    loss, gradients = their_loss_and_gradients(models[name], batch)
+    is_masked = "masked" in layout
+    if (name, is_masked) not in references:
+        batch = batch_of(jobs[name, layout] | (MASKED if is_masked else {}))
+        if is_masked:
+            lengths = batch.document_lengths()
+            assert min(lengths) == 1 and max(lengths) > 16
+        references[name, is_masked] = their_loss_and_gradients(models[name], batch)
+    loss, gradients = references[name, is_masked]
     assert outcome.metrics[0]["loss"] == pytest.approx(loss, abs=1e-5)
     assert outcome.tensors["exp_avg"].keys() == gradients.keys()
     for key, theirs in gradients.items():

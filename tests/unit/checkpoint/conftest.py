@@ -4,11 +4,19 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.probes import each_probe_once
 from tests.support import keys, small_job
 from tests.unit.checkpoint.helpers import SAVING, masters, run
 from tests.unit.data.conftest import said, tokenizer_files  # noqa: F401
 
 TWO_LAYERS = SAVING | keys(model__n_layers=2, checkpoint__interval=2, training__steps=6)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def probes_once():
+    """No test here changes the model's code."""
+    with each_probe_once():
+        yield
 
 
 @pytest.fixture(scope="module")
