@@ -17,7 +17,8 @@ use_environment test
 cd "$ROOT"
 
 if [[ "${1:-}" == quick ]]; then
-    exec "$PYTHON" -m pytest -q -n 2 --dist loadfile -m "not slow" --ignore tests/gpu "${@:2}"
+    exec "$PYTHON" -m pytest -q -n 2 --dist loadfile -m "not slow" \
+        --ignore tests/gpu --ignore tests/distributed "${@:2}"
 elif [[ "${1:-}" == parity ]]; then
     shift
     if [[ "${1:-}" == --ranks || "${1:-}" == --ranks=* ]]; then

@@ -62,6 +62,8 @@ class Server:
 
 @contextmanager
 def serving():
+    from moto import backends
+
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = Server()
     ours = {
@@ -76,7 +78,11 @@ def serving():
         "no_proxy": "127.0.0.1",
     }
     others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-    with patch.dict(os.environ, others | ours, clear=True):
+    services = list(backends.list_of_moto_modules())  # moto reads its folder for each request
+    with (
+        patch.dict(os.environ, others | ours, clear=True),
+        patch.object(backends, "list_of_moto_modules", lambda: services),
+    ):
         try:
             yield server
         finally:

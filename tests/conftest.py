@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -37,6 +38,13 @@ def private_cache(tmp_path_factory):
 def passed_probes(tmp_path_factory):
     """The folder of probes.py."""
     os.environ["PASSED_PROBES"] = str(tmp_path_factory.mktemp("probes"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def prompt_prefetcher():
+    """The end of each run waits until torchdata's thread wakes, which by default takes 0.1 s."""
+    with patch("torchdata.nodes._populate_queue.QUEUE_TIMEOUT", 0.02):
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

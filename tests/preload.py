@@ -16,10 +16,11 @@ import torch.distributed.checkpoint
 import torch.distributed.fsdp
 import torch.distributed.launcher.api
 import torch.distributed.pipelining
-import torchdata.nodes  # noqa: F401
 from torch.distributed.elastic.rendezvous import dynamic_rendezvous
+from torchdata.nodes import _populate_queue
 
 pydantic.TypeAdapter(int)  # pydantic imports most of itself on first use
+_populate_queue.QUEUE_TIMEOUT = 0.02  # as in conftest.py
 
 # torchrun labels each event with its caller's name, which it finds by searching all modules for the
 # source of every frame. That takes longer than the rest of its work.

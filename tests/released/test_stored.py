@@ -12,7 +12,7 @@ import tomli
 
 from tests.released.record import SAMPLING, write_mixture
 from tests.support import Case, assert_ran, flags, keys, launch, read_metrics
-from tests.unit.checkpoint.conftest import one_rank  # noqa: F401
+from tests.unit.checkpoint.conftest import one_rank, probes_once  # noqa: F401
 from torchtitan_like.checkpoint.record import Record
 from torchtitan_like.checkpoint.upgrade import upgrade_settings
 from torchtitan_like.config import load_config

@@ -1,6 +1,7 @@
 """Imports point one way, so each part can be read knowing only the parts before it."""
 
 import ast
+from functools import cache
 from graphlib import TopologicalSorter
 
 import pytest
@@ -40,14 +41,17 @@ MODULES = {
 }
 
 
+@cache
 def imports(path):
     """Dotted names, with what `from` takes as their last part. Those inside functions count."""
+    names = []
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            names += (f"{node.module}.{alias.name}" for alias in node.names)
+    return names
 
 
 def own_imports(path):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import train as entry
 from tests.support import BASE_JOB, flags, keys, relative_error, small_job
+from tests.unit.checkpoint.conftest import probes_once  # noqa: F401
 from torchtitan_like.cluster import machine
 from torchtitan_like.config import load_config
 from torchtitan_like.data import Batch

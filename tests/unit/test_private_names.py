@@ -8,6 +8,7 @@ import importlib
 import inspect
 import pkgutil
 import re
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -38,17 +39,19 @@ def imported(tree):
     return {short: full for short, full in names.items() if full.partition(".")[0] in LIBRARIES}
 
 
+@cache
 def uses(source):
-    """Yield each library name that a source has, with the call of it, if that is the use."""
+    """List each library name that a source has, with the call of it, if that is the use."""
     tree = ast.parse(source)
     names = imported(tree)
-    yield from ((name, None) for name in names.values())
+    found = [(name, None) for name in names.values()]
     for node in ast.walk(tree):
         call = node if isinstance(node, ast.Call) else None
         if call or isinstance(node, ast.Attribute):
             first, *rest = ast.unparse(call.func if call else node).split(".")
             if first in names and all(part.isidentifier() for part in rest):
-                yield ".".join([names[first], *rest]), call
+                found.append((".".join([names[first], *rest]), call))
+    return found
 
 
 def bad_calls(source):
