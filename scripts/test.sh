@@ -17,6 +17,7 @@ use_environment test
 cd "$ROOT"
 
 if [[ "${1:-}" == quick ]]; then
+    # All of tests/distributed is marked slow, so collecting it would only cost its imports.
     exec "$PYTHON" -m pytest -q -n 2 --dist loadfile -m "not slow" \
         --ignore tests/gpu --ignore tests/distributed "${@:2}"
 elif [[ "${1:-}" == parity ]]; then
@@ -40,7 +41,8 @@ elif [[ $# -gt 0 ]]; then
 fi
 "$PYTHON" -m ruff check .
 "$PYTHON" -m ruff format --check .
-"$PYTHON" -m mypy & # beside the tests, whose ranks often wait for each other
+# At a low priority, mypy takes the time in which the tests only wait, as for a timeout.
+nice -n 19 "$PYTHON" -m mypy &
 # A file's tests share their launches, so they stay on one worker. The slow files come first.
 "$PYTHON" -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 wait $!
