@@ -62,8 +62,6 @@ class Server:
 
 @contextmanager
 def serving():
-    from moto import backends
-
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = Server()
     ours = {
@@ -78,11 +76,7 @@ def serving():
         "no_proxy": "127.0.0.1",
     }
     others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-    services = list(backends.list_of_moto_modules())  # moto reads its folder for each request
-    with (
-        patch.dict(os.environ, others | ours, clear=True),
-        patch.object(backends, "list_of_moto_modules", lambda: services),
-    ):
+    with patch.dict(os.environ, others | ours, clear=True):
         try:
             yield server
         finally:

@@ -24,7 +24,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
-        gc.set_threshold(50_000)  # as in preload.py
+        gc.set_threshold(50_000)  # at the default of 700, the collector runs far more often
         gc.enable()
 
 
@@ -36,7 +36,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True, scope="session")
 def passed_probes(tmp_path_factory):
-    """The folder of probes.py."""
+    """probes.py notes the probes that have passed in this folder, which the ranks inherit."""
     os.environ["PASSED_PROBES"] = str(tmp_path_factory.mktemp("probes"))
 
 

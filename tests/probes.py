@@ -27,8 +27,11 @@ _PROBES = [
 @contextmanager
 def each_probe_once(change=None):
     """`change` names whatever may be patched into the model's code meanwhile."""
+    if "PASSED_PROBES" not in os.environ:  # outside pytest, as in a soak, every probe runs
+        yield
+        return
     with ExitStack() as stack:
-        for owner, name in _PROBES if "PASSED_PROBES" in os.environ else ():
+        for owner, name in _PROBES:
             once = partial(_unless_passed, getattr(owner, name), change)
             stack.enter_context(patch.object(owner, name, once))
         yield

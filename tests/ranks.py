@@ -13,7 +13,7 @@ import socket
 import sys
 import time
 import traceback
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from importlib import import_module
 from multiprocessing.connection import wait
@@ -78,12 +78,13 @@ def share_gloo_thread():
 @contextmanager
 def reusing_earlier_work(around):
     """On a CPU, a case reuses what is known of the model, unless `around` may change its code."""
-    if torch.cuda.is_available():
-        with changing_the_model():
-            yield
-    else:
-        with changing_the_model() if around else nullcontext(), each_probe_once(around):
-            yield
+    on_gpu = torch.cuda.is_available()
+    with ExitStack() as stack:
+        if on_gpu or around:
+            stack.enter_context(changing_the_model())
+        if not on_gpu:
+            stack.enter_context(each_probe_once(around))
+        yield
 
 
 def run_case(case):
@@ -155,13 +156,14 @@ def import_for_all_ranks(cases):
 def keep_to_own_cores():
     """Beside other workers of pytest, the ranks take turns on this worker's share of the cores.
 
-    Ranks that wake each other across cores, or interrupt each other, take a third more time.
+    Ranks that wake each other across cores, or interrupt each other, use more CPU time.
     """
     if "PYTEST_XDIST_WORKER" not in os.environ or sys.platform != "linux":
         return
     worker = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
     workers, cores = int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, cores[worker % workers :: workers] or cores)
+    own_cores = cores[worker % workers :: workers]
+    os.sched_setaffinity(0, own_cores or cores)  # with more workers than cores, some have none
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 

@@ -172,6 +172,7 @@ def launch(ranks, cases, folder, device="cpu", timeout=600):
     outcomes = {}
     for index, name in enumerate(cases):
         files = [folder / f"{index}.{rank}.pt" for rank in range(ranks)]
+        # The ranks have just written these files, and the restricted unpickler is much slower.
         saved = [torch.load(file, weights_only=False) for file in files if file.exists()]
         if len(saved) == ranks:
             outcomes[name] = _outcome(saved)

@@ -14,6 +14,7 @@ from torchtitan_like.tools.ablate import launch
 
 
 def run_study(*arguments):
+    """Do what `scripts/ablate.py ARGUMENTS` does, off any GPU."""
     with (
         patch.object(launch, "run_within", _run_warm),
         patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""),
@@ -22,6 +23,7 @@ def run_study(*arguments):
 
 
 def _run_warm(command, env, output, seconds, _stopped):
+    """Start the command that `run_within` was given as a warm process, and return its status."""
     arguments = command[1:]
     if "torch.distributed.run" in arguments:  # it can fork ranks for a file, but not for a module
         module = arguments.index(processes.__name__)
