@@ -13,7 +13,7 @@ import socket
 import sys
 import time
 import traceback
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from importlib import import_module
 from multiprocessing.connection import wait
@@ -164,7 +164,8 @@ def keep_to_own_cores():
     workers, cores = int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), sorted(os.sched_getaffinity(0))
     own_cores = cores[worker % workers :: workers]
     os.sched_setaffinity(0, own_cores or cores)  # with more workers than cores, some have none
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    with suppress(OSError):  # a sandbox may have only the default policy
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def main(ranks, folder, timeout):
