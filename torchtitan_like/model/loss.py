@@ -101,6 +101,12 @@ def padding_rows(rows: int) -> int:
     return -rows % 64 if rows % 8 else 0
 
 
+def _padded(x: Tensor) -> Tensor:
+    """Pad the first dim of the output layer's weight or bias."""
+    padding = padding_rows(len(x))
+    return F.pad(x, (0, 0) * (x.dim() - 1) + (0, padding)) if padding else x
+
+
 def _padded_chunk_loss(logits: Tensor, labels: Tensor, *, rows: int, **settings: Any) -> Tensor:
     """Cut the padding's logits off where that is compiled, so that they are not copied for it."""
     return chunk_loss(logits[:, :rows], labels, **settings)
@@ -219,16 +225,15 @@ class ChunkedLoss(Loss):
     ) -> Tensor:
         if labels is None:
             return super().forward(hidden, weight, labels, bias)
-        rows = len(weight)
-        if padding := padding_rows(rows):
-            weight = F.pad(weight, (0, 0, 0, padding))
-            bias = None if bias is None else F.pad(bias, (0, padding))
         if labels.dim() == hidden.dim():
-            return self._score_each(hidden, weight, labels, bias, rows)
+            return self._score_each(hidden, weight, labels, bias)
         hidden, labels, size = hidden.flatten(0, -2), labels.flatten(), self.chunk_tokens
         if bias is not None:  # as a column of the weight, padded to the multiple that FP8 needs
             hidden = F.pad(hidden, (0, 16), value=1)
             weight = torch.cat([weight, F.pad(bias[:, None], (0, 15))], dim=1)
+        # The padding comes last, so that the weight's gradient has the same strides on ranks that
+        # pad and on those that do not. With some strides, torch 2.11's DTensor communicates.
+        rows, weight = len(weight), _padded(weight)
         if torch.is_grad_enabled():
             layer = self.matmuls(weight, self.maybe_compile)
             score = partial(self.score, token_loss=self.objective, rows=rows)
@@ -238,11 +243,12 @@ class ChunkedLoss(Loss):
         return torch.stack([score(x @ weight.T, y) for x, y in chunks]).sum()
 
     def _score_each(
-        self, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None, rows: int
+        self, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None
     ) -> Tensor:
         """Make logits only for the tokens that have a label, which in a benchmark are few."""
         scores = hidden.new_zeros((*labels.shape, 2), dtype=torch.float32)
         places = (labels != IGNORE).any(dim=-1).nonzero()
+        rows, weight, bias = len(weight), _padded(weight), None if bias is None else _padded(bias)
         for start in range(0, len(places), self.chunk_tokens):
             chunk = places[start : start + self.chunk_tokens].unbind(dim=1)
             logits = F.linear(hidden[chunk], weight, bias)[:, :rows]
