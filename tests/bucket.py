@@ -3,8 +3,9 @@
 import logging
 import os
 import socket
+import threading
 import uuid
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -61,6 +62,28 @@ class Server:
 
 
 @contextmanager
+def atomic_objects():
+    """moto answers with an error if an object is replaced or deleted while it is being read."""
+    from moto.s3.models import S3Backend
+    from moto.s3.responses import S3Response
+
+    lock = threading.RLock()
+
+    def locked(method):
+        def call(*arguments, **options):
+            with lock:
+                return method(*arguments, **options)
+
+        return call
+
+    methods = (S3Response, "get_object"), (S3Backend, "put_object"), (S3Backend, "delete_object")
+    with ExitStack() as stack:
+        for owner, name in methods:
+            stack.enter_context(patch.object(owner, name, locked(getattr(owner, name))))
+        yield
+
+
+@contextmanager
 def serving():
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = Server()
@@ -76,7 +99,7 @@ def serving():
         "no_proxy": "127.0.0.1",
     }
     others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-    with patch.dict(os.environ, others | ours, clear=True):
+    with patch.dict(os.environ, others | ours, clear=True), atomic_objects():
         try:
             yield server
         finally:
