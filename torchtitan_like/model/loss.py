@@ -108,7 +108,7 @@ def _padded(x: Tensor) -> Tensor:
 
 
 def _padded_chunk_loss(logits: Tensor, labels: Tensor, *, rows: int, **settings: Any) -> Tensor:
-    """Cut the padding's logits off where that is compiled, so that they are not copied for it."""
+    """Leave the padding's logits out. Compiled with the loss, the slice costs no copy."""
     return chunk_loss(logits[:, :rows], labels, **settings)
 
 
@@ -248,7 +248,9 @@ class ChunkedLoss(Loss):
         """Make logits only for the tokens that have a label, which in a benchmark are few."""
         scores = hidden.new_zeros((*labels.shape, 2), dtype=torch.float32)
         places = (labels != IGNORE).any(dim=-1).nonzero()
-        rows, weight, bias = len(weight), _padded(weight), None if bias is None else _padded(bias)
+        rows, weight = len(weight), _padded(weight)
+        if bias is not None:
+            bias = _padded(bias)
         for start in range(0, len(places), self.chunk_tokens):
             chunk = places[start : start + self.chunk_tokens].unbind(dim=1)
             logits = F.linear(hidden[chunk], weight, bias)[:, :rows]
