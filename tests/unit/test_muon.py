@@ -133,9 +133,7 @@ def test_base_dim_keeps_what_a_step_can_do_to_a_layer_and_lowers_the_decay(name)
     for weight, step in steps.items():
         assert step.equal(unscaled[0][weight]) and decays[weight].equal(unscaled[1][weight])
         both = step, wide_steps[weight]
-        if name == "Muon" and ".w" in weight[:-7]:
-            sizes = [torch.linalg.matrix_norm(each, 2) for each in both]
-        elif step.dim() == 2 and "embeddings" not in weight:  # an output's largest change
+        if step.dim() == 2 and "embeddings" not in weight:  # an output's largest change
             sizes = [each.abs().sum(dim=1).mean() for each in both]
         else:
             sizes = [each.abs().mean() for each in both]

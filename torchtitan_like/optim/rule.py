@@ -63,17 +63,17 @@ def rule_for(weight: WeightSpec, settings: Optimizer) -> Rule:
 def at_width(rule: Rule, weight: WeightSpec, config: Config) -> Rule:
     """Carry the rate and the decay from optimizer.base_dim to the model's width.
 
-    A step should change a layer's outputs by as much at any width (muP, arXiv:2203.03466). For a
-    weight that sums over the width, the spectral norm of a step must then stay the same. AdamW's
-    grows with the width, and that of Muon's, as it is scaled here, with the width's root. The share
-    of a weight that decays in a step falls as 1 / width (arXiv:2512.05620).
+    A step should change a layer's outputs by as much at any width (muP, arXiv:2203.03466), so the
+    rate of a weight that sums over the width falls as 1 / width. So does the share of each weight
+    that decays in a step (arXiv:2512.05620). Theory gives Muon only the width's root, but with that
+    the best rate drifts: see docs/recipes.md.
     """
     if config.optimizer.base_dim is None or rule == FROZEN:
         return rule
     growth, rate = config.model.dim / config.optimizer.base_dim, 1.0
     is_tied = weight.kind == "embedding" and config.model.tie_embeddings
     if weight.kind in (*MUON_KINDS, "router", "output") or is_tied:
-        rate = growth**-0.5 if rule.name == MUON.name else 1 / growth
+        rate = 1 / growth
     # Adam adds its decay to the gradient, so that is no share of the weight, and stays as it is.
     decay = 1.0 if rule.name == "Adam" else 1 / (growth * rate)
     return replace(rule, lr_scale=rule.lr_scale * rate, decay_scale=rule.decay_scale * decay)
