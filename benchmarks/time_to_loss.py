@@ -49,8 +49,8 @@ _QUIET_SPREAD = 0.02  # seeds that differ by more hide the gains that the race i
 @dataclass(frozen=True)
 class Settings:
     tokens: float = 24e6  # torchtitan's, in one pass
-    shares: Sequence[float] = (0.4, 0.5)
-    rates: Sequence[float] = (2e-3, 4e-3, 8e-3)
+    shares: Sequence[float] = (0.4, 0.5, 0.67)
+    rates: Sequence[float] = (2e-3, 4e-3, 8e-3, 16e-3)
     decays: Sequence[float] = (0.1,)
     seeds: int = 5
     at_once: int = 14

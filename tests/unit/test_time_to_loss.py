@@ -90,7 +90,7 @@ def test_only_the_peer_is_tuned_and_a_failed_seed_alone_runs_again(race, launche
     with pytest.raises(UserError, match=r"did not finish: recipe 0\.5 seed 1\."):
         race(fails="recipe-0.5-seed-1")
     assert "sooner" not in capsys.readouterr().out
-    assert len(launched) == 2 + 2 * (3 + 1 + 2 + 2 + 2)
+    assert len(launched) == 2 + 2 * (4 + 1 + 2 + 2 + 2)
     first_try = launched.copy()
     launched.clear()
     race()
