@@ -47,6 +47,7 @@ LAYOUTS = {
         "ep-tp": ("aux", HALVES | keys(ep=2, tp=2), "uncompiled"),
         "ep-idle-rank": ("bias", REORDER | keys(ep=2, batch=2), "uncompiled_with_idle_experts"),
         "kept": ("tied", KEPT | keys(optimizer__offload="cpu"), "uncompiled"),
+        "kept-cp": ("tied", KEPT | FULL | keys(cp=2), "uncompiled"),
         "tp-inductor": ("tied", HALVES | keys(tp=2), "scheduled"),
         "tp-async": ("tied", COMPILED | keys(tp=2, async_tp=True), "scheduled_and_fused"),
         # The graphs of these two ranks differ, and Inductor must not order them differently.
@@ -54,6 +55,7 @@ LAYOUTS = {
     },
     4: {
         "tp-pp": ("tied", HALVES | FULL | keys(tp=2, pp=2, microbatch=2), "uncompiled"),
+        "ep-pp": ("aux", REORDER | keys(ep=2, pp=2, batch=2, microbatch=1), "uncompiled"),
         "ep-cp-tp": ("aux", HALVES | FULL | keys(ep=4, tp=2, cp=2), "uncompiled"),
         "ep-kept": (
             "aux",

@@ -33,11 +33,16 @@ ONE_RANK = {
     "sparse-fp32": routed(FP32),
     "sparse": routed({}),
 }
+RECOMPUTED_CP = SHARDED | keys(cp=2, recompute="full")
 KEPT_PAIRS = {"bf16": SHARDED, "bf16-kept": SHARDED | KEPT}
+KEPT_PAIRS |= {"cp": RECOMPUTED_CP, "cp-kept": RECOMPUTED_CP | KEPT}
+SENT_ONCE = COMPILED | keys(ep=2, batch=4, overlap="reorder")
 LAUNCHES = {
     "one": (1, ONE_RANK),
     "tp": (2, {"halves": HALVES | MASKED}),
-    "ep": (2, {"reorder": routed(COMPILED | keys(ep=2, batch=4, overlap="reorder"))}),
+    "ep": (2, {"reorder": routed(SENT_ONCE)}),
+    "ep-cp": (2, {"reorder": routed(SENT_ONCE | keys(cp=2, recompute="full"))}),
+    "ep-pp": (4, {"reorder": routed(SENT_ONCE | keys(pp=2, microbatch=2))}),
     "kept": (2, KEPT_PAIRS),
     "tp-cp": (4, {"halves": HALVES | keys(cp=2)}),
 }
@@ -73,15 +78,16 @@ def test_fp8_with_recompute_or_in_a_pipeline(run, launch, case):
     assert worst_error_ratio(run(launch)[case], one["fp8"], one["fp32"]) <= 1.5
 
 
-def test_tokens_that_are_sent_once_to_a_rank(run):
+@pytest.mark.parametrize("launch", ["ep", "ep-cp", "ep-pp"])
+def test_tokens_that_are_sent_once_to_a_rank(run, launch):
     exact = run("one")["sparse-fp32"]
-    errors = gradient_errors(run("ep")["reorder"], exact)
+    errors = gradient_errors(run(launch)["reorder"], exact)
     allowed = gradient_errors(run("one")["sparse"], exact)
     assert all(error < 0.03 for error in errors.values()), errors
     # The three large features are nearly all of a norm's gradient, which makes its ratio chance.
     assert all(errors[x] <= 1.5 * allowed[x] for x in errors if "norm" not in x), (errors, allowed)
 
 
-@pytest.mark.parametrize("name", ["bf16", pytest.param("te", marks=needs_fp8)])
+@pytest.mark.parametrize("name", ["bf16", "cp", pytest.param("te", marks=needs_fp8)])
 def test_kept_blocks_in_a_cuda_graph_change_no_bit(run, name):
     assert_same_training(run("kept")[f"{name}-kept"], run("kept")[name], tolerance=0)
