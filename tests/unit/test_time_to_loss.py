@@ -43,7 +43,7 @@ def test_text_that_would_repeat_and_a_run_too_short_to_time_are_refused(tmp_path
     job = flags(small_job(tmp_path, keys(data__holdout_fraction=0.1)))
     with pytest.raises(UserError, match=r"One pass over .* has"):
         Race(job, Settings(), tmp_path).check()
-    with pytest.raises(UserError, match="would have only 4 steps"):
+    with pytest.raises(UserError, match="would have only 5 steps"):
         Race(job, Settings(tokens=2560), tmp_path).check()
 
 
@@ -70,7 +70,7 @@ def race(tmp_path, monkeypatch, launched):
         def launch(module, words, folder):
             config = load_config([x for x in words if x != OUR_WEIGHTS], 1)
             launched[str(folder.relative_to(tmp_path))] = module, config
-            loss = 2 + abs(config.optimizer.lr - 4e-3) + config.debug.seed / 100
+            loss = 2 + abs(config.optimizer.lr - 16e-3) + config.debug.seed / 100
             line = {"step": 20, "tokens_per_second": 30 if module == OURS else 10}
             line["val_loss"] = loss - 0.1 * (config.optimizer.name == "Muon")
             folder.mkdir(parents=True, exist_ok=True)
@@ -100,15 +100,15 @@ def test_only_the_peer_is_tuned_and_a_failed_seed_alone_runs_again(race, launche
     assert "not tuned" not in printed and "says little" not in printed
 
     (peer, theirs), (module, ours) = (
-        first_try[f"b/{name}-0.004-0.1-seed-1"] for name in ("torchtitan", "AdamW")
+        first_try[f"b/{name}-0.016-0.1-seed-1"] for name in ("torchtitan", "AdamW")
     )
     assert theirs == ours and module == OURS != peer
-    assert ours.optimizer == Optimizer(lr=4e-3, beta2=0.98, weight_decay_exempt=())
+    assert ours.optimizer == Optimizer(lr=16e-3, beta2=0.98, weight_decay_exempt=())
     assert (ours.debug.seed, ours.training.steps, ours.lr_scheduler.warmup_steps) == (1, 2930, 293)
     recipe = first_try["b/recipe-0.5-seed-0"][1]
     assert (ours.model.init, recipe.model.init) == ("torchtitan", "identity")
     assert recipe.optimizer == replace(
-        load_config(["--job.config_file=llama_5m.toml"], 1, resume=False).optimizer, base_dim=64
+        load_config(["--job.config_file=llama_1m.toml"], 1, resume=False).optimizer, base_dim=64
     )
     assert (recipe.training.dataset_path, recipe.lr_scheduler.warmup_steps) == ("y", 24)
 
