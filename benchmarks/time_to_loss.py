@@ -1,4 +1,4 @@
-"""Measures whether the recipe of llama_1m.toml reaches a tuned torchtitan's validation loss sooner.
+"""Measures whether our recipe reaches a tuned torchtitan's validation loss sooner.
 
 On each corpus, torchtitan's rate and decay are tuned, and its mean loss over the seeds is the
 target. The recipe is not tuned. It trains on several shares of those tokens, because a loss counts
@@ -30,7 +30,7 @@ from torchtitan_like.log import log
 from torchtitan_like.tools.tables import as_columns
 
 OUR_WEIGHTS = "our-weights"  # the word that makes torchtitan_peer.py start from our initial weights
-_RECIPE = "--job.config_file llama_1m.toml --training.no-document_mask --checkpoint.no-enable"
+_RECIPE = "--job.config_file llama_600k.toml --training.no-document_mask --checkpoint.no-enable"
 # torchtitan has its own initial weights, and one rate and one decay for every weight.
 _PLAIN_ADAMW: dict[str, Any] = {
     "model.init": "torchtitan",
@@ -49,7 +49,7 @@ _QUIET_SPREAD = 0.02  # seeds that differ by more hide the gains that the race i
 @dataclass(frozen=True)
 class Settings:
     tokens: float = 24e6  # torchtitan's, in one pass
-    shares: Sequence[float] = (0.5, 0.67)
+    shares: Sequence[float] = (0.5, 0.67, 0.8)
     rates: Sequence[float] = (8e-3, 16e-3, 32e-3, 64e-3)
     decays: Sequence[float] = (0.1,)
     seeds: int = 5

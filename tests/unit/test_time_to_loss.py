@@ -79,7 +79,7 @@ def race(tmp_path, monkeypatch, launched):
 
         monkeypatch.setitem(Race._train.__globals__, "launch", launch)
         options = "--seeds 2 --share 0.5 --decays 0.1 --corpora a=x b=y --from-our-weights"
-        recipe = ["--optimizer.base_dim=64", "--model.init=identity"]
+        recipe = ["--optimizer.base_dim=32", "--model.init=identity"]
         main(["time-to-loss", *options.split(), f"--output={tmp_path}", *recipe])
 
     return run
@@ -108,7 +108,7 @@ def test_only_the_peer_is_tuned_and_a_failed_seed_alone_runs_again(race, launche
     recipe = first_try["b/recipe-0.5-seed-0"][1]
     assert (ours.model.init, recipe.model.init) == ("torchtitan", "identity")
     assert recipe.optimizer == replace(
-        load_config(["--job.config_file=llama_1m.toml"], 1, resume=False).optimizer, base_dim=64
+        load_config(["--job.config_file=llama_600k.toml"], 1, resume=False).optimizer, base_dim=32
     )
     assert (recipe.training.dataset_path, recipe.lr_scheduler.warmup_steps) == ("y", 24)
 

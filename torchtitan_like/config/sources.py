@@ -17,7 +17,7 @@ _INSTALLED = _PACKAGE / "train_configs"
 SHIPPED_CONFIGS = _INSTALLED if _INSTALLED.is_dir() else _PACKAGE.parent / "train_configs"
 # Any other file in that folder is one that a user has put there.
 SHIPPED_NAMES = (
-    *("chat_tuning", "debug_model", "debug_moe", "llama_1m", "llama_5m", "llama_100m"),
+    *("chat_tuning", "debug_model", "debug_moe", "llama_600k", "llama_5m", "llama_100m"),
     *("llama_1b", "llama_8b", "llama_8b_fp8", "llama_70b", "llama_405b", "lora_tuning"),
     *("qwen3_1.7b", "qwen3_30b_a3b"),
 )
