@@ -117,6 +117,9 @@ def build(
     """
     if world is None:
         config, world = join_to_build(config)
+    if world.device.type == "cuda":
+        # Threads fill the weights on the default stream, so work on any other would race with them.
+        torch.cuda.set_stream(torch.cuda.default_stream())
     make_reproducible(config, world)
     config = fit_memory(config, world)
     step = compose(config, world)

@@ -149,6 +149,22 @@ def host_reads_a_value():
 
 
 @contextmanager
+def on_a_busy_stream():
+    """The caller is on a stream of its own, where each new weight is slowly filled with NaNs."""
+
+    def after_slow_work(config, name, region, out):
+        torch.cuda._sleep(50_000_000)
+        out.fill_(torch.nan)  # as `torch.empty` does under debug.deterministic
+        initialize.initialize(config, name, region, out)
+
+    with (
+        torch.cuda.stream(torch.cuda.Stream()),
+        patch.object(weights, "initialize", after_slow_work),
+    ):
+        yield
+
+
+@contextmanager
 def counts_its_calls():
     """A fork whose feed-forward layers fade in over the first steps. Notes the log."""
     forward = model.FeedForward.forward
