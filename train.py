@@ -114,11 +114,13 @@ def build(
     """Compose the model and give it its memory. A rank only ever holds its own shards.
 
     The model has its initial weights, but for those that `train` says that it `will_load`.
+    On a GPU, the caller is on the default stream afterwards.
     """
     if world is None:
         config, world = join_to_build(config)
     if world.device.type == "cuda":
         # Threads fill the weights on the default stream, so work on any other would race with them.
+        torch.cuda.current_stream().synchronize()
         torch.cuda.set_stream(torch.cuda.default_stream())
     make_reproducible(config, world)
     config = fit_memory(config, world)

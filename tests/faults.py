@@ -146,6 +146,8 @@ def host_reads_a_value():
 
     with patch.object(model.FeedForward, "forward", reading), messages() as notes:
         yield notes
+    if torch.cuda.is_available() and torch.cuda.current_stream() != torch.cuda.default_stream():
+        notes.append("left on another stream")
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A program may call `train` on a stream of its own, as it does after a failed graph capture."""
+"""A program may call `train` on a stream of its own."""
 
 from tests.gpu.parity import launcher
 from tests.support import assert_same_training, keys

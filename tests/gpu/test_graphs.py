@@ -170,3 +170,4 @@ def test_a_fork_that_needs_the_host_is_not_frozen_in_a_graph(run, launch, cause)
     )
     (error,) = outcomes["on"].errors
     assert error.startswith("compile.cuda_graphs cannot capture the passes"), error
+    assert "left on another stream" not in outcomes["on"].notes[0]

@@ -143,8 +143,12 @@ class GraphedStep(Step):
     def _capture(self, work: Callable[[], None], what: str) -> torch.cuda.CUDAGraph:
         graph, pool = torch.cuda.CUDAGraph(), self._passes.pool() if self._passes else None
         try:
-            # Other threads, such as NCCL's and a checkpoint's, may use the GPU meanwhile.
-            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+            with (
+                # torch does not restore the current stream after a capture that fails.
+                torch.cuda.stream(torch.cuda.current_stream()),
+                # Other threads, such as NCCL's and a checkpoint's, may use the GPU meanwhile.
+                torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+            ):
                 work()
         except RuntimeError as error:
             if "captur" not in (cause := str(error.__context__ or error)).lower():
