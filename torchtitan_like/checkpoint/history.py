@@ -1,6 +1,8 @@
 """What a run remembers of its steps so far, and keeps in each checkpoint beside its state."""
 
 import math
+import os
+import re
 import uuid
 from dataclasses import dataclass, field
 
@@ -38,6 +40,10 @@ class History:
             context=self.context,
         )
 
+    def started_from(self, path: str) -> bool:
+        """Tell whether a checkpoint.initial_load_path names the weights that the run began with."""
+        return self.origin is not None and _plain_name(self.origin) == _plain_name(path)
+
     def starts_texts(self) -> bool | None:
         """Tell whether the weights expect a start token before a text, if they have seen text."""
         return self.start_token if self.start_token or self.bare_text else None
@@ -64,3 +70,8 @@ class History:
             "loss_max_step": steps[losses.index(max(losses))],
             "grad_norm_max": max(norms),
         }
+
+
+def _plain_name(path: str) -> str:
+    """Resolve a path, without the commit of a Hub name, whose latest revision may have moved on."""
+    return os.path.realpath(os.path.expanduser(re.sub("@[0-9a-f]{40}$", "", path)))

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import re
 
 from torchtitan_like.checkpoint.compatible import Source
 from torchtitan_like.checkpoint.files import reading
@@ -30,9 +28,7 @@ def check_same_origin(stored: Stored, config: Config) -> None:
     if not asked:
         return
     fix = "Use a new job.dump_folder to load those weights, or unset the key to resume."
-    # A name's latest revision may have moved on since.
-    names = (path and re.sub("@[0-9a-f]{40}$", "", path) for path in (asked, before))
-    if len({name and os.path.realpath(os.path.expanduser(name)) for name in names}) > 1:
+    if not stored.history.started_from(asked):
         raise UserError(
             f"checkpoint.initial_load_path asks for {asked}, but {stored.folder} is from a run "
             f"that {f'started from {before}' if before else 'did not ask for it'}. {fix}"

@@ -164,6 +164,9 @@ def _report_overruled(record: "Record", preset: Values, kept: Values, own: Value
             f"{name} stays {as_toml(kept[name])}, as in the checkpoint, although the shipped "
             f"config has {as_toml(preset[name])}. A flag changes it."
         )
+    initial = own.get("checkpoint.initial_load_path")
+    if initial and not record.history.started_from(initial):
+        return  # more steps would not help, and `find_start` refuses the run with the real cause
     unused = [name for name in names if decides_training(name) or name in _LENGTH]
     goes_on = any(own[name] != kept[name] for name in own.keys() & _LENGTH)
     goes_on |= own.get("checkpoint.allow_data_change", False)  # epochs are then counted anew

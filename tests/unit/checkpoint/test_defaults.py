@@ -121,6 +121,18 @@ def test_a_finished_run_refuses_new_data_and_the_rest_of_a_shipped_config():
         run(example)
 
 
+def test_a_finished_trial_is_not_advised_to_train_on_from_other_weights():
+    for name in ("base", "other"):
+        run(TINY, job__dump_folder=name)
+    example = TINY | keys(job__config_file="debug_model.toml")
+    run(example, checkpoint__initial_load_path="base")
+    del example["training.steps"]
+    with pytest.raises(UserError, match=r"asks for other.*started from .*base\. Use a new"):
+        run(example, checkpoint__initial_load_path="other")
+    with pytest.raises(UserError, match=r"finished.*train on with"):
+        run(example, checkpoint__initial_load_path="./base/")
+
+
 def test_another_shipped_config_is_the_users_change():
     run(TINY, job__config_file="debug_model.toml")
     again = keys(job__dump_folder="run", training__steps=5)
