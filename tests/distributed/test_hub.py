@@ -84,9 +84,10 @@ def test_two_ranks_fetch_it_once_and_record_its_revision(hub, tmp_path):
         ("us/tiny", "1", "offline"),
     ],
 )
-def test_a_name_that_cannot_be_fetched_gets_its_cause(hub, name, offline, advice):
+def test_a_name_that_cannot_be_fetched_gets_its_cause(hub, tmp_path, name, offline, advice):
     env, start = hub.env | {"HF_HUB_OFFLINE": offline}, f"--checkpoint.initial_load_path={name}"
-    done = run_python("train.py", start, "--job.dry_run", env=env)
+    folder = f"--job.dump_folder={tmp_path / 'run'}"
+    done = run_python("train.py", start, folder, "--job.dry_run", env=env)
     assert done.returncode == 1 and advice in done.stderr and "Traceback" not in done.stderr
 
 

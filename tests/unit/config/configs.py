@@ -57,8 +57,7 @@ def logged():
 
 def run_train(*words, env=None, python=()):
     return subprocess.run(
-        [sys.executable, *python, "train.py", *map(str, words)],
-        cwd=ROOT,
+        [sys.executable, *python, ROOT / "train.py", *map(str, words)],
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | (env or {}),
         capture_output=True,
         encoding="utf-8",
