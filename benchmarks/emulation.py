@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -146,7 +146,7 @@ def _overlaps(running: emulator.Emulator, links: Links) -> Iterator[Check]:
         _seconds(partial(beside, matmuls)),
         is_checked=False,  # how a matmul copes with fewer SMs is cuBLAS's affair
     )
-    yield _peer_copy(links, node)
+    yield _peer_copy(links, cast(dist.ProcessGroup, node))  # rank 0 is a member of this group
 
 
 def _peer_copy(links: Links, group: dist.ProcessGroup) -> Check:
