@@ -76,6 +76,14 @@ def test_each_step_is_finite_and_reports_its_axes(tmp_path, name):
     assert ("captured the passes" in done.stderr) == (name == "graphs")
 
 
+def test_the_link_time_of_an_update_is_in_the_next_line_even_across_a_validation(tmp_path):
+    validating = keys(validation__enable=True, validation__freq=2, data__holdout_fraction=0.1)
+    train(tmp_path, validating | keys(optimizer__name="Muon"))
+    lines = read_metrics(tmp_path / "run")
+    assert "emulated/val_loss" in lines[1]
+    assert ["link_seconds/optimizer" in line for line in lines] == [False, True, True, True]
+
+
 def test_a_trace_shows_the_collectives_and_the_copies_of_async_tp(tmp_path):
     job = COMPILED | keys(tp=2, async_tp=True, training__seq_len=2048)
     job |= keys(profiling__enable_profiling=True, profiling__profile_freq=4)

@@ -44,6 +44,7 @@ class Device:
         self._computing = {torch.cuda.default_stream().cuda_stream}
         self._captures = self._rows_read = 0
         self._reader = torch.cuda.Stream()
+        self._cut: tuple[torch.Tensor, torch.cuda.Event] | None = None  # rows so far, and when
         self._overhead = 0.0
         self._overhead = self._measure_overhead()
 
@@ -85,8 +86,13 @@ class Device:
             tensor.record_stream(stream)
         return Work(done=done)
 
+    def cut(self) -> None:
+        """Have the next `take_times` stop where the current stream's queued work will end."""
+        rows = self._state[kernels.LOGGED].clone()
+        self._cut = rows, torch.cuda.current_stream().record_event()
+
     def take_times(self) -> LinkTimes:
-        """Sum up what has ended since the last call, without waiting for what has not."""
+        """Sum up what has ended since the last call: up to a cut, or else up to this moment."""
         intervals, kept = self._read_log()
         return LinkTimes(
             *({axis: x / kept for axis, x in times.items()} for times in link_times(intervals))
@@ -173,8 +179,13 @@ class Device:
 
     def _read_log(self) -> tuple[list[Interval], float]:
         """Return the new rows, and the share of them that the ring had room to keep."""
+        count = self._state[kernels.LOGGED]
+        if self._cut:
+            count, reached = self._cut
+            reached.synchronize()
+            self._cut = None
         with torch.cuda.stream(self._reader):
-            logged = int(self._state[kernels.LOGGED])
+            logged = int(count)
             first = max(self._rows_read, logged - kernels.LOG_ROWS)
             places = torch.arange(first, logged, device="cuda") % kernels.LOG_ROWS
             rows = self._state[kernels.LOG :].view(-1, 3)[places].tolist()

@@ -1,5 +1,9 @@
 """What a step's line says where one rank stands for a whole job: link times, and no real loss."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from torchtitan_like.cluster.world import World
 from torchtitan_like.config import Config
 from torchtitan_like.emulation import emulator
@@ -25,7 +29,8 @@ class LinkReport:
         assert running is not None and running.links is not None
         self._emulator, self._steps = running, config.training.steps
         running.axis_of = Axes(world).of
-        self.forget()
+        running.take_times()  # building the model is no part of a step
+        self._seconds: Record = defaultdict(float)  # since the last line, by the metric's name
         log.info(f"emulating rank {world.rank} of {world.size} on the links {running.links.name}")
         if running.device is None:
             log.info("on a CPU, link times are the model's and no collective waits for them")
@@ -35,18 +40,34 @@ class LinkReport:
                 "bubble. ablate.py --emulate and plan.py --measure add it."
             )
 
-    def forget(self) -> None:
-        """Drop the link time so far, which was not a training step's."""
+    def end_passes(self) -> None:
+        """End the next line's link times with the passes that have just been queued.
+
+        The host writes a line while the GPU may still be in the update. Without this cut, the
+        update's collectives would fall into that line or the next one by chance.
+        """
+        if self._emulator.device:
+            self._emulator.device.cut()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave out the link time of a validation, but keep that of the update before it."""
+        self._collect()
+        yield
         self._emulator.take_times()
 
     def with_links(self, record: Record, steps: int) -> Record:
         """Add the link times of a step, as the mean of the `steps` since the last line."""
+        self._collect()
+        means = {name: seconds / steps for name, seconds in sorted(self._seconds.items())}
+        self._seconds.clear()
+        return record | means
+
+    def _collect(self) -> None:
         busy, exposed = self._emulator.take_times()
-        return (
-            record
-            | {LINK + axis: seconds / steps for axis, seconds in sorted(busy.items())}
-            | {EXPOSED + axis: seconds / steps for axis, seconds in sorted(exposed.items())}
-        )
+        for prefix, times in ((LINK, busy), (EXPOSED, exposed)):
+            for axis, seconds in times.items():
+                self._seconds[prefix + axis] += seconds
 
     def relabelled(self, record: Record) -> Record:
         return {

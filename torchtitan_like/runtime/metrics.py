@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -79,13 +79,17 @@ class Metrics:
         if self.world.device.type == "cuda":
             torch.cuda.synchronize()
         start = time.perf_counter()
-        yield
-        if self.links:
-            self.links.forget()
+        with self.links.paused() if self.links else nullcontext():
+            yield
         self._time += time.perf_counter() - start
 
     def own_numbers(self, batch: Batch) -> dict[str, float]:
-        """Give this rank's terms of the sums that `count` takes: padding, FLOPs and peak memory."""
+        """Give this rank's terms of the sums that `count` takes: padding, FLOPs and peak memory.
+
+        Call it as soon as the step's passes are queued.
+        """
+        if self.links:
+            self.links.end_passes()
         world, lengths = self.world, batch.document_lengths()
         share = world.dp_size / (1 if world.fake else world.size)  # several ranks have this batch
         return self._memories | {
