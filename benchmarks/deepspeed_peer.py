@@ -1,6 +1,7 @@
 """Run DeepSpeed's ZeRO-2 with its optimizer on the host, on the job that our flags describe.
 
-It gets our compiled model, loss, initial weights and data, so only the offload differs.
+It gets our compiled model, loss, initial weights and data. It makes its masters from the model's
+BF16 weights, while ours keep every bit of the draw, so the losses part from the second step on.
 """
 
 import os
